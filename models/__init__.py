@@ -1,0 +1,1 @@
+"""Checkpoints, shared layers and one file for each model family."""

@@ -1,0 +1,38 @@
+"""What the runner needs from a loaded model, whatever its family."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from ..ops.backend import Cache, Rows
+from ..ops.batch import Batch
+
+
+class Model(Protocol):
+    """Weights on a backend, and the forward pass over them."""
+
+    @property
+    def max_length(self) -> int:
+        """The most positions that a sequence, or an encoder's input, may have."""
+
+    @property
+    def token_rows(self) -> int:
+        """Rows of the embedding and columns of the logits. There may be more than the tokenizer has tokens."""
+
+    @property
+    def cache_bytes_per_token(self) -> int: ...
+
+    def new_caches(self, blocks: int, block_size: int) -> list[Cache]: ...
+
+    def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
+        """Cache the batch's keys and values, and return a row of logits for each of its picks."""
+
+
+@runtime_checkable
+class EncoderDecoder(Model, Protocol):
+    """A model whose prompt, the source, goes through an encoder, while its own tokens begin with `start_token`."""
+
+    @property
+    def start_token(self) -> int: ...
+
+    def encode(self, batch: Batch, caches: Sequence[Cache]) -> None:
+        """Run whole sources, one in each span, and leave the keys and values of cross-attention in their blocks."""

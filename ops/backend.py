@@ -1,0 +1,192 @@
+"""The operations that a device provides. Models are written against this protocol alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from .batch import Batch
+from .sampling import Picks
+
+# Opaque handles: only the backend that made one may look inside.
+Rows: TypeAlias = Any  # activations, [rows, width]; how many rows are live follows the batch
+Index: TypeAlias = Any  # one int32 for each row of some Rows
+Linear: TypeAlias = Any
+Gated: TypeAlias = Any
+Experts: TypeAlias = Any
+Norm: TypeAlias = Any
+Table: TypeAlias = Any  # float32 constants
+Cache: TypeAlias = Any  # one layer's keys and values
+
+Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Step: TypeAlias = Callable[[], Rows | None]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How weights and the cache are stored. Sums and the residual stream are always float32."""
+
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    quantization: Literal["int8"] | None = None  # of matrices only; the cache stays in `dtype`
+
+    @property
+    def itemsize(self) -> int:
+        """Bytes of one cached value."""
+        return 2 if self.dtype == "bfloat16" else 4
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Which keys a query sees, and how they are scored: softmax(scale × q·k + bias)."""
+
+    scale: float
+    causal: bool = True  # otherwise a query sees every position before its span's end
+    window: int | None = None  # causal only: a query sees this many positions, its own included
+    bias: Table | None = None  # [heads, 2 × reach + 1], read at clip(key − query, −reach, reach) + reach
+    cross: bool = False  # read the span's source blocks, all of them, in place of its own
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How router logits choose experts: softmax, then the `top` largest, with ties going to the lowest expert."""
+
+    top: int
+    normalize: bool = True  # divide the chosen probabilities by max(their sum, floor)
+    floor: float = 0.0
+    scale: float = 1.0  # multiplies the final weights
+    correction: Table | None = None  # [1, experts], added to the probabilities for choosing, not for weighing
+
+
+class Routes(Protocol):
+    """Each token's experts and weights, and the unzipped order: tokens × top rows, grouped by expert."""
+
+    @property
+    def ranks(self) -> Sequence[Index]:
+        """For each routing rank, best first: the token of each unzipped row of that rank, and −1 for the others."""
+
+
+class Backend(Protocol):
+    """A device. Host arrays may be float32, float16 or bfloat16, and need not be contiguous."""
+
+    @property
+    def name(self) -> str:
+        """Names the arithmetic, such as `cpu/avx2`: exact backends of one name give the same bits."""
+
+    @property
+    def exact(self) -> bool:
+        """Whether a row's results are bit-identical whatever else is in the batch, and however it is split."""
+
+    def free_memory(self) -> int:
+        """Bytes that the device can still give to caches."""
+
+    # Loading
+
+    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> Linear:
+        """Pack an [outputs, inputs] matrix. An embedding is one too, so a tied head is stored once."""
+
+    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Gated:
+        """Pack two [outputs, inputs] matrices."""
+
+    def load_experts(
+        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
+    ) -> Experts:
+        """Pack one gated MLP for each expert."""
+
+    def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
+        """Keep an RMS norm's [width] weight."""
+
+    def load_table(self, values: np.ndarray) -> Table:
+        """Keep a matrix of constants as float32."""
+
+    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision) -> Cache:
+        """One layer's paged cache, the null block included in `blocks`. Unwritten slots may hold anything."""
+
+    # Running
+
+    def capture(self, batch: Batch, forward: Callable[[], Rows | None]) -> Step:
+        """Turn `forward` into a step that runs it on whatever `batch` holds at the time, and returns its result.
+
+        The backend may call `forward` once and replay its operations, or call it on every step. So `forward` never
+        looks at the batch's contents. Operations that take a batch work only inside it. The result is valid until the
+        next step. Capturing may overwrite the batch and the caches' null blocks.
+        """
+
+    def sample(self, logits: Rows, batch: Batch) -> Picks:
+        """Pick a token from each row of `logits`, which a step on `batch` has just returned. See `Sampler`."""
+
+    def time_kernels(self, enabled: bool) -> None:
+        """Start or stop timing each operation, from zero."""
+
+    def kernel_seconds(self) -> dict[str, float]:
+        """Seconds spent in each operation since timing started."""
+
+    def put(self, array: np.ndarray) -> Rows:
+        """Copy a [rows, width] array to the device. It is float32, or bfloat16 for `zip_add`'s rows."""
+
+    def get(self, rows: Rows) -> np.ndarray:
+        """Copy the live rows to the host, as float32."""
+
+    # Operations. An argument called `add_to` or `accumulator` may be overwritten: use the result in its place.
+
+    def embed(self, table: Linear, batch: Batch, scale: float = 1.0) -> Rows:
+        """scale × the table's row for each token of the batch."""
+
+    def select(self, x: Rows, batch: Batch) -> Rows:
+        """Of one row for each token, keep one for each pick."""
+
+    def norm(self, x: Rows, norm: Norm) -> Rows:
+        """x / sqrt(mean(x²) + epsilon) × weight."""
+
+    def linear(
+        self, x: Rows, weight: Linear, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
+    ) -> Rows:
+        """add_to + scale × (x·weightᵀ + bias), with the bracket clipped at zero if `relu`."""
+
+    def gated(self, x: Rows, weight: Gated, activation: Activation = "silu") -> Rows:
+        """activation(x·gateᵀ) × x·upᵀ."""
+
+    def rotate_and_cache(
+        self,
+        qkv: Rows,
+        cache: Cache,
+        batch: Batch,
+        rotary: Table | None = None,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Rows:
+        """Write keys and values to their slots, and return the queries, [tokens, heads × head_dim].
+
+        A row of `qkv` is its query heads (possibly none), then its key heads, then its value heads. Each query and key
+        head is first normed by `head_norms`, then rotated: element i pairs with i + head_dim / 2. `rotary` is
+        [positions, head_dim], the cosines and then the sines.
+        """
+
+    def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
+        """Grouped-query attention over the cache. A position that a query does not see adds exactly nothing."""
+
+    def route(self, logits: Rows, routing: Routing) -> Routes:
+        """Choose experts from [tokens, experts] logits."""
+
+    def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
+        """Unzip `x`, run each row's expert (a SiLU-gated MLP) and weigh it: [tokens × top, width]."""
+
+    def zip_add(
+        self,
+        accumulator: Rows | list[Rows] | None,
+        rows: Rows,
+        index: Index | np.ndarray,
+        total_rows: int | None = None,
+        subbatch_rows: int | None = None,
+    ) -> Rows | list[Rows]:
+        """accumulator[index[i]] += rows[i] in float32, skipping negative indices.
+
+        The accumulator is whole, or a list of pieces of `subbatch_rows` rows (the last may be shorter), and comes back
+        in the same form. An empty one (None, or an empty list) starts as `total_rows` rows of zeros. An index given as
+        a host array is checked: a value that is repeated or out of range raises ValueError, and nothing is written.
+        """
+
+    def split(self, x: Rows, rows: int) -> list[Rows]:
+        """Consecutive pieces of at most `rows` rows. Late pieces may have no live row."""
+
+    def join(self, pieces: list[Rows]) -> Rows:
+        """Undo `split`, given its pieces or what `add_to` and `zip_add` made of them."""

@@ -1,0 +1,5 @@
+"""The one error that every layer may raise for the user to read."""
+
+
+class SetupError(Exception):
+    """The config, device, model or input cannot be used. The message names the cause and the cure (exit status 2)."""

@@ -1,0 +1,1 @@
+"""Rows in, results out. No arithmetic on tensors."""

@@ -1,0 +1,1 @@
+"""The loop, its scheduler and its block pool."""

@@ -1,0 +1,74 @@
+"""What the loop asks of a speculation method."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from ...models.checkpoint import Checkpoint
+from ...models.model import Model
+from ...ops import Backend, Capacity, Precision, Sampler
+
+
+class Text(Protocol):
+    """What a drafter may read of a sequence. It is hashable by identity, and its tokens only ever grow."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt and the output so far. For an encoder-decoder, the start token and the output."""
+
+    @property
+    def source(self) -> Sequence[int]:
+        """The encoder's input, if the model has an encoder."""
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+
+@dataclass(slots=True)
+class Draft:
+    """Tokens proposed to follow a text."""
+
+    tokens: list[int] = field(default_factory=list)
+    drafters: list[str] = field(default_factory=list)  # who proposed each token, for the acceptance figures
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """What the target made of a draft. The text already holds the accepted tokens and the target's own."""
+
+    text: Text
+    checked: int  # the scheduler may have cut the draft short
+    accepted: int
+
+
+class Drafter(Protocol):
+    """Proposes tokens. Nothing that it does can change a result, only the number of steps."""
+
+    @property
+    def longest_draft(self) -> int: ...
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """Over all of its draft models."""
+
+    def allocate(self, capacity: Capacity, num_blocks: int) -> None:
+        """Give each draft model a pool like the target's, and warm it up. Called once, before any proposal."""
+
+    def propose(self, texts: Sequence[Text], limits: Sequence[int]) -> list[Draft]:
+        """A draft, possibly empty, for each decoding text, of at most its limit in tokens."""
+
+    def observe(self, verdicts: Sequence[Verdict], step_tokens: int, step_seconds: float) -> None:
+        """Learn from the target's step: a verdict for each text just drafted for, and the whole step's size and cost."""
+
+    def release(self, text: Text, finished: bool) -> None:
+        """The text, which may never have been drafted for, has finished or been evicted."""
+
+
+class Speculation(Protocol):
+    """A method's settings."""
+
+    def check(self, target: Checkpoint) -> None:
+        """Raise SetupError if the method cannot serve this target. Loads no weights."""
+
+    def load(self, backend: Backend, target: Checkpoint, model: Model, precision: Precision) -> Drafter | None:
+        """Load any draft models. None means no speculation."""

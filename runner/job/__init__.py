@@ -1,0 +1,1 @@
+"""A job: reading rows, keeping results, and reporting."""

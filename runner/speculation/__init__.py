@@ -1,0 +1,1 @@
+"""Drafters, the cascade and the controller."""
