@@ -1,0 +1,55 @@
+"""The cores and memory that this process may really use, which in a container are fewer than the machine has."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_HIERARCHY = Path("/sys/fs/cgroup")
+
+
+def usable_cores() -> int:
+    """The logical processors in the affinity mask, or fewer if a cgroup grants less time than that."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _groups("cpu"):
+        match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdigit():  # no limit reads "max" or "-1"
+                cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def available_memory() -> int:
+    """Bytes that can still be allocated without swapping or reaching a cgroup's limit."""
+    available = int(psutil.virtual_memory().available)
+    for group in _groups("memory"):
+        version_2 = _words(group / "memory.max") + _words(group / "memory.current")
+        match version_2 or _words(group / "memory.limit_in_bytes") + _words(group / "memory.usage_in_bytes"):
+            case [limit, usage] if limit.isdigit():
+                available = min(available, int(limit) - int(usage) + _cached_files(group))
+    return max(available, 0)
+
+
+def _cached_files(group: Path) -> int:
+    """Bytes of a group's usage that the kernel gives back on demand, such as a checkpoint that was just read."""
+    words = _words(group / "memory.stat")
+    stat = dict(zip(words[::2], words[1::2], strict=True))
+    return sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in either version: each one's limit applies."""
+    for line in _words(_MEMBERSHIP):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if path.startswith("/") and (not controllers or controller in controllers.split(",")):
+            root, group = _HIERARCHY / controller if controllers else _HIERARCHY, Path(path[1:])
+            yield from (root / folder for folder in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
