@@ -1,7 +1,34 @@
 """What goes into the runner and what comes out."""
 
+import json
+import reprlib
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from ...ops import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS
+
+MAX_SAMPLES = 10_000
+MAX_CHOICES = 1_000
+MAX_STOPS = MAX_HELD_TOKENS // 2  # strings, and likewise tokens: the rest is left for the model's own end tokens
+MAX_GRAMMAR_BYTES = 256 * 1024
+
+_MAX_COUNT = 2**31 - 1
+_COUNTS = {
+    "max_tokens": (0, _MAX_COUNT),
+    "min_tokens": (0, _MAX_COUNT),
+    "top_k": (-1, _MAX_COUNT),  # other engines spell "no limit" as −1
+    "seed": (-(2**63), 2**64 - 1),
+    "n": (1, MAX_SAMPLES),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+}
+_NUMBERS = {
+    "temperature": (0, 1_000_000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1_000_000),
+    "presence_penalty": (-1_000_000, 1_000_000),
+    "frequency_penalty": (-1_000_000, 1_000_000),
+}
 
 
 @dataclass
@@ -28,6 +55,68 @@ class SamplingParams:
     json_schema: Any = None
     regex: str | None = None
     choices: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+
+    def check(self) -> None:
+        """Raise ValueError, naming the key, its value and the cure. Rows bring raw JSON, so types are checked too."""
+        for key, (low, high) in _COUNTS.items():
+            value = getattr(self, key)
+            self._require(type(value) is int and low <= value <= high, key, f"a whole number from {low} to {high}")
+        for key, (least, most) in _NUMBERS.items():
+            value = getattr(self, key)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            self._require(is_number and least <= value <= most, key, f"a number from {least} to {most}")
+        for key in ("ignore_eos", "logprobs", "prompt_logprobs"):
+            self._require(isinstance(getattr(self, key), bool), key, "true or false")
+        self._require(self.min_tokens <= self.max_tokens, "min_tokens", f"at most max_tokens, {self.max_tokens}")
+        self._require(_are_texts(self.stop, MAX_STOPS), "stop", f"a list of up to {MAX_STOPS} non-empty strings")
+        ids = self.stop_token_ids
+        valid = isinstance(ids, list) and len(ids) <= MAX_STOPS and all(type(id) is int and id >= 0 for id in ids)
+        self._require(valid, "stop_token_ids", f"a list of up to {MAX_STOPS} token ids")
+        self._check_constraint()
+
+    @property
+    def schema_text(self) -> str | None:
+        """`json_schema` as JSON. The order of its keys is kept, as it is the order of the answer's."""
+        if self.json_schema is None or isinstance(self.json_schema, str):
+            return self.json_schema
+        return json.dumps(self.json_schema, ensure_ascii=False, allow_nan=False)
+
+    def _check_constraint(self) -> None:
+        given = [key for key in ("json_schema", "regex", "choices") if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"sampling.{given[0]} and sampling.{given[1]} are both set: set one of them to null.")
+        size = f"of up to {MAX_GRAMMAR_BYTES // 1024} KiB"
+        if self.choices is not None:
+            valid = _are_texts(self.choices, MAX_CHOICES) and 0 < len(set(self.choices)) == len(self.choices)
+            self._require(valid, "choices", f"a list of 1 to {MAX_CHOICES} different, non-empty strings")
+        if self.regex is not None:
+            self._require(0 < _text_bytes(self.regex) <= MAX_GRAMMAR_BYTES, "regex", f"a pattern {size}")
+        if self.json_schema is not None:
+            try:
+                text = self.schema_text if isinstance(self.json_schema, dict | str) else None
+            except (TypeError, ValueError, RecursionError):
+                text = None
+            self._require(0 < _text_bytes(text) <= MAX_GRAMMAR_BYTES, "json_schema", f"a JSON object {size}")
+
+    def _require(self, valid: bool, key: str, cure: str) -> None:
+        if not valid:
+            raise ValueError(f"sampling.{key} is {reprlib.repr(getattr(self, key))}: use {cure}.")
+
+
+def _are_texts(values: object, most: int) -> bool:
+    return isinstance(values, list) and len(values) <= most and all(map(_text_bytes, values))
+
+
+def _text_bytes(value: object) -> int:
+    """The length in UTF-8, or 0 for what is not text. JSON can spell half of a surrogate pair, which is not."""
+    try:
+        return len(value.encode()) if isinstance(value, str) else 0
+    except UnicodeEncodeError:
+        return 0
 
 
 @dataclass

@@ -1,0 +1,59 @@
+"""What the runner has done so far. These figures depend on the speed settings, so no result holds one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Acceptance:
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def rate(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+
+@dataclass
+class Statistics:
+    prompt_tokens: int = 0  # summed over the results that did not fail
+    cached_prompt_tokens: int = 0  # those of them that came from the prefix cache
+    generated_tokens: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    drafted_tokens: int = 0  # that the target checked
+    accepted_tokens: int = 0
+    generating_steps: int = 0  # a step counts once for each sequence that gained tokens in it
+    by_drafter: dict[str, Acceptance] = field(default_factory=lambda: defaultdict(Acceptance))
+    by_position: list[Acceptance] = field(default_factory=list)
+
+    @property
+    def tokens_per_step(self) -> float:
+        """How many tokens a sequence gains from a step of the target: 1 without speculation."""
+        return self.generated_tokens / self.generating_steps if self.generating_steps else 0.0
+
+    def count_draft(self, drafters: Sequence[str], accepted: int) -> None:
+        """Record a checked draft, given who proposed each of its tokens."""
+        self.drafted_tokens += len(drafters)
+        self.accepted_tokens += accepted
+        self.by_position += [Acceptance() for _ in range(len(drafters) - len(self.by_position))]
+        for position, drafter in enumerate(drafters):
+            for acceptance in (self.by_position[position], self.by_drafter[drafter]):
+                acceptance.drafted += 1
+                acceptance.accepted += position < accepted
+
+    def summary(self) -> dict[str, Any]:
+        """The engine's part of `summary.json`."""
+        counters = ("prompt_tokens", "cached_prompt_tokens", "generated_tokens", "steps", "preemptions")
+        return {
+            **{name: getattr(self, name) for name in (*counters, "drafted_tokens", "accepted_tokens")},
+            "tokens_per_target_step": self.tokens_per_step,
+            "acceptance_by_drafter": {name: _figures(counts) for name, counts in self.by_drafter.items()},
+            "acceptance_by_position": [_figures(counts) for counts in self.by_position],
+        }
+
+
+def _figures(acceptance: Acceptance) -> dict[str, float]:
+    return {"drafted": acceptance.drafted, "accepted": acceptance.accepted, "rate": acceptance.rate}
