@@ -1,0 +1,7 @@
+# The other presets take every key but the path from this one.
+path: HuggingFaceTB/SmolLM2-360M-Instruct # a hub name, or a folder in Hugging Face's format
+revision: null # a branch, tag or commit on the hub; null: the one pinned for this path, or else main
+dtype: auto # of the weights and the cache: bfloat16, float32, or auto (bfloat16)
+quantization: null # int8 quantizes the matrices as they load
+max_length: null # the most tokens in a prompt and its answer together; null: the model's own context
+moe_subbatch_rows: 1024 # tokens that an expert layer takes at a time: bounds its workspace, changes no result

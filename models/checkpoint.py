@@ -1,0 +1,114 @@
+"""A checkpoint in Hugging Face's format, found by hub name or folder, and checked before any weight is fetched."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from pathlib import Path
+
+from ..ops import SetupError
+from ..ops.host import usable_cores
+from . import families, hub
+from .config import Config
+from .presets import pinned_revision
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_NEEDED = ("config.json", "tokenizer.json")
+_SMALL_FILES = (
+    *_NEEDED,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _INDEX,
+)
+_HASHED_BYTES = 4 << 20  # by one thread at a time
+
+
+class Checkpoint:
+    """A model's files, and what its configuration says."""
+
+    def __init__(self, name: str, folder: Path, commit: str | None = None) -> None:
+        self.name = name
+        self.folder = folder
+        self._commit = commit
+        if not (folder / "config.json").is_file():
+            raise SetupError(f"{name} has no config.json. Name a checkpoint in Hugging Face's format.")
+        self.config = Config.read(folder / "config.json")
+        if self.config.get("quantization_config"):
+            self.config.refuse("quantization_config", "Use the unquantized checkpoint, with model.quantization=int8.")
+        self.architecture = families.describe(self.config)
+        if not (folder / "tokenizer.json").is_file():
+            raise SetupError(
+                f"{name} has no tokenizer.json. With the checkpoint in a folder, and transformers and sentencepiece "
+                "installed, make one by running this there:\n"
+                '  python -c "from transformers import AutoTokenizer as T; '
+                "T.from_pretrained('.').save_pretrained('.')\""
+            )
+        generation = Config.read(folder / "generation_config.json")
+        self.end_tokens = tuple(sorted({*self.config.integers("eos_token_id"), *generation.integers("eos_token_id")}))
+
+    @classmethod
+    def open(cls, path: str | Path, revision: str | None = None) -> "Checkpoint":
+        """Read the configuration, downloading it and the tokenizer if need be."""
+        name, folder = str(path), Path(path).expanduser()
+        if folder.is_file():
+            raise SetupError(f"{name} is a file. Name the folder that holds config.json and the safetensors weights.")
+        if not folder.is_dir():
+            snapshot = hub.fetch(name, revision or pinned_revision(name), _SMALL_FILES, _NEEDED)
+            return cls(name, snapshot, commit=snapshot.name)
+        if revision is not None:
+            raise SetupError(f"model.revision is {revision!r}, but {name} is a folder, which has none. Leave it null.")
+        return cls(name, folder.resolve())
+
+    @property
+    def max_length(self) -> int:
+        """The context that the model was made for."""
+        return self.architecture.max_length
+
+    @property
+    def token_rows(self) -> int:
+        """Rows of the embedding, which need not be as many as the tokenizer has tokens."""
+        return self.architecture.token_rows
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.architecture.is_encoder_decoder
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The hub's commit or, for a folder, a hash of every byte that decides the answers, wherever it is moved."""
+        if self._commit:
+            return self._commit
+        files = [self.folder / name for name in _SMALL_FILES if (self.folder / name).is_file()] + self.weight_files()
+        digest = hashlib.sha256()
+        try:
+            with ThreadPoolExecutor(usable_cores()) as threads:
+                for file in files:
+                    pieces = threads.map(partial(_hash_piece, file), range(0, file.stat().st_size, _HASHED_BYTES))
+                    digest.update(file.name.encode() + b"".join(pieces))
+        except OSError as error:
+            raise SetupError(f"{self.name} cannot be read: {error}. Check the files' permissions.") from error
+        return digest.hexdigest()
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, which are downloaded now if they are not cached."""
+        shards = Config.read(self.folder / _INDEX).section("weight_map").values()
+        names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
+        if self._commit:
+            hub.fetch(self.name, self._commit, names, names)
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if missing == [_WEIGHTS]:
+            raise SetupError(
+                f"{self.name} has no {_WEIGHTS}. Pickled weights (.bin, .pt, .pdparams) can run code, so they are "
+                "never read: if you trust them, load them with transformers and call save_pretrained."
+            )
+        if missing:
+            raise SetupError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again.")
+        return [self.folder / name for name in names]
+
+
+def _hash_piece(file: Path, offset: int) -> bytes:
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        return hashlib.sha256(stream.read(_HASHED_BYTES)).digest()

@@ -1,0 +1,45 @@
+"""Files of a model on the Hugging Face hub. What is in the cache is used without asking the network."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..ops import SetupError
+
+
+def fetch(name: str, revision: str | None, files: Sequence[str], needed: Sequence[str]) -> Path:
+    """The folder, named after its commit, that holds those of `files` that the model has.
+
+    A cached folder will do if it has the `needed` ones, and is not known to lack any of the others.
+    """
+    # These are slow to import, and a local folder needs neither.
+    from huggingface_hub import errors, snapshot_download
+    from loguru import logger
+
+    def snapshot(cached: bool) -> Path:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files), local_files_only=cached))
+
+    try:
+        with suppress(FileNotFoundError):
+            folder = snapshot(cached=True)
+            if all((folder / file).is_file() for file in needed):
+                return folder
+        logger.info("Downloading {} of {}", ", ".join(needed), name)
+        return snapshot(cached=False)
+    except errors.HFValidationError as error:
+        raise SetupError(f"{name!r} is neither a folder nor a hub name such as owner/model. Check the path.") from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{name} has no revision {revision!r}. Check model.revision.") from error
+    except errors.GatedRepoError as error:
+        raise SetupError(f"{name} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise SetupError(
+            f"{name!r} is neither a folder nor a model on the hub. "
+            "Check the spelling, or run `hf auth login` if it is private."
+        ) from error
+    except Exception as error:  # the HTTP client's errors share no base class with the hub's, or with OSError
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise SetupError(
+            f"{name!r} is not a folder, is not wholly cached at revision {revision or 'main'}, and could not be "
+            f"downloaded ({cause}). Check the name, the revision, the network and the free disk space."
+        ) from error

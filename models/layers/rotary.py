@@ -1,0 +1,100 @@
+"""Rotary position encoding: the frequencies, their scalings, and the table that backends read."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..config import Config
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: np.ndarray  # float32 [head_dim / 2], radians for each position
+    max_length: int
+    amplitude: float = 1.0
+
+    @classmethod
+    def of(cls, config: Config, head_dim: int) -> "Rotary":
+        """Read `rope_theta` with `rope_scaling`, or `rope_parameters`, where newer checkpoints keep both."""
+        length = config.integer("max_position_embeddings", 2048)
+        settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(
+            rope_theta=config.number("rope_theta", 10_000),
+            partial_rotary_factor=config.get("partial_rotary_factor"),
+            original_max_position_embeddings=config.get("original_max_position_embeddings") or length,
+        )
+        if settings.number("partial_rotary_factor", 1) != 1:
+            settings.refuse("partial_rotary_factor", "Use a checkpoint that rotates whole heads.")
+        for key, value in settings.items():
+            if isinstance(value, dict):
+                settings.refuse(key, "Use a checkpoint whose layers all rotate alike.")
+        if head_dim % 2:
+            config.with_defaults(head_dim=head_dim).refuse("head_dim", "Rotation needs an even number.")
+        kind = settings.choice("rope_type" if "rope_type" in settings else "type", list(_SCALINGS), "default")
+        # Rounded to float32 where transformers rounds: far into a context, the last bit of a frequency shows.
+        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        periods = (settings.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+        return _SCALINGS[kind](cls(1 / periods, length), settings)
+
+    def table(self, positions: int) -> np.ndarray:
+        """[positions, head_dim]: the cosines, then the sines."""
+        angles = np.outer(np.arange(positions, dtype=np.float32), self.frequencies)
+        table = np.empty((positions, 2, len(self.frequencies)), np.float32)
+        # NumPy's float32 routines differ between processors; its float64 ones agree once rounded.
+        np.cos(angles, out=table[:, 0], dtype=np.float64)
+        np.sin(angles, out=table[:, 1], dtype=np.float64)
+        table *= self.amplitude
+        return table.reshape(positions, -1)
+
+
+def _linear(plain: Rotary, settings: Config) -> Rotary:
+    factor = settings.number("factor")
+    return Rotary(plain.frequencies / factor, int(plain.max_length * factor))
+
+
+def _llama3(plain: Rotary, settings: Config) -> Rotary:
+    """Pairs that turn less than `low` times in the original context are slowed; those above `high` are kept."""
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    turns = plain.frequencies * (settings.integer("original_max_position_embeddings") / math.tau)
+    slowed = 1 - _ramp(turns, low, high)
+    return Rotary(_slow_down(plain.frequencies, slowed, settings.number("factor")), plain.max_length)
+
+
+def _yarn(plain: Rotary, settings: Config) -> Rotary:
+    """Like llama3, but the ramp runs over the pairs' indices, and attention is sharpened (arXiv 2309.00071)."""
+    original, pairs = settings.integer("original_max_position_embeddings"), len(plain.frequencies)
+    factor = settings.number("factor", plain.max_length / original)
+
+    def pair_with(turns: float) -> float:
+        return pairs * math.log(original / (turns * math.tau), settings.number("rope_theta"))
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_with(settings.number("beta_fast", 32)), pair_with(settings.number("beta_slow", 1))
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    slowed = _ramp(np.arange(pairs, dtype=np.float32), max(first, 0), min(last, 2 * pairs - 1))
+    amplitude = sharpening(1)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        amplitude = sharpening(settings.number("mscale")) / sharpening(settings.number("mscale_all_dim"))
+    length = max(plain.max_length, int(original * factor))
+    return Rotary(_slow_down(plain.frequencies, slowed, factor), length, settings.number("attention_factor", amplitude))
+
+
+def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:
+    """0 up to `start`, 1 from `end` on, and a straight line between."""
+    return np.clip((x - start) / (end - start or 1e-3), 0, 1)
+
+
+def _slow_down(frequencies: np.ndarray, share: np.ndarray, factor: float) -> np.ndarray:
+    return frequencies / factor * share + frequencies * (1 - share)
+
+
+_SCALINGS: dict[str, Callable[[Rotary, Config], Rotary]] = {
+    "default": lambda plain, settings: plain,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,27 @@
+"""Puts a checkpoint's weights on a backend."""
+
+from contextlib import ExitStack
+
+from ..ops import Backend, Precision
+from .checkpoint import Checkpoint
+from .loader import Loader
+from .model import Model
+from .settings import ModelSettings
+from .weights import Weights
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    precision: Precision,
+    max_length: int | None = None,
+    moe_subbatch_rows: int = ModelSettings.moe_subbatch_rows,
+) -> Model:
+    """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
+    architecture = checkpoint.architecture
+    with ExitStack() as stack:
+        weights = Weights(checkpoint.name, checkpoint.weight_files(), stack, architecture.advice)
+        loader = Loader(weights, backend, precision, moe_subbatch_rows)
+        model = architecture.load(loader, max_length or checkpoint.max_length)
+        weights.check_all_read()
+    return model

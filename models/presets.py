@@ -1,0 +1,33 @@
+"""What is known about the presets' checkpoints. It goes by hub name, so no other `model.path` inherits it."""
+
+_REVISIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": "31b70e2e869a7173562077fd711b654946d38674",
+    "ibm-granite/granite-3.1-1b-a400m-instruct": "0da7a48b0276d500ce5922fd2b33944091fc6c09",
+    "google/flan-t5-small": "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab",
+    "google/flan-t5-base": "7bcac572ce56db69c1ea7c8af255c5d7c9672fc2",
+}
+
+_DRAFT_MODELS = {
+    "HuggingFaceTB/SmolLM2-360M-Instruct": ["HuggingFaceTB/SmolLM2-135M-Instruct"],
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": [
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
+    "google/flan-t5-base": ["google/flan-t5-small"],
+    "Qwen/Qwen3-1.7B": ["Qwen/Qwen3-0.6B"],
+    "Qwen/Qwen3-8B": ["Qwen/Qwen3-1.7B", "Qwen/Qwen3-0.6B"],
+    "Qwen/Qwen3-30B-A3B": ["Qwen/Qwen3-0.6B"],
+    "baidu/ERNIE-4.5-21B-A3B-PT": ["baidu/ERNIE-4.5-0.3B-PT"],
+}
+
+
+def pinned_revision(path: str) -> str | None:
+    """The commit that was checked against transformers, if there is one."""
+    return _REVISIONS.get(path)
+
+
+def draft_models(path: str) -> list[str]:
+    """Smaller models of the same family, largest first."""
+    return list(_DRAFT_MODELS.get(path, ()))

@@ -1,0 +1,47 @@
+"""The `model` section of the config."""
+
+from dataclasses import dataclass
+
+from ..ops import Precision, SetupError
+from .checkpoint import Checkpoint
+
+
+@dataclass
+class ModelSettings:
+    """Which checkpoint to run, and how to hold it. conf/model/smollm2-360m.yaml describes each key."""
+
+    path: str
+    revision: str | None = None
+    dtype: str = "auto"
+    quantization: str | None = None
+    max_length: int | None = None
+    moe_subbatch_rows: int = 1024
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            raise SetupError("model.path is empty. Give a hub name such as owner/model, or a folder.")
+        if self.dtype not in ("auto", "bfloat16", "float32"):
+            raise SetupError(f"model.dtype is {self.dtype!r}. Use auto, bfloat16 or float32.")
+        if self.quantization not in (None, "int8"):
+            raise SetupError(f"model.quantization is {self.quantization!r}. Use null or int8.")
+        if self.max_length is not None and self.max_length < 2:
+            raise SetupError(f"model.max_length is {self.max_length}. Use 2 or more, or null for the model's own.")
+        if self.moe_subbatch_rows < 1:
+            raise SetupError(f"model.moe_subbatch_rows is {self.moe_subbatch_rows}. Use 1 or more.")
+
+    def open(self) -> Checkpoint:
+        return Checkpoint.open(self.path, self.revision)
+
+    def precision(self, checkpoint: Checkpoint) -> Precision:
+        dtype = "float32" if self.dtype == "float32" else "bfloat16"
+        return Precision(dtype, "int8" if self.quantization else None)
+
+    def context_length(self, checkpoint: Checkpoint) -> int:
+        """The most tokens in a sequence. An encoder-decoder's positions are relative, so it may be given more."""
+        length = self.max_length or checkpoint.max_length
+        if length > checkpoint.max_length and not checkpoint.is_encoder_decoder:
+            raise SetupError(
+                f"model.max_length is {length}, but {checkpoint.name} was made for {checkpoint.max_length} tokens. "
+                "Use that many or fewer."
+            )
+        return length
