@@ -46,6 +46,10 @@ class BlockPool:
         """How many blocks have ever been handed out."""
         return len(self._holders) - 1
 
+    def emptied(self) -> "BlockPool":
+        """A pool like this one, with nothing held or cached."""
+        return BlockPool(self.size, self.block_size, self._prefix, self._retained)
+
     def blocks_for(self, positions: int) -> int:
         return -(-positions // self.block_size)
 

@@ -23,6 +23,10 @@ class Text(Protocol):
     @property
     def sampler(self) -> Sampler: ...
 
+    @property
+    def remaining(self) -> int:
+        """How many more tokens `max_tokens` and the context allow."""
+
 
 @dataclass(slots=True)
 class Draft:
@@ -58,7 +62,7 @@ class Drafter(Protocol):
         """A draft, possibly empty, for each decoding text, of at most its limit in tokens."""
 
     def observe(self, verdicts: Sequence[Verdict], step_tokens: int, step_seconds: float) -> None:
-        """Learn from the target's step: a verdict for each text just drafted for, and the whole step's size and cost."""
+        """Learn from each step of the target: its size, its cost, and a verdict for each decoding text that ran."""
 
     def release(self, text: Text, finished: bool) -> None:
         """The text, which may never have been drafted for, has finished or been evicted."""

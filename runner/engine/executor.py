@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from time import perf_counter
 
 from ...models.model import EncoderDecoder, Model
 from ...ops import Backend, Batch, Capacity, Picks, Span
@@ -15,6 +16,7 @@ class Executor:
         self, backend: Backend, model: Model, capacity: Capacity, num_blocks: int, profiler: Profiler | None = None
     ) -> None:
         """Blocks 1 to `num_blocks` are for sequences; block 0 is the null block."""
+        self.seconds = 0.0  # that the last `execute` took, without the encoder
         self._backend = backend
         self._phase = (profiler or Profiler(backend)).phase
         self._batch = Batch(capacity)
@@ -34,9 +36,12 @@ class Executor:
         """Compute the spans, once any sources that they read have been encoded."""
         if sources:
             self.encode(sources)
+        start = perf_counter()
         with self._phase("prepare"):
             self._batch.fill(spans)
         with self._phase("forward"):
             logits = self._forward()
         with self._phase("sample"):
-            return self._backend.sample(logits, self._batch)
+            picks = self._backend.sample(logits, self._batch)
+        self.seconds = perf_counter() - start
+        return picks

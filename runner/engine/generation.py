@@ -1,0 +1,61 @@
+"""A sequence that grows by its own picks."""
+
+from collections import abc
+
+from ...ops import Picks, Sampler, Span
+from .records import Records
+from .sequence import NOT_FINITE, Sequence
+from .stopping import Stopping
+
+
+class Generation(Sequence):
+    def __init__(self, prompt: list[int], source: abc.Sequence[int], sampler: Sampler, stopping: Stopping) -> None:
+        super().__init__(list(prompt), source, sampler)
+        self.stopping = stopping
+        self.records = Records(sampler)
+        self.known = len(prompt)
+        self.next_row = self.known - 1
+        self.least_positions = self.next_row + stopping.fewest_tokens  # the last token is never computed
+        self.most_positions = self.next_row + stopping.max_tokens
+        self.finished = stopping.max_tokens == 0
+
+    @property
+    def remaining(self) -> int:
+        return self.stopping.max_tokens - self.stopping.count
+
+    def span(self, end: int, draft: abc.Sequence[int] = ()) -> Span:
+        """Under a grammar the span carries masks, and loses the draft from its first illegal token on."""
+        stopping = self.stopping
+        if stopping.grammar is None or end < self.known:
+            return super().span(end, draft)
+        masks = stopping.grammar.masks(draft, held=stopping.min_tokens - stopping.count)
+        span = super().span(end, draft[: len(masks) - 1])
+        span.masks = masks
+        return span
+
+    def advance(self, span: Span, picks: Picks, first: int) -> int:
+        """Keep the longest prefix of the draft that equals the picks, and the pick after it."""
+        if not span.picks:
+            self.computed = span.end
+            return 0
+        before = self.known
+        for row in range(first, first + span.picks):
+            self.computed = self.known
+            self._append(picks, row)
+            if self.finished or self.computed == span.end or self.tokens[-1] != span.tokens[self.computed]:
+                break
+        self.next_row = self.computed
+        self.decoding = True
+        return self.known - before
+
+    def _append(self, picks: Picks, row: int) -> None:
+        if not self.records.add(picks, row):
+            self.fail(NOT_FINITE)
+            return
+        token = picks.tokens.item(row)
+        self.tokens.append(token)
+        self.known += 1
+        try:
+            self.finished = self.stopping.push(token)
+        except ValueError as error:
+            self.fail(str(error))

@@ -1,0 +1,174 @@
+"""One request's way through the engine: the sequences that it needs, and the results that they make."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from hashlib import blake2b
+from math import fsum
+
+from ...ops import Entropy, Sampler
+from ..text.decoding import decode_after
+from ..text.grammar import Grammar
+from ..text.stops import StopStrings
+from .choices import choose, closing_token, shares
+from .generation import Generation
+from .language import Language
+from .request import Request, Result, TopLogprob
+from .scoring import Scoring
+from .sequence import Sequence
+from .statistics import Statistics
+from .stopping import Stopping
+
+
+def samples_of(request: Request) -> list[int]:
+    return list(range(request.sampling.n)) if request.samples is None else request.samples
+
+
+def noise_key(request: Request, sample: int) -> int:
+    """64 bits that are the same in every process. Through JSON, the ids 1 and "1" differ."""
+    name = json.dumps([request.sampling.seed, None if request.own_seed else request.id, sample])
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little")
+
+
+class Row:
+    """Generates each sample, or scores a continuation or the choices. What is scored serves all samples."""
+
+    def __init__(self, request: Request, language: Language, entropy: Entropy, statistics: Statistics) -> None:
+        """Raises ValueError if the request cannot run."""
+        language.check(request)
+        self._request = request
+        self._language = language
+        self._entropy = entropy
+        self._statistics = statistics
+        self._context, self._source = language.split(request.prompt)
+        self._prompt_score = (
+            Scoring(request.prompt[:1], request.prompt[1:]) if request.sampling.prompt_logprobs else None
+        )
+        self._answers = self._scored_answers()
+        self._scorings = [self._prompt_score, *self._answers] if self._prompt_score else self._answers
+        self._scorings_left = len(self._scorings)
+        self._sample_of: dict[Generation, int] = {}
+        self._generated: list[Generation] = []  # finished, and waiting for the prompt's score
+        if not self._answers:
+            self._grammar()
+
+    def sequences(self) -> Iterator[Sequence]:
+        """Made on demand, so that a large `n` takes memory only for the samples under way."""
+        yield from self._scorings
+        for sample in () if self._answers else samples_of(self._request):
+            generation = self._generation(sample)
+            self._sample_of[generation] = sample
+            yield generation
+
+    def finish(self, sequence: Sequence) -> list[Result]:
+        """The results that were waiting only for this sequence."""
+        if isinstance(sequence, Generation):
+            self._generated.append(sequence)
+        else:
+            self._scorings_left -= 1
+        if self._scorings_left:
+            return []
+        if self._answers:
+            return [self._result(sample, self._answers[0]) for sample in samples_of(self._request)]
+        generated, self._generated = self._generated, []
+        return [self._result(self._sample_of.pop(generation), generation) for generation in generated]
+
+    # From the request to sequences
+
+    def _scored_answers(self) -> list[Scoring]:
+        request, language = self._request, self._language
+        if request.continuation is not None:
+            name, answers = "the continuation", [request.continuation]
+        elif choices := request.sampling.choices:
+            end = closing_token(request.prompt, language.end_tokens)
+            name = "the longest choice"
+            answers = [language.tokenizer.encode(choice, add_special_tokens=False) + end for choice in choices]
+        else:
+            return []
+        language.check_scored(self._context, max(answers, key=len), name)
+        return [Scoring(self._context, answer, self._source, request.sampling.top_logprobs) for answer in answers]
+
+    def _generation(self, sample: int) -> Generation:
+        sampling, language, length = self._request.sampling, self._language, len(self._context)
+        stopping = Stopping(min(sampling.max_tokens, language.max_length - length), sampling.min_tokens)
+        stopping.grammar = self._grammar()
+        if stopping.grammar is None:
+            stopping.end_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else language.end_tokens)}
+            stopping.strings = StopStrings(language.tokenizer, self._context, sampling.stop) if sampling.stop else None
+        sampler = Sampler(
+            temperature=float(sampling.temperature),
+            top_k=max(sampling.top_k, 0),
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            key=noise_key(self._request, sample),
+            prompt_length=length,
+            logprobs=sampling.logprobs,
+            top_logprobs=sampling.top_logprobs,
+            entropy=self._entropy,
+        )
+        if sampling.min_tokens:
+            held = tuple(sorted(token for token in stopping.end_tokens if token < language.token_rows))
+            sampler = replace(sampler, held_tokens=held, held_until=length + sampling.min_tokens)
+        return Generation(self._context, self._source, sampler, stopping)
+
+    def _grammar(self) -> Grammar | None:
+        sampling, grammars = self._request.sampling, self._language.grammars
+        if (schema := sampling.schema_text) is not None:
+            return grammars.start("json_schema", schema, sampling.stop_token_ids)
+        return None if sampling.regex is None else grammars.start("regex", sampling.regex, sampling.stop_token_ids)
+
+    # From sequences to results
+
+    def _result(self, sample: int, main: Generation | Scoring) -> Result:
+        result = Result(self._request.id, sample, prompt_tokens=len(self._request.prompt))
+        if failed := next((sequence for sequence in (*self._scorings, main) if sequence.error), None):
+            return replace(result, finish_reason="error", error=failed.error, retry=failed.retry)
+        if isinstance(main, Generation):
+            self._describe_generation(result, main)
+        elif self._request.continuation is None:
+            self._describe_choice(result)
+        else:
+            self._describe_tokens(result, main)
+            result.text = decode_after(self._language.tokenizer, self._context, result.token_ids)
+            result.logprob, result.is_greedy = main.logprob, main.is_greedy
+        if self._prompt_score:
+            result.prompt_logprobs = [None, *self._prompt_score.records.logprobs]
+        self._statistics.prompt_tokens += result.prompt_tokens
+        self._statistics.cached_prompt_tokens += main.reused or 0
+        return result
+
+    def _describe_generation(self, result: Result, generation: Generation) -> None:
+        self._describe_tokens(result, generation)
+        stopping = generation.stopping
+        result.finish_reason = "stop" if stopping.stopped else "length"
+        if stopping.text is None:
+            shown = result.token_ids[:-1] if stopping.by_token else result.token_ids
+            result.text = decode_after(self._language.tokenizer, self._context, shown)
+        else:
+            result.text = stopping.text
+        if self._entropy:
+            result.entropy = entropies = generation.records.entropies
+            result.mean_entropy = fsum(entropies) / len(entropies) if entropies else None
+
+    def _describe_choice(self, result: Result) -> None:
+        sampling = self._request.sampling
+        choices, logprobs = sampling.choices or [], [answer.logprob for answer in self._answers]
+        chosen = choose(logprobs, sampling.temperature, noise_key(self._request, result.sample))
+        self._describe_tokens(result, self._answers[chosen])
+        result.text = choices[chosen]
+        result.choice_probs = dict(zip(choices, shares(logprobs), strict=True))
+        result.confidence = result.choice_probs[result.text]
+
+    def _describe_tokens(self, result: Result, sequence: Generation | Scoring) -> None:
+        sampling, decode = self._request.sampling, self._language.tokenizer.decode
+        result.token_ids = sequence.tokens[sequence.prompt_length :]
+        if sampling.logprobs:
+            result.logprobs = list(sequence.records.logprobs)
+        if sampling.top_logprobs:
+            result.top_logprobs = [
+                [TopLogprob(id, decode([id], skip_special_tokens=False), logprob) for id, logprob in top]
+                for top in sequence.records.top_logprobs
+            ]

@@ -1,0 +1,49 @@
+"""The target's side of speculation: asks the drafter for drafts, and tells it and the statistics how they fared."""
+
+from collections import abc
+
+from .drafting import Draft, Drafter, Verdict
+from .generation import Generation
+from .scheduler import Plan, Scheduler
+from .sequence import Sequence
+from .statistics import Statistics
+
+
+class Speculator:
+    """Without a drafter it proposes nothing, at no cost."""
+
+    def __init__(self, drafter: Drafter | None, statistics: Statistics) -> None:
+        self._drafter = drafter
+        self._statistics = statistics
+        self._drafts: dict[Sequence, Draft] = {}
+
+    def propose(self, scheduler: Scheduler) -> dict[Sequence, list[int]]:
+        if self._drafter is None:
+            return {}
+        room = scheduler.decoding()
+        texts = [sequence for sequence in room if isinstance(sequence, Generation)]
+        limits = [min(room[text], self._drafter.longest_draft) for text in texts]
+        self._drafts = dict(zip(texts, self._drafter.propose(texts, limits) if texts else (), strict=True))
+        return {text: draft.tokens for text, draft in self._drafts.items()}
+
+    def observe(self, plan: Plan, finished: abc.Iterable[Sequence], seconds: float) -> None:
+        """Report a committed step."""
+        if self._drafter is None:
+            return
+        verdicts = []
+        for sequence, span in zip(plan.sequences, plan.spans, strict=True):
+            if isinstance(sequence, Generation) and (draft := self._drafts.get(sequence)) is not None:
+                checked = span.picks - 1
+                # Only the last token gained can differ from the draft.
+                gained = sequence.tokens[span.start + 1 :][:checked]
+                accepted = len(gained) - (gained != draft.tokens[: len(gained)])
+                self._statistics.count_draft(draft.drafters[:checked], accepted)
+                verdicts.append(Verdict(sequence, checked, accepted))
+        self._drafter.observe(verdicts, sum(span.end - span.start for span in plan.spans), seconds)
+        self.release(plan.evicted, finished=False)
+        self.release(finished, finished=True)
+
+    def release(self, sequences: abc.Iterable[Sequence], finished: bool) -> None:
+        for sequence in sequences:
+            if self._drafter is not None and isinstance(sequence, Generation):
+                self._drafter.release(sequence, finished)

@@ -1,0 +1,49 @@
+"""Builds a runner on a checkpoint folder, and runs requests through it."""
+
+import random
+from dataclasses import fields
+
+from paddlewheel.models.settings import ModelSettings
+from paddlewheel.runner.engine.load import load_runner
+from paddlewheel.runner.engine.request import Request, SamplingParams
+from paddlewheel.runner.engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
+
+
+def cpu_backend(threads=1):
+    from paddlewheel.ops.cpu import CpuBackend
+
+    return CpuBackend(threads=threads)
+
+
+def make_runner(path, backend=None, speculation=None, **settings):
+    """`settings` are keys of the model, scheduler, cache, prefill and logging sections, without their prefix."""
+
+    def section(kind, *first):
+        return kind(*first, **{key.name: settings.pop(key.name) for key in fields(kind) if key.name in settings})
+
+    sections = [section(ModelSettings, str(path)), *map(section, (SchedulerSettings, CacheSettings, PrefillSettings))]
+    logging = section(LoggingSettings)
+    assert not settings, f"unknown settings: {settings}"
+    return load_runner(backend or cpu_backend(), *sections, speculation, logging)
+
+
+def request(id, prompt, continuation=None, **sampling):
+    return Request(id, list(prompt), SamplingParams(**sampling), continuation=continuation)
+
+
+def random_prompt(length, seed=0):
+    """Printable ASCII in a tiny checkpoint's tokens."""
+    return random.Random(seed).choices(range(35, 130), k=length)
+
+
+def run(runner, requests):
+    """Feed the runner as a job does. The results come in the order of the requests and their samples."""
+    requests, results = list(requests), []
+    for one in requests:
+        while not runner.wants_more:
+            results += runner.step()
+        runner.add(one)
+    while runner.busy:
+        results += runner.step()
+    order = {one.id: number for number, one in enumerate(requests)}
+    return sorted(results, key=lambda result: (order[result.id], result.sample))
