@@ -1,0 +1,77 @@
+"""Checks of the operations that treat each row alone."""
+
+from collections.abc import Iterator
+
+import ml_dtypes
+import numpy as np
+
+from ..backend import Activation, Backend, Precision
+from ..batch import Batch, Capacity, Span
+from .case import BFLOAT16, FLOAT32, INT8, Case, matrix, normal, promise, twin
+
+
+def cases() -> Iterator[Case]:
+    for precision in (FLOAT32, BFLOAT16, INT8):
+        yield twin("embed", "scaled, then selected", _embed, precision)
+        for rows, inputs, outputs in ((1, 72, 50), (7, 200, 131), (35, 33, 70)):
+            yield twin("linear", f"{rows} × {inputs} → {outputs}", _linear, precision, shape=(rows, inputs, outputs))
+        yield twin("linear", "bias, scale and sum", _linear_with_epilogue, precision, relu=False)
+        yield twin("gated", "SiLU, 7 rows", _gated, precision, rows=7, activation="silu")
+        yield promise("linear", "alone and among 7, 70 and 310 rows", _block_in_company, precision)
+    yield twin("linear", "bias, ReLU, scale and sum", _linear_with_epilogue, FLOAT32, relu=True)
+    yield twin("linear", "strided float16 and bfloat16 weights", _linear_from_other_layouts, FLOAT32)
+    yield twin("gated", "GELU, 1 row", _gated, FLOAT32, rows=1, activation="gelu_tanh")
+    yield twin("norm", "1 × 24", _norm, FLOAT32, rows=1, width=24)
+    yield twin("norm", "7 × 203", _norm, FLOAT32, rows=7, width=203)
+    yield twin("norm", "7 × 72", _norm, BFLOAT16, rows=7, width=72)
+
+
+def _embed(backend: Backend, precision: Precision) -> np.ndarray:
+    table = backend.load_linear(normal(0, 131, 72), precision)
+    batch = Batch(Capacity(tokens=12, spans=3, picks=6, length=16, block_size=16, vocabulary=131))
+    step = backend.capture(batch, lambda: backend.select(backend.embed(table, batch, scale=1.5), batch))
+    batch.fill([Span([5, 0, 130, 64], 0, 4, [1], picks=3), Span([9, 8], 0, 2, [2]), Span([7, 63], 1, 2, [3], picks=1)])
+    first = backend.get(step())
+    batch.fill([Span([3, 65], 0, 2, [1], picks=1)])
+    return np.concatenate([first, backend.get(step())])
+
+
+def _linear(backend: Backend, precision: Precision, shape: tuple[int, int, int]) -> np.ndarray:
+    rows, inputs, outputs = shape
+    weight = backend.load_linear(matrix(0, outputs, inputs), precision)
+    return backend.get(backend.linear(backend.put(normal(1, rows, inputs)), weight))
+
+
+def _linear_with_epilogue(backend: Backend, precision: Precision, relu: bool) -> np.ndarray:
+    weight = backend.load_linear(matrix(0, 67, 40), precision, bias=normal(1, 67))
+    x, residual = backend.put(normal(2, 7, 40)), backend.put(normal(3, 7, 67))
+    return backend.get(backend.linear(x, weight, scale=0.7, relu=relu, add_to=residual))
+
+
+def _linear_from_other_layouts(backend: Backend, precision: Precision) -> np.ndarray:
+    first = backend.load_linear(matrix(0, 24, 40).astype(np.float16).T, precision)
+    second = backend.load_linear(matrix(1, 18, 80).astype(ml_dtypes.bfloat16)[::2, ::2], precision)
+    return backend.get(backend.linear(backend.linear(backend.put(normal(2, 3, 24)), first), second))
+
+
+def _gated(backend: Backend, precision: Precision, rows: int, activation: Activation) -> np.ndarray:
+    weight = backend.load_gated(2 * matrix(0, 75, 56), matrix(1, 75, 56), precision)
+    return backend.get(backend.gated(backend.put(normal(2, rows, 56)), weight, activation))
+
+
+def _norm(backend: Backend, precision: Precision, rows: int, width: int) -> np.ndarray:
+    norm = backend.load_norm(1 + normal(0, width) / 4, 1e-5, precision)
+    sizes = np.logspace(-3, 3, rows, dtype=np.float32)[:, None]  # epsilon matters in the first row
+    return backend.get(backend.norm(backend.put(normal(1, rows, width) * sizes), norm))
+
+
+def _block_in_company(backend: Backend, precision: Precision) -> list[np.ndarray]:
+    """Norm, gated and linear in a row, as in a transformer block."""
+    norm = backend.load_norm(1 + normal(0, 72) / 4, 1e-5, precision)
+    gated = backend.load_gated(matrix(1, 88, 72), matrix(2, 88, 72), precision)
+    down = backend.load_linear(matrix(3, 72, 88), precision)
+    rows, results = normal(4, 310, 72), []
+    for count in (1, 7, 70, 310):
+        x = backend.put(rows[-count:])
+        results.append(backend.get(backend.linear(backend.gated(backend.norm(x, norm), gated), down, add_to=x))[-1])
+    return results

@@ -1,0 +1,102 @@
+"""Checks of routing, the grouped expert product and `zip_add`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from ..backend import Backend, Precision, Routing, Rows
+from ..batch import Batch, Capacity, Span
+from .case import BFLOAT16, FLOAT32, INT8, Case, Mismatch, expect, expect_same, matrix, normal, promise, twin
+
+_TOKENS, _EXPERTS, _WIDTH, _HIDDEN = 40, 5, 40, 24
+
+
+def cases() -> Iterator[Case]:
+    tokens = list(range(19))
+    for precision in (FLOAT32, BFLOAT16, INT8):
+        yield twin("experts", "19 tokens, top 2", _layer, precision, steps=[tokens])
+        yield promise("experts", "alone, in company and sub-batched", _layer_in_company, precision)
+    yield twin("experts", "1 token, every expert", _layer, FLOAT32, steps=[[7]], routing=Routing(_EXPERTS))
+    yield twin("experts", "sub-batches, some empty", _layer, FLOAT32, steps=[tokens, [3, 4]], subbatch_rows=8)
+    yield twin("route", "ties, and all tokens to one pair", _layer, FLOAT32, steps=[[0, 1] * 10])
+    yield twin("route", "raw and scaled", _layer, FLOAT32, steps=[tokens[:7]], routing=Routing(3, False, scale=2.5))
+    yield twin("route", "corrected, with a floor", _layer, FLOAT32, steps=[tokens[:7]], corrected=True)
+    for dtype in (np.float32, ml_dtypes.bfloat16):
+        yield Case("zip_add", f"whole and in pieces, {np.dtype(dtype).name}", partial(_zip_add, dtype=dtype))
+    yield Case("zip_add", "a bad index is refused", _zip_add_refuses)
+
+
+def _layer(
+    backend: Backend,
+    precision: Precision,
+    steps: list[list[int]],
+    routing: Routing = Routing(2),  # noqa: B008 (frozen)
+    subbatch_rows: int = 24,
+    corrected: bool = False,
+) -> np.ndarray:
+    """An expert layer with its residual. Router logits are given, so that rounding cannot change a route."""
+    logits = 2 * normal(0, _TOKENS, _EXPERTS)
+    logits[:2] = [[1, 1, 1, 1, 1], [3, 2, 2, 0, 2]]
+    router, embedding = (backend.load_linear(rows, FLOAT32) for rows in (logits, normal(1, _TOKENS, _WIDTH)))
+    gate, up = (list(matrix(seed, _EXPERTS, _HIDDEN, _WIDTH)) for seed in (2, 3))
+    weights = backend.load_experts(gate, up, list(2 * matrix(4, _EXPERTS, _WIDTH, _HIDDEN)), precision)
+    if corrected:
+        routing = replace(routing, floor=0.7, correction=backend.load_table(normal(5, 1, _EXPERTS) / 2))
+    batch = Batch(Capacity(tokens=24, spans=1, picks=1, length=32, block_size=32, vocabulary=_TOKENS))
+
+    def forward() -> Rows:
+        inputs = [backend.embed(embedding, batch), backend.embed(router, batch), backend.embed(embedding, batch, 0.1)]
+        sums = []
+        for x, scores, total in zip(*(backend.split(rows, subbatch_rows) for rows in inputs), strict=True):
+            routes = backend.route(scores, routing)
+            rows = backend.experts(x, routes, weights)
+            for index in routes.ranks:
+                total = backend.zip_add(total, rows, index)
+            sums.append(total)
+        return backend.join(sums)
+
+    step, results = backend.capture(batch, forward), []
+    for tokens in steps:
+        batch.fill([Span(tokens, 0, len(tokens), [1])])
+        results.append(backend.get(step()))
+    return np.concatenate(results)
+
+
+def _layer_in_company(backend: Backend, precision: Precision) -> list[np.ndarray]:
+    tokens, routing = list(range(2, 22)), Routing(3)
+    together, apart = np.split(_layer(backend, precision, [tokens, tokens[:1], tokens[1:]], routing), 2)
+    return [together, apart, _layer(backend, precision, [tokens], routing, subbatch_rows=12)]
+
+
+def _zip_add(backend: Backend, reference: Backend, dtype: type) -> float:
+    """One float32 addition has one right answer, on any device."""
+    expected = np.zeros((23, 70), np.float32)
+    whole: Rows = None
+    pieces: Rows = []
+    for seed, count in enumerate((17, 1, 23)):
+        rows, index = normal(seed, count, 70).astype(dtype), np.random.default_rng(seed).permutation(23)[:count]
+        index[2::5] = -1 - seed
+        expected[index[index >= 0]] += rows[index >= 0].astype(np.float32)
+        whole = backend.zip_add(whole, backend.put(rows), index, 23)
+        pieces = backend.zip_add(pieces, backend.put(rows), index, 23, subbatch_rows=10)
+    expect_same(backend.get(whole), expected)
+    parts = [backend.get(piece) for piece in pieces]
+    expect_same(np.array([len(part) for part in parts]), np.array([10, 10, 3]))
+    expect_same(np.concatenate(parts), expected)
+    return 0.0
+
+
+def _zip_add_refuses(backend: Backend, reference: Backend) -> float:
+    before = normal(0, 4, 8)
+    accumulator, rows = backend.put(before), backend.put(normal(1, 3, 8))
+    for index in ([0, 1, 4], [2, 0, 2], [0, 1], [0, 1, 2**32]):
+        try:
+            backend.zip_add(accumulator, rows, np.array(index), 4)
+        except ValueError:
+            expect(np.array_equal(backend.get(accumulator), before), f"the index {index} was refused after a write")
+        else:
+            raise Mismatch(f"the index {index} was accepted for 3 rows and an accumulator of 4")
+    return 0.0

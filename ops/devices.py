@@ -1,0 +1,114 @@
+"""Turns the `device` section of the config into a backend. Only the chosen backend is imported."""
+
+import os
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loguru import logger
+
+from .backend import Backend
+from .errors import SetupError
+
+
+class _Accelerator(NamedTuple):
+    place: str
+    package: str  # without which Paddle cannot find it
+
+
+_ACCELERATORS = {  # best first
+    "cuda": _Accelerator("gpu:0", "paddlepaddle-gpu"),
+    "hpu": _Accelerator("intel_hpu:0", "paddle-intel-hpu"),
+    "xpu": _Accelerator("xpu:0", "paddlepaddle-xpu"),
+}
+_KINDS = ("auto", "cpu", *_ACCELERATORS, "portable")
+_GAUDI_2_GIB = 90  # what is usable of the smaller Gaudi; Paddle cannot ask a plug-in device
+
+
+def open_device(
+    kind: str = "auto",
+    threads: int | None = None,
+    isa: str = "auto",
+    place: str | None = None,
+    memory_gib: float | None = None,
+    pad: bool | None = None,
+    buckets: Mapping[str, Sequence[int]] | None = None,
+) -> Backend:
+    """The arguments are the keys of `conf/device/auto.yaml`. Each kind ignores those that are not for it."""
+    _require(kind in _KINDS, "", kind, f"one of {', '.join(_KINDS)}")
+    _require(threads is None or (type(threads) is int and threads > 0), ".threads", threads, "a positive count or null")
+    fits = memory_gib is None or (type(memory_gib) in (int, float) and 0 < memory_gib < 2**20)
+    _require(fits, ".memory_gib", memory_gib, "a positive number or null")
+    _require(pad is None or type(pad) is bool, ".pad", pad, "true, false or null")
+    named = buckets is None or (isinstance(buckets, Mapping) and set(buckets) <= {"tokens", "sequences", "blocks"})
+    _require(named, ".buckets", buckets, "lists under tokens, sequences and blocks")
+    if kind == "auto":
+        kind = next((name for name in _ACCELERATORS if _installed(name) and _present(name)), "cpu")
+        logger.info("device=auto chose {}", kind)
+    elif kind in _ACCELERATORS and (kind == "cuda" or place is None) and not _present(kind):
+        cure = "Check its driver" if _installed(kind) else f"Run `make install DEVICE={kind}` on a machine that has one"
+        raise SetupError(
+            f"device={kind}: Paddle finds no {_ACCELERATORS[kind].place}, which needs the device and "
+            f"{_ACCELERATORS[kind].package}. {cure}, or use device=cpu."
+        )
+
+    if kind == "cpu":
+        from .cpu import CpuBackend
+
+        return CpuBackend(threads, isa)
+    if kind == "cuda":
+        from .cuda import CudaBackend
+
+        return CudaBackend()
+    from .portable import Buckets, PortableBackend
+
+    place = place or (_ACCELERATORS[kind].place if kind in _ACCELERATORS else "cpu")
+    sizes = (
+        Buckets(**{**_defaults()["buckets"], **(buckets or {})}) if (kind == "hpu" if pad is None else pad) else None
+    )
+    return PortableBackend(place, threads, sizes, memory_gib or (_GAUDI_2_GIB if kind == "hpu" else None))
+
+
+def from_arguments(arguments: Sequence[str]) -> Backend:
+    """Open what `device=KIND` and `device.KEY=VALUE` arguments describe, without Hydra."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+    from yaml import YAMLError
+
+    values: Any = _defaults()
+    settings = OmegaConf.create({"device": values})
+    OmegaConf.set_struct(settings, True)
+    for argument in arguments:
+        try:
+            settings.merge_with_dotlist(["device.kind" + argument[6:] if argument.startswith("device=") else argument])
+            values = OmegaConf.to_container(settings.device)
+        except (OmegaConfBaseException, YAMLError, ValueError) as error:
+            keys = ", ".join(f"device.{key}" for key in _defaults() if key != "kind")
+            raise SetupError(f"Cannot use {argument}. Give device=KIND, and KEY=VALUE for any of {keys}.") from error
+    return open_device(**values)
+
+
+def _defaults() -> dict[str, Any]:
+    """The keys that all choices of the config group share."""
+    from yaml import safe_load
+
+    values = safe_load((Path(__file__).parent.parent / "conf" / "device" / "auto.yaml").read_bytes())
+    return {key: value for key, value in values.items() if not key.startswith("_")}
+
+
+def _require(holds: bool, key: str, value: object, expected: str) -> None:
+    if not holds:
+        raise SetupError(f"device{key}={value}: it must be {expected}.")
+
+
+def _installed(kind: str) -> bool:
+    """Whether Paddle might find the device. This is quick, where importing Paddle to ask takes seconds."""
+    plugged_in = kind == "hpu" and os.environ.get("CUSTOM_DEVICE_ROOT")
+    return bool(plugged_in or any(True for _ in metadata.distributions(name=_ACCELERATORS[kind].package)))
+
+
+def _present(kind: str) -> bool:
+    from .portable import places
+
+    return _ACCELERATORS[kind].place in places()

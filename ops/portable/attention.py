@@ -1,0 +1,100 @@
+"""The paged cache, and attention over it in tiles of a fixed size."""
+
+from dataclasses import dataclass
+
+from ..backend import Attention
+from .layout import Layout
+from .memory import Memory, Tensor, paddle
+from .weights import Norm, as_type
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Keys and values, each [kv_heads × slots, head_dim]: heads lead, so that what is read needs no transposing."""
+
+    keys: Tensor
+    values: Tensor
+    head_starts: Tensor  # [kv_heads, 1]: the row of each head's slot 0
+    dtype: str
+
+    @classmethod
+    def allocate(cls, memory: Memory, slots: int, kv_heads: int, head_dim: int, dtype: str) -> "Cache":
+        keys, values = (memory.empty([kv_heads * slots, head_dim], dtype) for _ in range(2))
+        return cls(keys, values, (memory.count(kv_heads) * memory.full([1], slots, "int32")).reshape([-1, 1]), dtype)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.head_starts.shape[0]
+
+    @property
+    def head_dim(self) -> int:
+        return self.keys.shape[1]
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store [tokens, kv_heads, head_dim]."""
+        rows = (slots.reshape([-1, 1]) + self.head_starts.reshape([-1])).reshape([-1])
+        for stored, new in ((self.keys, keys), (self.values, values)):
+            paddle.index_put_(stored, (rows,), as_type(new.reshape([-1, self.head_dim]), self.dtype))
+
+    def read(self, slots: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
+        """Keys and values as float32 [kv_heads × tiles, keys, head_dim]."""
+        rows, shape = (self.head_starts + slots).reshape([-1]), [self.kv_heads * tiles, -1, self.head_dim]
+        keys, values = (as_type(paddle.index_select(stored, rows), "float32") for stored in (self.keys, self.values))
+        return keys.reshape(shape), values.reshape(shape)
+
+
+def rotate_and_cache(
+    qkv: Tensor, cache: Cache, layout: Layout, rotary: Tensor | None, head_norms: tuple[Norm, Norm] | None
+) -> Tensor | None:
+    """Returns the queries, if there are any."""
+    heads = qkv.reshape([qkv.shape[0], -1, cache.head_dim])
+    first_key, first_value = heads.shape[1] - 2 * cache.kv_heads, heads.shape[1] - cache.kv_heads
+    angles = None if rotary is None else paddle.index_select(rotary, layout.positions).reshape([-1, 1, cache.head_dim])
+    query_norm, key_norm = head_norms or (None, None)
+    cache.write(layout.slots, _rotated(heads[:, first_key:first_value], key_norm, angles), heads[:, first_value:])
+    return _rotated(heads[:, :first_key], query_norm, angles).reshape([qkv.shape[0], -1]) if first_key else None
+
+
+def _rotated(heads: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
+    heads = heads if norm is None else norm.of(heads)
+    if angles is None:
+        return heads
+    half = heads.shape[2] // 2
+    x, y, cosines, sines = heads[:, :, :half], heads[:, :, half:], angles[:, :, :half], angles[:, :, half:]
+    return paddle.concat([x * cosines - y * sines, y * cosines + x * sines], axis=2)
+
+
+def attend(queries: Tensor, cache: Cache, layout: Layout, attention: Attention) -> Tensor:
+    """All tiles of queries go through their keys together, a pass at a time, with a running softmax."""
+    view, tiles = layout.view(attention), layout.shape.tiles
+    kv_heads, head_dim, rows = cache.kv_heads, cache.head_dim, tiles * layout.shape.tile_queries
+    group = queries.shape[1] // (kv_heads * head_dim)
+    tiled = paddle.index_select(queries * attention.scale, view.tokens).reshape([rows, kv_heads, -1])
+    tiled = tiled.transpose([1, 0, 2]).reshape([kv_heads * tiles, -1, head_dim])  # a row for each query and its group
+
+    largest = layout.memory.full([*tiled.shape[:2], 1], -1e38)
+    total, mixed = layout.memory.full(largest.shape, 0), layout.memory.full(tiled.shape, 0)
+    for number in range(view.passes):
+        slots, offsets = view.read(number)
+        keys, values = cache.read(slots, tiles)
+        if attention.bias is not None:
+            offsets = offsets + _bias(attention.bias, view.distances(number), kv_heads)
+        scores = paddle.matmul(tiled, keys, transpose_y=True)
+        scores = (scores.reshape([kv_heads, rows, group, -1]) + offsets).reshape(scores.shape)
+
+        previous, largest = largest, paddle.maximum(largest, scores.max(axis=2, keepdim=True))
+        weights, decay = paddle.exp(scores - largest), paddle.exp(previous - largest)
+        total = total * decay + weights.sum(axis=2, keepdim=True)
+        mixed = mixed * decay + paddle.matmul(weights, values)
+
+    mixed = (mixed / total).reshape([kv_heads, rows, -1]).transpose([1, 0, 2]).reshape([rows, -1])
+    return paddle.index_select(mixed, layout.tiled_rows)
+
+
+def _bias(table: Tensor, distances: Tensor, kv_heads: int) -> Tensor:
+    """[kv_heads, rows, group, keys], from [rows, keys]."""
+    reach = table.shape[1] // 2
+    relu = paddle.nn.functional.relu
+    columns = (relu(distances + reach) - relu(distances - reach)).cast("int32")  # clip(…) + reach; HPU has no clip
+    bias = paddle.index_select(table, columns.reshape([-1]), axis=1)
+    return bias.reshape([kv_heads, -1, *distances.shape]).transpose([0, 2, 1, 3])

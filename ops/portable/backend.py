@@ -1,0 +1,254 @@
+"""The backend protocol in Paddle's operators: the readable twin of every kernel, and the backend of XPU and HPU."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
+
+import ml_dtypes
+import numpy as np
+from loguru import logger
+
+from ..backend import Activation, Attention, Precision, Routing, Step
+from ..batch import NULL_BLOCK, Batch, Span
+from ..errors import SetupError
+from ..host import usable_cores
+from ..sampling import Entropy, Picks, Sampler
+from ..zipping import checked_index, checked_total, piece_sizes
+from . import attention as paged
+from . import experts as mixture
+from .buckets import Buckets, NoBuckets, Shape
+from .layout import Layout
+from .memory import Memory, Tensor, paddle
+from .sampling import sample
+from .tensors import Rows
+from .weights import Experts, Gated, Matrix, Norm, as_type, rounded
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_CACHE_SHARE = 0.8  # of free memory; the rest is for what operators allocate as they run
+_EVERY_STAGE = Sampler(temperature=1, top_k=1, top_p=0.5, presence_penalty=1, top_logprobs=1, entropy=Entropy.SAMPLING)
+
+
+def _operation(
+    method: Callable[Concatenate["PortableBackend", Arguments], Result],
+) -> Callable[Concatenate["PortableBackend", Arguments], Result]:
+    """Times a method on request, and turns running out of memory into advice."""
+
+    @wraps(method)
+    def run(self: "PortableBackend", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        start = time.perf_counter() if self._timing else 0.0
+        try:
+            result = method(self, *args, **kwargs)
+        except MemoryError as error:
+            raise SetupError(
+                f"{self.name} ran out of memory in {method.__name__}. Lower cache.num_blocks, scheduler.max_batch_size,"
+                " prefill.chunk_size or model.max_length, or set model.quantization=int8. A model must fit one device."
+            ) from error
+        if self._timing:
+            self.memory.synchronize()
+            self._seconds[method.__name__] += time.perf_counter() - start
+        return result
+
+    return run
+
+
+class PortableBackend:
+    """Runs on any Paddle place. Vendors' matrix kernels choose their order of sums by shape, so it is not exact."""
+
+    exact = False
+
+    def __init__(
+        self,
+        place: str = "cpu",
+        threads: int | None = None,
+        buckets: Buckets | None = None,
+        memory_gib: float | None = None,
+    ) -> None:
+        self.memory = Memory(place, int(memory_gib * 2**30) if memory_gib else None)
+        self.name = f"portable/{self.memory.kind}"
+        self._buckets = buckets or NoBuckets()
+        self._step: Layout | None = None
+        self._timing = False
+        self._seconds: dict[str, float] = defaultdict(float)
+        paddle.base.core.set_num_threads(threads or usable_cores())
+
+    def free_memory(self) -> int:
+        return int(self.memory.free_bytes() * _CACHE_SHARE)
+
+    # Loading
+
+    @_operation
+    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> Matrix:
+        return Matrix.load(self.memory, weight, precision, bias)
+
+    @_operation
+    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Gated:
+        return Gated(Matrix.load(self.memory, gate, precision), Matrix.load(self.memory, up, precision))
+
+    @_operation
+    def load_experts(
+        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
+    ) -> Experts:
+        return Experts.load(self.memory, precision, gate, up, down)
+
+    def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
+        return Norm(self.load_table(rounded(weight, precision)), epsilon)
+
+    @_operation
+    def load_table(self, values: np.ndarray) -> Tensor:
+        return self.memory.upload(values.astype(np.float32))
+
+    @_operation
+    def new_cache(
+        self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision
+    ) -> paged.Cache:
+        return paged.Cache.allocate(self.memory, blocks * block_size, kv_heads, head_dim, precision.dtype)
+
+    # Running
+
+    def capture(self, batch: Batch, forward: Callable[[], Rows | None]) -> Step:
+        """Nothing is recorded: a step calls `forward`. With buckets, each shape runs once here, and is compiled."""
+
+        def step(least: Shape | None = None) -> Rows | None:
+            self._step = Layout(self.memory, batch, self._buckets, least)
+            try:
+                return forward()
+            finally:
+                self._step = None
+
+        shapes, sampled = list(self._buckets.warm_up_shapes(batch.capacity)), set()
+        if shapes:
+            logger.info("Warming up {} shapes. Fewer device.buckets make this quicker.", len(shapes))
+        for shape in shapes:
+            batch.fill([])
+            result = step(shape)
+            if (
+                result is not None
+                and shape.picks not in sampled
+                and result.tensor.shape[1] >= batch.capacity.vocabulary
+            ):
+                sampled.add(shape.picks)
+                self._warm_up_sampling(result, batch)
+        return step
+
+    def _warm_up_sampling(self, logits: Rows, batch: Batch) -> None:
+        masks = np.ones((1, batch.capacity.mask_words), np.int32)
+        for entropy in (Entropy.SAMPLING, Entropy.MODEL):
+            batch.fill([Span([0], 0, 1, [NULL_BLOCK], picks=1, sampler=_EVERY_STAGE, masks=masks)])
+            batch.picks["entropy"] = entropy
+            self.sample(logits, batch)
+
+    @property
+    def _layout(self) -> Layout:
+        if self._step is None:
+            raise RuntimeError("An operation that takes a batch works only inside a captured step")
+        return self._step
+
+    @_operation
+    def sample(self, logits: Rows, batch: Batch) -> Picks:
+        return sample(self.memory, logits.tensor, batch, self._buckets.pads)
+
+    def time_kernels(self, enabled: bool) -> None:
+        self._timing = enabled
+        self._seconds.clear()
+
+    def kernel_seconds(self) -> dict[str, float]:
+        return dict(self._seconds)
+
+    def put(self, array: np.ndarray) -> Rows:
+        stored = array if array.dtype == ml_dtypes.bfloat16 else array.astype(np.float32, copy=False)
+        return Rows(self.memory.upload(stored), len(array))
+
+    def get(self, rows: Rows) -> np.ndarray:
+        return self.memory.download(as_type(rows.tensor, "float32"))[: rows.live]
+
+    # Operations
+
+    @_operation
+    def embed(self, table: Matrix, batch: Batch, scale: float = 1.0) -> Rows:
+        return Rows(table.take(self._layout.ids).widened() * scale, self._layout.live_tokens)
+
+    @_operation
+    def select(self, x: Rows, batch: Batch) -> Rows:
+        return Rows(paddle.index_select(x.tensor, self._layout.pick_rows), self._layout.live_picks)
+
+    @_operation
+    def norm(self, x: Rows, norm: Norm) -> Rows:
+        return Rows(norm.of(x.tensor), x.live)
+
+    @_operation
+    def linear(
+        self, x: Rows, weight: Matrix, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
+    ) -> Rows:
+        y = weight.times(x.tensor)
+        y = paddle.nn.functional.relu(y) if relu else y
+        y = y if scale == 1 else y * scale
+        return Rows(y if add_to is None else add_to.tensor + y, x.live)
+
+    @_operation
+    def gated(self, x: Rows, weight: Gated, activation: Activation = "silu") -> Rows:
+        return Rows(weight.times(x.tensor, activation), x.live)
+
+    @_operation
+    def rotate_and_cache(
+        self,
+        qkv: Rows,
+        cache: paged.Cache,
+        batch: Batch,
+        rotary: Tensor | None = None,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Rows:
+        queries = paged.rotate_and_cache(qkv.tensor, cache, self._layout, rotary, head_norms)
+        return Rows(qkv.tensor, 0) if queries is None else Rows(queries, qkv.live)
+
+    @_operation
+    def attend(self, queries: Rows, cache: paged.Cache, batch: Batch, attention: Attention) -> Rows:
+        return Rows(paged.attend(queries.tensor, cache, self._layout, attention), queries.live)
+
+    @_operation
+    def route(self, logits: Rows, routing: Routing) -> mixture.Routes:
+        return mixture.route(self.memory, logits.tensor, routing)
+
+    @_operation
+    def experts(self, x: Rows, routes: mixture.Routes, weights: Experts) -> Rows:
+        """Padding lies between the experts' rows here, with an index of −1 in every rank."""
+        rows = mixture.run_experts(x.tensor, routes, weights)
+        return Rows(rows, rows.shape[0])
+
+    @_operation
+    def zip_add(
+        self,
+        accumulator: Rows | list[Rows] | None,
+        rows: Rows,
+        index: Tensor | np.ndarray,
+        total_rows: int | None = None,
+        subbatch_rows: int | None = None,
+    ) -> Rows | list[Rows]:
+        whole = not isinstance(accumulator, list)
+        pieces = [accumulator] if isinstance(accumulator, Rows) else accumulator or []
+        if not pieces:
+            sizes = piece_sizes(total_rows, None if whole else subbatch_rows)
+            pieces = [Rows(self.memory.full([size, rows.tensor.shape[1]], 0), size) for size in sizes]
+        if isinstance(index, np.ndarray):
+            total = checked_total([piece.live for piece in pieces], total_rows, None if whole else subbatch_rows)
+            index = checked_index(index, rows.live, total)
+            index = self.memory.upload(np.pad(index, (0, rows.tensor.shape[0] - rows.live), constant_values=-1))
+        if widths := {piece.tensor.shape[1] for piece in pieces} - {rows.tensor.shape[1]}:
+            raise ValueError(f"zip_add: rows of width {rows.tensor.shape[1]} do not fit a width of {widths.pop()}")
+        sums = mixture.zip_add(self.memory, [piece.tensor for piece in pieces], rows.tensor, index)
+        results = [Rows(tensor, piece.live) for tensor, piece in zip(sums, pieces, strict=True)]
+        return results[0] if whole else results
+
+    def split(self, x: Rows, rows: int) -> list[Rows]:
+        if x.tensor.shape[0] <= rows:
+            return [x]
+        starts = range(0, x.tensor.shape[0], rows)
+        return [Rows(x.tensor[start : start + rows], min(max(x.live - start, 0), rows)) for start in starts]
+
+    def join(self, pieces: list[Rows]) -> Rows:
+        if len(pieces) == 1:
+            return pieces[0]
+        return Rows(paddle.concat([piece.tensor for piece in pieces]), sum(piece.live for piece in pieces))

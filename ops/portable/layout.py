@@ -1,0 +1,136 @@
+"""A batch as padded index tensors. The host does a step's bookkeeping once, for all layers."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from ..backend import Attention
+from ..batch import NULL_BLOCK, Batch
+from .buckets import QUERY_TILE, Buckets, NoBuckets, Shape
+from .memory import Memory, Tensor, paddle
+
+_UNSEEN = -1e30  # added to a score; it is finite, so that a pass in which a query sees nothing makes no NaN
+
+
+def padded(values: np.ndarray, length: int, fill: float = 0) -> np.ndarray:
+    """`values` with its first axis lengthened."""
+    result = np.full((length, *values.shape[1:]), fill, values.dtype)
+    result[: len(values)] = values
+    return result
+
+
+class Layout:
+    """One step's tokens. Padding is token 0 at position 0, written to the null block.
+
+    Each span is cut into tiles of `shape.tile_queries` queries, and a short last tile repeats its last query.
+    """
+
+    def __init__(self, memory: Memory, batch: Batch, buckets: Buckets | NoBuckets, least: Shape | None = None) -> None:
+        """`least` pads an empty batch to a shape that is to be warmed up."""
+        self.memory, self.batch, self.pads = memory, batch, buckets.pads
+        self.live_tokens, self.live_picks = batch.count("tokens"), batch.count("picks")
+        tokens, spans = batch.tokens[: self.live_tokens], batch.spans[: batch.count("spans")]
+        height = 1 if len(tokens) == len(spans) else QUERY_TILE
+        place_in_tile = (tokens["position"] - spans["start"][tokens["span"]]) % height
+        firsts = np.flatnonzero(place_in_tile == 0)
+        longest = max(spans["end"].max(initial=0), spans["source_length"].max(initial=0))
+        blocks = -(-int(longest) // batch.capacity.block_size)
+        self.shape = buckets.fit(
+            least or Shape(len(tokens), self.live_picks, len(firsts), height, blocks), batch.capacity
+        )
+
+        self.tile_spans = spans[tokens["span"][firsts]]
+        lasts = self.tile_spans["first"] + self.tile_spans["end"] - self.tile_spans["start"] - 1
+        self.tile_tokens = np.minimum(firsts[:, None] + np.arange(self.shape.tile_queries), lasts[:, None])
+        tiled_rows = (np.cumsum(place_in_tile == 0) - 1) * height + place_in_tile
+        columns = np.stack([tokens["id"], tokens["position"], tokens["slot"], tiled_rows], axis=1, dtype=np.int32)
+        self.ids, self.positions, self.slots, self.tiled_rows = _columns(
+            memory.upload(padded(columns, self.shape.tokens)), [1, 1, 1, 1], flat=True
+        )
+        self.pick_rows = memory.upload(padded(batch.picks["row"][: self.live_picks], self.shape.picks))
+        self._views: dict[tuple[bool, bool, int | None], View] = {}
+
+    def view(self, attention: Attention) -> "View":
+        kind = (attention.cross, attention.causal, attention.window)
+        if kind not in self._views:
+            self._views[kind] = View(self, attention)
+        return self._views[kind]
+
+
+class View:
+    """The keys that each tile of queries sees under one kind of attention, `shape.blocks` blocks in each pass.
+
+    Positions here count from the start of the tile's first visible block, so a window skips what lies before it.
+    """
+
+    def __init__(self, layout: Layout, attention: Attention) -> None:
+        self._memory, self._blocks = layout.memory, layout.shape.blocks
+        self._block_size = size = layout.batch.capacity.block_size
+        positions = layout.batch.tokens["position"][layout.tile_tokens]  # [tiles, queries]
+        low, high = _visible(positions, layout.tile_spans, attention)
+        skipped = low[:, :1] // size
+        positions, low, high = (values - skipped * size for values in (positions, low, high))
+        self.passes = max(-(-int(high.max(initial=0)) // (self._blocks * size)), 1)
+
+        block_starts, tables = _block_starts(layout, attention.cross, slack=self.passes * self._blocks)
+        entry = tables[:, None] + skipped
+        first_slot = block_starts[entry] + low[:, :1]
+        fields = [layout.tile_tokens, positions, low, high, entry, first_slot]
+        records = self._memory.upload(padded(np.concatenate(fields, axis=1, dtype=np.int32), layout.shape.tiles))
+        tokens, self._positions, self._low, self._high, self._entry, self._first_slot = _columns(
+            records, [field.shape[1] for field in fields]
+        )
+        self.tokens = tokens.reshape([-1])
+        self._block_starts = self._memory.upload(block_starts)
+        self.read = lru_cache(maxsize=1)(self._read)  # layers share it when a step has a single pass
+
+    def _read(self, number: int) -> tuple[Tensor, Tensor]:
+        """One pass's slots, [tiles × keys], and what to add to its scores, [tiles × queries, 1, keys].
+
+        An unwritten slot may hold NaN, which no weight of zero would hide. The tile's first key is read in its place.
+        """
+        count, keys = self._memory.count, self._key_positions(number)
+        entries = self._entry + (count(self._blocks) + number * self._blocks)
+        starts = paddle.index_select(self._block_starts, entries.reshape([-1]))
+        slots = (starts.reshape([-1, 1]) + count(self._block_size)).reshape([self._entry.shape[0], -1])
+        written = paddle.logical_and(keys >= self._low[:, :1], keys < self._high[:, -1:])
+        slots = paddle.where(written, slots, self._first_slot.expand(slots.shape))
+        unseen = paddle.logical_or(keys < self._low.reshape([-1, 1, 1]), keys >= self._high.reshape([-1, 1, 1]))
+        return slots.reshape([-1]), unseen.cast("float32") * _UNSEEN
+
+    def distances(self, number: int) -> Tensor:
+        """Key position − query position in one pass, as float32 [tiles × queries, keys]."""
+        return (self._key_positions(number) - self._positions.reshape([-1, 1])).cast("float32")
+
+    def _key_positions(self, number: int) -> Tensor:
+        keys = self._blocks * self._block_size
+        return self._memory.count(keys) + number * keys
+
+
+def _visible(positions: np.ndarray, spans: np.ndarray, attention: Attention) -> tuple[np.ndarray, np.ndarray]:
+    """The first position that each query sees, and one past the last."""
+    zeros = np.zeros_like(positions)
+    if attention.cross or not attention.causal:
+        return zeros, zeros + spans["source_length" if attention.cross else "end"][:, None]
+    return np.maximum(positions + 1 - attention.window, 0) if attention.window else zeros, positions + 1
+
+
+def _block_starts(layout: Layout, cross: bool, slack: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first slot of each block, for all spans end to end, and where each tile's span begins in that list."""
+    batch, capacity = layout.batch, layout.batch.capacity
+    spans = batch.spans[: batch.count("spans")]
+    lengths = -(-spans["source_length" if cross else "end"] // capacity.block_size)
+    offsets = np.cumsum(lengths) - lengths
+    entries = np.repeat(spans["source_table" if cross else "table"] - offsets, lengths) + np.arange(lengths.sum())
+    most = -(-capacity.length // capacity.block_size)  # a pass is no longer, so the slack is under twice this
+    blocks = padded(
+        batch.heap[entries], (capacity.spans + 2) * most if layout.pads else len(entries) + slack, NULL_BLOCK
+    )
+    return blocks * capacity.block_size, offsets[batch.tokens["span"][layout.tile_tokens[:, 0]]]
+
+
+def _columns(table: Tensor, widths: list[int], flat: bool = False) -> list[Tensor]:
+    """Cut one upload into its fields."""
+    ends = np.cumsum(widths).tolist()
+    fields = [table[:, end - width : end] for end, width in zip(ends, widths, strict=True)]
+    return [field.reshape([-1] if flat else field.shape) for field in fields]
