@@ -1,11 +1,33 @@
-"""The `speculation` section of the config."""
+"""The `speculation` section of the config: checks it, fills in the defaults, and builds the drafter."""
 
 from dataclasses import dataclass
-from typing import Any
+from math import isfinite
+
+from ...models.checkpoint import Checkpoint
+from ...models.load import load_model
+from ...models.model import Model
+from ...models.presets import draft_models
+from ...ops import Backend, Precision, SetupError
+from ..text.tokenizer import Tokenizer
+from .cascade import Cascade, Pace
+from .controller import Controller
+from .draft_model import DraftModel
+from .ngrams import MaxGram, Suffix
+
+METHODS = ("none", "maxgram", "suffix", "draft", "cascade")
+MOST_TOKENS = 256  # in `tokens`, and in a row of `k_matrix`
+
+_MAXGRAM_TOKENS = 10
+_SUFFIX_TOKENS = 16
+_ADAPTIVE_MODEL_TOKENS = 10  # only a ceiling, since the controller stops a draft model when it is unsure
+_FIXED_MODEL_TOKENS = 3  # for `adaptive=false`, but for the targets below
+_TUNED_MODEL_TOKENS = {"HuggingFaceTB/SmolLM2-360M-Instruct": 3, "HuggingFaceTB/SmolLM2-1.7B-Instruct": 4}
 
 
 @dataclass
 class SpeculationSettings:
+    """conf/speculation/none.yaml describes each key. A method ignores the keys that it has no use for."""
+
     method: str = "none"
     adaptive: bool = True
     tokens: int | None = None
@@ -15,8 +37,104 @@ class SpeculationSettings:
     k_matrix: list[list[int]] | None = None
     leniency: float = 1.0
 
-    def check(self, target: Any) -> None:
-        """Without drafts, any target will do."""
+    def __post_init__(self) -> None:
+        self._require("method", self.method in METHODS, f"one of {', '.join(METHODS)}")
+        self._require("adaptive", isinstance(self.adaptive, bool), "true or false")
+        counted = type(self.tokens) is int and 1 <= self.tokens <= MOST_TOKENS
+        self._require("tokens", self.tokens is None or counted, f"a whole number from 1 to {MOST_TOKENS}, or null")
+        listed = isinstance(self.models, list) and self.models and all(isinstance(p, str) and p for p in self.models)
+        self._require("models", self.models is None or listed, "a list of hub names or folders, such as [owner/model]")
+        self._require("dtype", self.dtype in ("auto", "bfloat16", "float32"), "auto, bfloat16 or float32")
+        self._require("quantization", self.quantization in (None, "int8"), "int8 or null")
+        lenient = type(self.leniency) in (int, float) and isfinite(self.leniency) and self.leniency >= 1
+        self._require("leniency", lenient, "a number from 1 up")
+        if self.k_matrix is not None:
+            self._check_k_matrix(self.k_matrix)
 
-    def load(self, backend: Any, target: Any, model: Any, precision: Any) -> None:
-        """Without drafts, there is no drafter."""
+    def check(self, target: Checkpoint) -> None:
+        """Refuse draft models that cannot serve the target. Loads no weights."""
+        drafts = self._open(target)
+        tokenizer = Tokenizer(target) if drafts else None
+        for draft in drafts:
+            if tokenizer and not tokenizer.same_tokens(Tokenizer(draft)):
+                raise SetupError(
+                    f"speculation.models: the tokenizer of {draft.name} differs from that of {target.name}. "
+                    "Name a model of the same family, or use speculation=suffix, which needs none."
+                )
+            if draft.is_encoder_decoder != target.is_encoder_decoder:
+                raise SetupError(
+                    f"speculation.models: only one of {draft.name} and {target.name} has an encoder. "
+                    "Name a model of the same family, or use speculation=suffix, which needs none."
+                )
+
+    def load(self, backend: Backend, target: Checkpoint, model: Model, precision: Precision) -> Cascade | None:
+        """Load any draft models, and build the drafter."""
+        dtype = precision.dtype if self.dtype == "auto" else "float32" if self.dtype == "float32" else "bfloat16"
+        precision = Precision(dtype, "int8" if self.quantization else None)
+        models = [
+            DraftModel(draft.name, backend, load_model(draft, backend, precision, model.max_length))
+            for draft in self._open(target)
+        ]
+        return self.drafter(target.name, models, Controller(models) if self.adaptive else Pace())
+
+    def drafter(self, target: str, models: list[DraftModel], pace: Pace) -> Cascade | None:
+        """Each method is a cascade."""
+        fixed = _TUNED_MODEL_TOKENS.get(target, _FIXED_MODEL_TOKENS)
+        length = _ADAPTIVE_MODEL_TOKENS if self.adaptive else fixed
+        match self.method:
+            case "maxgram":
+                return Cascade([], MaxGram(self.tokens or _MAXGRAM_TOKENS), [[1]], pace=pace)
+            case "suffix":
+                return Cascade([], Suffix(self.tokens or _SUFFIX_TOKENS), [[1]], pace=pace)
+            case "draft":
+                return Cascade(models, None, [[self.tokens or length, 0], [0, 0]], pace=pace)
+            case "cascade":
+                k_matrix = self.k_matrix or _default_k_matrix(len(models), length, tail=int(self.adaptive))
+                return Cascade(models, MaxGram(_MAXGRAM_TOKENS), k_matrix, self.leniency, self.tokens, pace)
+        return None
+
+    def _open(self, target: Checkpoint) -> list[Checkpoint]:
+        """The draft models in use: for `draft` the smallest, and for `cascade` one for each inner row of its matrix."""
+        if self.method not in ("draft", "cascade"):
+            return []
+        paths = self.models or draft_models(target.name)
+        if not paths:
+            raise SetupError(
+                f"speculation={self.method} needs a draft model, and {target.name} has no smaller sibling among the "
+                "presets. Name one in speculation.models=[...], or use speculation=suffix, which needs none."
+            )
+        count = 1
+        if self.method == "cascade" and self.k_matrix:
+            count = len(self.k_matrix) - 1
+            fits = count == len(paths) if self.models else 1 <= count <= len(paths)
+            size = len(paths) + 1
+            self._require("k_matrix", fits, f"{size} rows of {size}, for the target and {', '.join(paths)}")
+        elif self.method == "cascade" and self.models:
+            count = len(paths)
+        try:
+            return [Checkpoint.open(path) for path in paths[-count:]]
+        except SetupError as error:
+            raise SetupError(f"speculation.models: {error}") from error
+
+    def _check_k_matrix(self, rows: list[list[int]]) -> None:
+        square = isinstance(rows, list) and rows and all(isinstance(r, list) and len(r) == len(rows) for r in rows)
+        self._require("k_matrix", square, "a square matrix, such as [[4,6],[0,10]] for one draft model")
+        whole = all(type(entry) is int and entry >= 0 for row in rows for entry in row)
+        self._require("k_matrix", whole, "whole numbers from 0 up")
+        triangular = not any(any(row[:number]) for number, row in enumerate(rows))
+        self._require("k_matrix", triangular, "zeros below the diagonal, since a model reviews only smaller drafters")
+        self._require("k_matrix", any(rows[0]), "a first row that asks for a token, or speculation=none")
+        self._require("k_matrix", max(map(sum, rows)) <= MOST_TOKENS, f"rows that add up to {MOST_TOKENS} at most")
+
+    def _require(self, key: str, valid: object, cure: str) -> None:
+        if not valid:
+            raise SetupError(f"speculation.{key} is {getattr(self, key)!r}: use {cure}.")
+
+
+def _default_k_matrix(models: int, length: int, tail: int) -> list[list[int]]:
+    """Each reviewer hears from the drafter just below it: the target for `length` tokens, and a model for a few."""
+    rows = [[0] * (models + 1) for _ in range(models + 1)]
+    for reviewer, row in enumerate(rows):
+        row[reviewer] = 1 if reviewer == models else 3 if reviewer else length
+    rows[0][-1] = tail
+    return rows

@@ -1,0 +1,186 @@
+"""Decides, from measured acceptance and step times, which drafts are worth making and checking."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from time import perf_counter
+
+import numpy as np
+
+from ..engine.drafting import Text, Verdict
+from .acceptance import Acceptance
+from .branch import Branch, Guess
+from .cascade import Pace
+from .costs import CostCurve
+from .draft_model import DraftModel
+from .ledger import Ledger
+
+_LEAST_PRICE = 0.02  # of a row, in tokens: even a free row is not worth a hopeless guess
+_PROVEN = 16  # verdicts before a draft model may read more than one prompt
+_SMALL_BACKLOG = 4  # tokens that a draft model makes up without a second thought
+_REPAYMENT = 1.5  # a larger backlog must promise to save so many times its cost
+_DEPTHS = np.arange(1, 9)  # draft lengths tried in estimating that saving
+_FIRST_OUTPUT_LENGTH = 128.0
+
+
+class Market:
+    """What each extra row costs in a model's next step, in the tokens that its time would otherwise have yielded."""
+
+    def __init__(self, seconds: np.ndarray, tokens_per_second: float) -> None:
+        """`seconds[k]` is the time of the step with k extra rows."""
+        self._rows = np.arange(len(seconds))
+        self._prices = np.maximum((seconds - seconds[0]) * tokens_per_second, _LEAST_PRICE * self._rows)
+
+    def lowest_price(self) -> float:
+        return float(np.min(self._prices[1:] / self._rows[1:], initial=1.0))
+
+    def buy(self, offers: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
+        """The largest expected profit, and how many rows of each offer make it. An offer's worths never rise."""
+        worths = np.fromiter(chain.from_iterable(offers), float)
+        order = np.argsort(-worths, kind="stable")[: len(self._prices) - 1]
+        profits = np.concatenate(([0], worths[order].cumsum())) - self._prices[: len(order) + 1]
+        count = profits.argmax()
+        owners = np.repeat(np.arange(len(offers)), [len(offer) for offer in offers])
+        return float(profits[count]), np.bincount(owners[order[:count]], minlength=len(offers)).tolist()
+
+
+class Controller(Pace):
+    """A guess is worth the chance that it and all before it are accepted. Rows and calls are bought while they pay."""
+
+    def __init__(self, models: Sequence[DraftModel], clock: Callable[[], float] = perf_counter) -> None:
+        self._models, self._clock = models, clock
+        self._costs = CostCurve()  # the target's
+        self._acceptance: dict[str, Acceptance] = defaultdict(Acceptance)
+        self._ledger = Ledger()
+        self._output_length = _FIRST_OUTPUT_LENGTH
+        self._branches: list[Branch] = []
+        self._uncut: list[tuple[Text, int, list[Guess]]] = []
+
+    def begin(self, branches: list[Branch]) -> list[Branch]:
+        """A step without drafts comes first for each batch size, and again when its time is no longer fresh."""
+        self._branches, self._uncut, batch = branches, [], len(branches)
+        room = sum(branch.limit for branch in branches)
+        if not room or not self._ledger.solvent or not self._costs.knows(batch):
+            return []
+        self._began, self._uncalled = self._clock(), set(self._models)
+        self._sizes = np.arange(batch, batch + room + 1)
+        seconds = self._costs.least_seconds(self._sizes)
+        self._rate = self._ledger.speedup * batch / seconds[0]
+        self._market = Market(seconds, self._rate)
+        self._floor = self._market.lowest_price()
+        return branches
+
+    def choose(self, drafter: int, branches: list[Branch]) -> list[Branch]:
+        branches = [branch for branch in branches if not branch.guesses or self._worth(branch) > self._floor]
+        if not branches or drafter == len(self._models):
+            return branches
+        model = self._models[drafter]
+        backlogs = {branch: backlog for branch in branches if (backlog := model.backlog(branch.text))}
+        chosen = backlogs and self._worth_a_call(model, self._admit(model, backlogs))
+        if backlogs and not chosen and model in self._uncalled:
+            chosen = self._probe(model, backlogs)
+        self._uncalled.discard(model)
+        return chosen or []
+
+    def take(self, branch: Branch, guesses: Iterator[Guess]) -> None:
+        """Take one guess too many: the target's own token will judge it for nothing."""
+        worth = self._worth(branch)
+        for guess in guesses:
+            worth *= self._chance(branch, guess, len(branch.guesses))
+            branch.guesses.append(guess)
+            if worth <= self._floor / 2:
+                return
+
+    def trim(self, reviewer: int, starts: dict[Branch, int]) -> None:
+        offers = [self._worths(branch, start) for branch, start in starts.items()]
+        if reviewer:
+            rows = np.arange(len(starts), len(starts) + sum(map(len, offers)) + 1)
+            seconds = self._models[reviewer - 1].costs.least_seconds(rows)
+            market = Market(seconds, len(starts) / seconds[0])
+        else:
+            market = self._market
+            self._uncut = [(branch.text, len(branch.text.tokens), branch.guesses[:]) for branch in starts]
+        for (branch, start), count in zip(starts.items(), market.buy(offers)[1], strict=True):
+            del branch.guesses[start + count :]
+        if not reviewer:
+            self._ledger.owe(self._clock() - self._began)
+
+    def observe(self, verdicts: Sequence[Verdict], step_tokens: int, step_seconds: float) -> None:
+        began = self._clock()
+        self._costs.record(step_tokens, step_seconds)
+        if not self._uncut:
+            self._ledger.rest(step_seconds)
+            return
+        for text, length, guesses in self._uncut:
+            for position, (guess, token) in enumerate(zip(guesses, text.tokens[length:], strict=False)):
+                self._acceptance[guess.judge].learn(guess, position, _sampled(text), guess.token == token)
+        batch, checked = len(self._branches), sum(verdict.checked for verdict in verdicts)
+        plain, without, whole = self._costs.seconds(np.array([batch, step_tokens - checked, step_tokens])).tolist()
+        accepted = sum(verdict.accepted for verdict in verdicts)
+        self._ledger.owe(self._clock() - began)
+        self._ledger.settle(plain, saved=plain * accepted / batch, spent=max(whole - without, 0))
+        self._uncut = []
+
+    def finish(self, text: Text) -> None:
+        self._output_length += (len(text.tokens) - text.sampler.prompt_length - self._output_length) / 8
+
+    def _admit(self, model: DraftModel, backlogs: dict[Branch, int]) -> list[Branch]:
+        """The branches that the model is up to date with, and those whose remaining tokens will repay catching up."""
+        ready = [branch for branch, backlog in backlogs.items() if backlog <= _SMALL_BACKLOG]
+        behind = sorted((branch for branch in backlogs if backlogs[branch] > _SMALL_BACKLOG), key=backlogs.__getitem__)
+        if not behind:
+            return ready
+        saving = self._saving_per_token(model)
+        costs = model.costs.seconds(np.array([backlogs[branch] for branch in behind]))
+        behind = [
+            branch
+            for branch, cost in zip(behind, costs, strict=True)
+            if saving * min(branch.text.remaining, self._output_length) > _REPAYMENT * cost
+        ]
+        proven = self._acceptance[model.name].verdicts >= _PROVEN
+        return ready + behind if proven else ready or behind[:1]
+
+    def _saving_per_token(self, model: DraftModel) -> float:
+        """Seconds, if the model drafted for the whole batch at its best fixed length."""
+        batch = len(self._branches)
+        steps = self._costs.seconds(batch * np.concatenate(([1], 1 + _DEPTHS)))
+        calls = _DEPTHS * model.costs.seconds(np.array(batch))
+        tokens = 1 + np.cumsum(self._acceptance[model.name].rate ** _DEPTHS)
+        return float(steps[0] - np.min((steps[1:] + calls) / tokens)) / batch
+
+    def _worth_a_call(self, model: DraftModel, branches: list[Branch]) -> list[Branch]:
+        """The branches for which one more guess would be checked, if together they gain more than the call costs."""
+        if not branches:
+            return []
+        offers = {branch: self._worths(branch) for branch in self._branches}
+        before, _ = self._market.buy(list(offers.values()))
+        for branch in branches:
+            offers[branch].append(self._worth(branch) * self._acceptance[model.name].rate)
+        after, counts = self._market.buy(list(offers.values()))
+        wanted = [branch for branch, count in zip(offers, counts, strict=True) if count > len(branch.guesses)]
+        return wanted if after - before > self._rate * model.costs.seconds(np.array(len(wanted))) else []
+
+    def _probe(self, model: DraftModel, backlogs: dict[Branch, int]) -> list[Branch]:
+        """Keep measuring a model that is out of favour, on the text that is cheapest to catch up with."""
+        branch = min(backlogs, key=backlogs.__getitem__)
+        return [branch] if self._ledger.afford_probe(float(model.costs.seconds(np.array(backlogs[branch])))) else []
+
+    def _chance(self, branch: Branch, guess: Guess, position: int) -> float:
+        if guess.chance is None:
+            guess.chance = self._acceptance[guess.judge].chance(guess, position, _sampled(branch.text))
+        return guess.chance
+
+    def _worths(self, branch: Branch, start: int = 0) -> list[float]:
+        """For each guess from `start` on, the chance that it is accepted, if those before `start` are."""
+        worths, worth = [], 1.0
+        for position in range(start, len(branch.guesses)):
+            worth *= self._chance(branch, branch.guesses[position], position)
+            worths.append(worth)
+        return worths
+
+    def _worth(self, branch: Branch) -> float:
+        return self._worths(branch)[-1] if branch.guesses else 1.0
+
+
+def _sampled(text: Text) -> bool:
+    return text.sampler.temperature > 0

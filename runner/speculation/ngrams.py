@@ -1,0 +1,133 @@
+"""Drafters that need no model: they look up what followed the same tokens before."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Protocol
+
+from ..engine.drafting import Text
+from .automaton import Continuation, Match, SuffixAutomaton
+from .bigrams import Bigrams
+from .branch import Branch, Guess
+
+_DOUBT = 3.0  # how many contrary occurrences a match of one token is assumed to hide
+_LEAST_SUFFIX_CONFIDENCE = 0.1  # in a whole draft
+
+
+class Ngrams(Protocol):
+    """The last and cheapest drafter of a cascade."""
+
+    @property
+    def tokens(self) -> int:
+        """The most that one call proposes."""
+
+    def guesses(self, branch: Branch) -> Iterator[Guess]:
+        """What may follow the branch as it is now. Each guess is looked up only when it is asked for."""
+
+    def release(self, text: Text) -> None:
+        """Drop what is kept for the text alone."""
+
+
+def confidence(found: Continuation | None) -> float:
+    """The share of occurrences that the token followed, discounted where they are few and the match is short."""
+    return found.times / (found.total + _DOUBT / found.length) if found else 0.0
+
+
+@dataclass(slots=True)
+class _Reading:
+    """How much of one text an index holds."""
+
+    index: SuffixAutomaton = field(default_factory=SuffixAutomaton)
+    position: int = 0
+    match: Match = field(default_factory=Match)
+
+    def follow(self, text: Text, guessed: list[int]) -> Match:
+        """Index the text's new tokens, and return the match of the text with `guessed` after it."""
+        if self.position < len(text.tokens):
+            self.match = self.index.extend(self.match, text.tokens[self.position :])
+            self.position = len(text.tokens)
+        return reduce(self.index.advance, guessed, self.match)
+
+
+class MaxGram:
+    """Proposes what followed the longest suffix that the text has seen before, or else the job's likeliest bigram."""
+
+    name = "maxgram"
+
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+        self._readings: dict[Text, _Reading] = {}
+        self._bigrams = Bigrams()
+
+    def guesses(self, branch: Branch) -> Iterator[Guess]:
+        text, guessed = branch.text, branch.tokens
+        reading = self._read(text)
+        match, token = reading.follow(text, guessed), (guessed or text.tokens)[-1]
+        while found := reading.index.continuation(match) or self._bigrams.continuation(token):
+            token = found.token
+            yield Guess(token, self.name, self.name, 1.0, confidence(found))
+            match = reading.index.advance(match, token)
+
+    def release(self, text: Text) -> None:
+        self._readings.pop(text, None)
+
+    def _read(self, text: Text) -> _Reading:
+        if (reading := self._readings.get(text)) is None:
+            reading = self._readings[text] = _Reading()
+            reading.index.extend(Match(), text.source)
+            self._bigrams.learn(text.source)
+        self._bigrams.learn(text.tokens[max(reading.position - 1, 0) :])
+        return reading
+
+
+class Suffix(MaxGram):
+    """SuffixDecoding (arXiv 2411.04975): also searches all that the job has generated, and stops once it is unsure."""
+
+    name = "suffix"
+
+    def __init__(self, tokens: int, memory: int = 1 << 17) -> None:
+        """Beside the running outputs, the job's index holds between a half and all of `memory` finished tokens."""
+        super().__init__(tokens)
+        self._memory = memory
+        self._finished: deque[list[int]] = deque()
+        self._remembered = 0
+        self._outputs: dict[Text, _Reading] = {}
+        self.index = SuffixAutomaton()
+
+    def guesses(self, branch: Branch) -> Iterator[Guess]:
+        text, guessed = branch.text, branch.tokens
+        reading, token, belief = self._read(text), (guessed or text.tokens)[-1], 1.0
+        own, shared = reading.follow(text, guessed), self._output(text).follow(text, guessed)
+        while True:
+            found = max(reading.index.continuation(own), self.index.continuation(shared), key=confidence)
+            found = found or self._bigrams.continuation(token)
+            belief *= confidence(found)
+            if not found or belief < _LEAST_SUFFIX_CONFIDENCE:
+                return
+            token = found.token
+            yield Guess(token, self.name, self.name, 1.0, confidence(found))
+            own, shared = reading.index.advance(own, token), self.index.advance(shared, token)
+
+    def release(self, text: Text) -> None:
+        super().release(text)
+        self._output(text).follow(text, [])
+        del self._outputs[text]
+        self._finished.append(text.tokens[text.sampler.prompt_length :])
+        self._remembered += len(self._finished[-1]) + 1
+        if self._remembered > self._memory:
+            self._drop_older_half()
+
+    def _output(self, text: Text) -> _Reading:
+        if text not in self._outputs:
+            self._outputs[text] = _Reading(self.index, text.sampler.prompt_length)
+        return self._outputs[text]
+
+    def _drop_older_half(self) -> None:
+        """An automaton cannot unlearn, so build another. Running texts add themselves to it when they are next seen."""
+        while self._remembered > self._memory // 2:
+            self._remembered -= len(self._finished.popleft()) + 1
+        self.index = SuffixAutomaton()
+        self._outputs.clear()
+        for output in self._finished:
+            self.index.extend(Match(), output)
