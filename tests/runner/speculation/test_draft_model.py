@@ -1,0 +1,91 @@
+"""The oracle is a draft model that is the target itself: if its cache and noise are right, it is never wrong."""
+
+import pytest
+
+from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.models.load import load_model
+from paddlewheel.ops import Capacity, Precision
+from paddlewheel.runner.speculation import SpeculationSettings
+from paddlewheel.runner.speculation.branch import Branch, Guess
+from paddlewheel.runner.speculation.draft_model import DraftModel
+from tests.checkpoints import VOCABULARY, tiny_checkpoint
+from tests.runner.speculation.scripted import Row
+from tests.runner.speculation.siblings import sibling
+from tests.runners import cpu_backend, make_runner, random_prompt, request, run
+
+
+def drafting_with(draft, target, method="draft", k_matrix=None, **settings):
+    speculation = SpeculationSettings(method, False, models=[str(draft)], quantization=None, k_matrix=k_matrix)
+    return make_runner(target, None, speculation, **settings)
+
+
+def draft_model(folder, blocks=32, tokens=512, spans=8, picks=64):
+    backend = cpu_backend()
+    model = DraftModel("draft", backend, load_model(Checkpoint.open(tiny_checkpoint(folder)), backend, Precision()))
+    model.allocate(Capacity(tokens, spans, picks, 512, 16, VOCABULARY), blocks)
+    return model
+
+
+def branch(text, tokens):
+    return Branch(text, 100, [Guess(token, "test", "test", 1.0, 0.5) for token in tokens])
+
+
+def picks(opinions):
+    return [[opinion[:2] for opinion in ones] for ones in opinions]
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("method", ["draft", "cascade"])
+def test_the_target_accepts_all_of_its_own_sampled_and_penalized_drafts(tmp_path, family, method):
+    target = tiny_checkpoint(tmp_path, family)
+    runner = drafting_with(target, target, method, [[4, 0], [0, 1]], chunk_size=8, max_batch_size=3)
+    sampling = {"max_tokens": 40, "temperature": 0.8, "frequency_penalty": 0.3, "ignore_eos": True}
+    run(runner, [request(n, random_prompt(40) + random_prompt(70 * n, n), **sampling) for n in range(6)])
+    assert runner.statistics.accepted_tokens == runner.statistics.drafted_tokens > 6 * 28
+
+
+def test_a_draft_model_with_a_shorter_context_drafts_until_it_ends(tmp_path):
+    target = tiny_checkpoint(tmp_path / "target")
+    draft = sibling(target, tmp_path / "draft", noise=0, max_position_embeddings=32)
+    rows = [request(length, random_prompt(length), max_tokens=30, ignore_eos=True) for length in (21, 50)]
+    runner = drafting_with(draft, target)
+    assert run(runner, rows) == run(make_runner(target), rows)
+    assert runner.statistics.accepted_tokens == 9  # positions 22 to 24, 26 to 28, and 30 to 32
+
+
+@pytest.mark.parametrize(("target_rows", "draft_rows"), [(1024, VOCABULARY), (VOCABULARY, 1024)])
+def test_the_two_embeddings_may_be_padded_differently(tmp_path, target_rows, draft_rows):
+    padded = tiny_checkpoint(tmp_path / "padded", vocab_size=1024)
+    target = sibling(padded, tmp_path / "target", noise=0, vocab_size=target_rows)
+    draft = sibling(padded, tmp_path / "draft", noise=0, vocab_size=draft_rows)
+    rows = [request(0, [*random_prompt(20), target_rows - 1, 40], max_tokens=60, ignore_eos=True)]
+    runner = drafting_with(draft, target, "cascade")
+    assert run(runner, rows) == run(make_runner(target), rows)
+    assert runner.statistics.accepted_tokens > 20
+
+
+def test_opinions_do_not_depend_on_how_small_the_steps_are_or_on_guesses_that_were_rolled_back(tmp_path):
+    roomy, tight = draft_model(tmp_path), draft_model(tmp_path, tokens=7, spans=2, picks=3)
+    texts = [Row(random_prompt(length, length)) for length in (1, 2, 3, 45)]
+    tight.review({branch(text, [50, 51, 99, 98, *random_prompt(20)]): 0 for text in texts})
+    for text in texts:
+        text.tokens.append(50)
+    starts = {branch(text, [51, 52, 53, 54, 55]): 2 for text in texts}
+    assert picks(tight.review(starts)) == picks(roomy.review(starts))
+    assert [len(opinions) for opinions in tight.review(starts)] == [4] * 4
+
+
+def test_a_prompt_is_read_only_when_asked_and_a_shared_prefix_only_once(tmp_path):
+    model, first, second = draft_model(tmp_path), Row(random_prompt(70)), Row([*random_prompt(70), 40])
+    assert (model.backlog(first), model.backlog(second), model.pool.free) == (70, 71, 32)
+    model.review({branch(first, []): 0})
+    assert (model.backlog(first), model.backlog(second)) == (1, 71 - 64)
+
+
+def test_a_full_pool_means_no_opinion_until_a_text_is_released(tmp_path):
+    model, first, second = draft_model(tmp_path, blocks=4), Row(random_prompt(40)), Row(random_prompt(40, 1))
+    assert [len(opinions) for opinions in model.review({branch(first, []): 0, branch(second, []): 0})] == [1, 0]
+    model.release(first)
+    assert len(model.review({branch(second, []): 0})[0]) == 1
+    model.release(second)
+    model.pool.check([])
