@@ -13,9 +13,9 @@ from .presets import pinned_revision
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_NEEDED = ("config.json", "tokenizer.json")
 _SMALL_FILES = (
-    *_NEEDED,
+    "config.json",
+    "tokenizer.json",
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -55,7 +55,7 @@ class Checkpoint:
         if folder.is_file():
             raise SetupError(f"{name} is a file. Name the folder that holds config.json and the safetensors weights.")
         if not folder.is_dir():
-            snapshot = hub.fetch(name, revision or pinned_revision(name), _SMALL_FILES, _NEEDED)
+            snapshot = hub.fetch(name, revision or pinned_revision(name), _SMALL_FILES, _is_whole_model)
             return cls(name, snapshot, commit=snapshot.name)
         if revision is not None:
             raise SetupError(f"model.revision is {revision!r}, but {name} is a folder, which has none. Leave it null.")
@@ -96,7 +96,7 @@ class Checkpoint:
         shards = Config.read(self.folder / _INDEX).section("weight_map").values()
         names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
         if self._commit:
-            hub.fetch(self.name, self._commit, names, names)
+            hub.fetch(self.name, self._commit, names, lambda folder: all((folder / name).is_file() for name in names))
         missing = [name for name in names if not (self.folder / name).is_file()]
         if missing == [_WEIGHTS]:
             raise SetupError(
@@ -106,6 +106,12 @@ class Checkpoint:
         if missing:
             raise SetupError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again.")
         return [self.folder / name for name in names]
+
+
+def _is_whole_model(folder: Path) -> bool:
+    """Another program may have cached only the tokenizer, without the end tokens or the list of shards."""
+    present = {file.name for file in folder.iterdir()}
+    return present >= {"config.json", "tokenizer.json"} and bool(present & {_WEIGHTS, _INDEX})
 
 
 def _hash_piece(file: Path, offset: int) -> bytes:

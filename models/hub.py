@@ -1,16 +1,16 @@
 """Files of a model on the Hugging Face hub. What is in the cache is used without asking the network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ..ops import SetupError
 
 
-def fetch(name: str, revision: str | None, files: Sequence[str], needed: Sequence[str]) -> Path:
+def fetch(name: str, revision: str | None, files: Sequence[str], suffices: Callable[[Path], bool]) -> Path:
     """The folder, named after its commit, that holds those of `files` that the model has.
 
-    A cached folder will do if it has the `needed` ones, and is not known to lack any of the others.
+    A cached folder will do if it `suffices`, and is not known to lack any of the files.
     """
     # These are slow to import, and a local folder needs neither.
     from huggingface_hub import errors, snapshot_download
@@ -22,9 +22,9 @@ def fetch(name: str, revision: str | None, files: Sequence[str], needed: Sequenc
     try:
         with suppress(FileNotFoundError):
             folder = snapshot(cached=True)
-            if all((folder / file).is_file() for file in needed):
+            if suffices(folder):
                 return folder
-        logger.info("Downloading {} of {}", ", ".join(needed), name)
+        logger.info("Fetching files of {} from the hub", name)
         return snapshot(cached=False)
     except errors.HFValidationError as error:
         raise SetupError(f"{name!r} is neither a folder nor a hub name such as owner/model. Check the path.") from error

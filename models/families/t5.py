@@ -13,13 +13,13 @@ def describe(config: Config) -> T5:
         "gated-gelu": GatedMlp(inner, "gelu_tanh", gated),
         "gated-silu": GatedMlp(inner, "silu", gated),
     }
-    width, layers, tied = (
-        config.integer("d_model"),
-        config.integer("num_layers"),
-        config.flag("tie_word_embeddings", True),
-    )
+    width, layers, token_rows = config.integer("d_model"), config.integer("num_layers"), config.integer("vocab_size")
+    tied = config.flag("tie_word_embeddings", True)
+    start_token = config.integer("decoder_start_token_id", config.integer("pad_token_id", 0, least=0), least=0)
+    if start_token >= token_rows:
+        config.refuse("decoder_start_token_id", f"It must be below vocab_size, which is {token_rows}.")
     return T5(
-        token_rows=config.integer("vocab_size"),
+        token_rows=token_rows,
         width=width,
         heads=config.integer("num_heads"),
         head_dim=config.integer("d_kv"),
@@ -28,7 +28,7 @@ def describe(config: Config) -> T5:
         epsilon=config.number("layer_norm_epsilon", 1e-6),
         tied=tied,
         logit_scale=width**-0.5 if config.flag("scale_decoder_outputs", tied) else 1.0,
-        start_token=config.integer("decoder_start_token_id", config.get("pad_token_id") or 0, least=0),
+        start_token=start_token,
         bias=RelativeBias.of(config),
         mlp=mlps[config.choice("feed_forward_proj", list(mlps), "relu")],
     )

@@ -59,16 +59,19 @@ class ChatTemplate:
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
     def is_applied_to(self, text: str) -> bool:
-        """Whether the text has been through this template already, going by what follows a user's turn."""
-        return bool(self._closing) and self._closing in "".join(text.split())
+        """Whether the text has been through this template already, going by what stands around a user's turn."""
+        opening, closing = self._markers
+        squeezed = "".join(text.split())
+        return bool(opening and opening in squeezed) or bool(closing and squeezed.endswith(closing))
 
     @cached_property
-    def _closing(self) -> str:
-        """Without white space, which is often lost or added when such text is saved."""
+    def _markers(self) -> tuple[str, str]:
+        """The line before a user's text, and all that follows it, without the white space that saving may change."""
         with suppress(ValueError):
-            rendered = self.render([{"role": "user", "content": _PROBE}], None, date.min)
-            return "".join(rendered.partition(_PROBE)[2].split())
-        return ""
+            before, found, after = self.render([{"role": "user", "content": _PROBE}], None, date.min).partition(_PROBE)
+            if found:
+                return "".join(before.rstrip().rpartition("\n")[2].split()), "".join(after.split())
+        return "", ""
 
 
 class _GenerationTag(Extension):

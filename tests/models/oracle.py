@@ -1,0 +1,92 @@
+"""Greedy answers from transformers, and the same sequences run through an executor."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from paddlewheel.models.load import load_model
+from paddlewheel.ops import Capacity, Precision, Sampler, Span
+from paddlewheel.runner.engine.executor import Executor
+
+BACKENDS = ["portable", "cpu"]
+FLOAT32 = Precision("float32")
+TOP = 5
+_BLOCK = 16
+_SAMPLER = Sampler(logprobs=True, top_logprobs=TOP)
+
+
+class Answers(NamedTuple):
+    tokens: np.ndarray  # [prompts, steps]
+    logprobs: np.ndarray  # [prompts, steps], of the oracle's tokens
+    top_logprobs: np.ndarray  # [prompts, steps, TOP]
+
+
+def new_backend(name):
+    if name == "cpu":
+        from paddlewheel.ops.cpu import CpuBackend
+
+        return CpuBackend()
+    from paddlewheel.ops.portable import PortableBackend
+
+    return PortableBackend()
+
+
+def transformers_answers(folder, prompts, steps, use_cache=False):
+    """In float32, going on past end tokens.
+
+    Its cache is faster, but windows models that have no window, and fails on a decoder deeper than its encoder.
+    """
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder)
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(folder, dtype=torch.float32)
+    model.generation_config.eos_token_id = None
+    model.generation_config.use_cache = use_cache
+    options = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    rows = []
+    for prompt in prompts:
+        ids = torch.tensor([prompt])
+        rows.append(torch.cat(model.generate(ids, attention_mask=torch.ones_like(ids), **options).logits))
+    best = torch.stack(rows).log_softmax(-1).topk(TOP)
+    return Answers(best.indices[..., 0].numpy(), best.values[..., 0].numpy(), best.values.numpy())
+
+
+def our_answers(checkpoint, backend, precision, prompts, forced, **options):
+    """Prefill the prompts in one batch, then decode, feeding `forced` [prompts, steps] whatever was picked.
+
+    If every pick equals the forced token, free-running greedy decoding gives the same tokens.
+    """
+    steps = forced.shape[1]
+    length = max(map(len, prompts)) + steps
+    model = load_model(checkpoint, backend, precision, length, **options)
+    capacity = Capacity(sum(map(len, prompts)), len(prompts), len(prompts), length, _BLOCK, model.token_rows)
+    needs = [-(-(len(prompt) + steps) // _BLOCK) for prompt in prompts]
+    free = iter(np.random.default_rng(0).permutation(2 * sum(needs)).tolist())
+    tables, source_tables = ([[1 + next(free) for _ in range(need)] for need in needs] for _ in range(2))
+    executor = Executor(backend, model, capacity, 2 * sum(needs))
+
+    spans, sources = [], []
+    for prompt, answer, table, source in zip(prompts, forced.tolist(), tables, source_tables, strict=True):
+        if checkpoint.is_encoder_decoder:
+            sources.append(Span(prompt, 0, len(prompt), source))
+            spans.append(Span([model.start_token, *answer], 0, 1, table, 1, _SAMPLER, None, source, len(prompt)))
+        else:
+            spans.append(Span(prompt + answer, 0, len(prompt), table, 1, _SAMPLER))
+    if sources:
+        executor.encode(sources)
+    columns = []
+    for _ in range(steps):
+        picks = executor.execute(spans)
+        columns.append((picks.tokens.copy(), picks.given_logprobs.copy(), picks.top_logprobs[:, :TOP].copy()))
+        for span in spans:
+            span.start, span.end = span.end, span.end + 1
+    return Answers(*(np.stack(field, axis=1) for field in zip(*columns, strict=True)))
+
+
+def assert_same_greedy_answers(ours, expected, tolerance):
+    print(f"largest error {np.abs(ours.top_logprobs - expected.top_logprobs).max():.1e}")
+    np.testing.assert_array_equal(ours.tokens, expected.tokens)
+    np.testing.assert_allclose(ours.logprobs, expected.logprobs, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(ours.top_logprobs, expected.top_logprobs, rtol=0, atol=tolerance)

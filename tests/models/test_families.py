@@ -1,0 +1,166 @@
+"""Every family against transformers, on tiny random checkpoints that transformers writes."""
+
+import json
+
+import numpy as np
+import pytest
+
+from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.ops import Precision
+from tests.checkpoints import tiny_checkpoint, write_tokenizer
+from tests.models.oracle import (
+    BACKENDS,
+    FLOAT32,
+    assert_same_greedy_answers,
+    new_backend,
+    our_answers,
+    transformers_answers,
+)
+
+STEPS = 4
+PROMPTS = [np.random.default_rng(length).integers(3, 267, length).tolist() for length in (1, 7, 45)]
+DECODER = {
+    "vocab_size": 275,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "rms_norm_eps": 0.01,  # large enough to show
+}
+T5 = {"vocab_size": 275, "d_model": 48, "d_kv": 16, "d_ff": 72, "num_heads": 2, "num_layers": 2}
+T5 |= {"decoder_start_token_id": 5, "layer_norm_epsilon": 0.01, "relative_attention_max_distance": 20}
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+ERNIE_MOE = {"moe_num_experts": 6, "moe_k": 3, "moe_intermediate_size": 24}
+WINDOW = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
+
+
+def rope(kind, **settings):
+    return {"head_dim": 16, "rope_parameters": {"rope_type": kind, "rope_theta": 300.0, **settings}}
+
+
+VARIANTS = {
+    "ernie4_5": {"head_dim": 16},
+    "ernie4_5_moe": ERNIE_MOE,
+    "ernie4_5_moe every other layer, none shared": ERNIE_MOE
+    | {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_interval": 2, "moe_norm_min": 0.9},
+    "ernie4_5_moe dense last layer, stacked": ERNIE_MOE | {"moe_layer_end_index": 1},
+    "llama": {},
+    "llama tied, biases, wide heads": {"tie_word_embeddings": True, "attention_bias": True, "head_dim": 32},
+    "llama gelu": {"hidden_act": "gelu_pytorch_tanh"},
+    "llama linear": rope("linear", factor=3.0),
+    "llama llama3": rope("llama3", factor=8.0, **LLAMA3),
+    "llama yarn": rope("yarn", **YARN),
+    "llama yarn tuned": rope("yarn", **YARN, beta_fast=4, beta_slow=0.5, truncate=False, mscale=2, mscale_all_dim=1),
+    "mistral": {"sliding_window": 9},
+    "mistral no window": {"sliding_window": None},
+    "qwen2": {},
+    "qwen2 late windows": WINDOW,
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "qwen3 biases, late windows": WINDOW | {"head_dim": 16, "attention_bias": True},
+    "qwen3_moe": QWEN_MOE | {"norm_topk_prob": True, "head_dim": 16, "mlp_only_layers": [1]},
+    "qwen3_moe unnormalized, windows": QWEN_MOE | WINDOW | {"decoder_sparse_step": 2},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "tie_word_embeddings": True},
+    "granitemoe stacked": GRANITE | {"num_local_experts": 2, "num_experts_per_tok": 1},
+    "t5": {"feed_forward_proj": "relu", "relative_attention_num_buckets": 8},
+    "t5 gated, deeper decoder": {
+        "feed_forward_proj": "gated-gelu",
+        "num_decoder_layers": 3,
+        "tie_word_embeddings": False,
+    },
+}
+
+
+def write_with_transformers(folder, variant):
+    import torch
+    import transformers
+
+    family = variant.split()[0]
+    config = transformers.AutoConfig.for_model(family, **(T5 if family == "t5" else DECODER) | VARIANTS[variant])
+    kind = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+    model = kind.from_config(config)
+    torch.manual_seed(0)
+    for name, values in model.named_parameters():  # as initialized, norms are 1, biases 0 and attention flat
+        if "norm" in name:
+            values.data.normal_(1, 0.3)
+        else:
+            values.data.normal_(0, 0.1 if "correction" in name else 0.2)
+    model.save_pretrained(folder, save_original_format="stacked" not in variant)
+    write_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def written(request, tmp_path_factory):
+    folder = write_with_transformers(tmp_path_factory.mktemp("family"), request.param)
+    return Checkpoint.open(folder), transformers_answers(folder, PROMPTS, STEPS)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_family_gives_the_answers_of_transformers(written, backend):
+    checkpoint, expected = written
+    ours = our_answers(checkpoint, new_backend(backend), FLOAT32, PROMPTS, expected.tokens, moe_subbatch_rows=32)
+    assert_same_greedy_answers(ours, expected, 2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "granitemoe", "t5"])
+def test_the_checkpoints_that_other_tests_use_mean_the_same_to_transformers(tmp_path, family):
+    expected = transformers_answers(tiny_checkpoint(tmp_path, family), PROMPTS, STEPS)
+    ours = our_answers(Checkpoint.open(tmp_path), new_backend("portable"), FLOAT32, PROMPTS, expected.tokens)
+    assert_same_greedy_answers(ours, expected, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("variant", "dropped", "added"),
+    [
+        (
+            "llama llama3",
+            "rope_parameters",
+            {"rope_theta": 300, "rope_scaling": {"rope_type": "llama3", "factor": 8.0} | LLAMA3},
+        ),
+        ("llama yarn", "rope_parameters", {"rope_scaling": {"type": "yarn", "attention_factor": 0.7} | YARN}),
+        ("llama", "rope_parameters", {"rope_theta": 50, "rope_scaling": None, "sliding_window": 9}),
+        ("ernie4_5", "rope_parameters tie_word_embeddings rms_norm_eps", {}),
+        ("qwen2", "layer_types", {"sliding_window": 9, "max_window_layers": 0, "use_sliding_window": False}),
+        ("qwen2 late windows", "layer_types", {}),
+        ("qwen2 late windows", "", {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}),
+        ("t5", "scale_decoder_outputs tie_word_embeddings num_decoder_layers", {}),
+    ],
+)
+def test_older_spellings_of_a_config_mean_what_they_do_to_transformers(tmp_path, variant, dropped, added):
+    file = write_with_transformers(tmp_path, variant) / "config.json"
+    config = {key: value for key, value in json.loads(file.read_text()).items() if key not in dropped.split()}
+    file.write_text(json.dumps(config | added))
+    expected = transformers_answers(tmp_path, PROMPTS, STEPS)
+    ours = our_answers(Checkpoint.open(tmp_path), new_backend("portable"), FLOAT32, PROMPTS, expected.tokens)
+    assert_same_greedy_answers(ours, expected, 2e-4)
+
+
+@pytest.mark.parametrize("precision", [FLOAT32, Precision("bfloat16"), Precision("bfloat16", "int8")], ids=str)
+@pytest.mark.parametrize("variant", ["granitemoe", "ernie4_5_moe"])
+def test_sub_batching_the_experts_changes_no_bit(tmp_path, variant, precision):
+    checkpoint, backend = Checkpoint.open(write_with_transformers(tmp_path, variant)), new_backend("cpu")
+    forced = np.full((len(PROMPTS), STEPS), 9)
+    whole = our_answers(checkpoint, backend, precision, PROMPTS, forced, moe_subbatch_rows=1024)
+    for rows in (1, 2, 7, 52):
+        pieces = our_answers(checkpoint, backend, precision, PROMPTS, forced, moe_subbatch_rows=rows)
+        assert [field.tobytes() for field in pieces] == [field.tobytes() for field in whole]
+
+
+@pytest.mark.parametrize(("buckets", "reach"), [(32, 128), (8, 20), (64, 256), (32, 1024)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_every_distance_falls_in_the_bucket_that_transformers_gives_it(buckets, reach, causal):
+    import torch
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+    from paddlewheel.models.layers.relative import RelativeBias
+
+    offsets = torch.arange(-2 * reach, 2 * reach)
+    expected = T5Attention._relative_position_bucket(offsets, not causal, buckets, reach)
+    table = RelativeBias(buckets, reach).table(np.arange(buckets)[:, None], causal)
+    np.testing.assert_array_equal(table[0, offsets.clip(-reach, reach).numpy() + reach], expected)

@@ -1,0 +1,139 @@
+import json
+from datetime import date
+from unittest.mock import Mock
+
+import pytest
+
+from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.ops import SetupError
+from paddlewheel.runner.text.template import ChatTemplate
+from paddlewheel.runner.text.tokenizer import Tokenizer
+from tests.checkpoints import tiny_checkpoint
+
+DAY = date(2031, 3, 9)
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def template_of(folder, **settings):
+    file = tiny_checkpoint(folder) / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return ChatTemplate.of(Checkpoint.open(folder))
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_published_templates_give_the_tokens_that_transformers_gives(name, monkeypatch):
+    from transformers import AutoTokenizer
+
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: DAY))
+    checkpoint = Checkpoint.open(name)
+    template, tokenizer = ChatTemplate.of(checkpoint), Tokenizer(checkpoint)
+    oracle = AutoTokenizer.from_pretrained(checkpoint.folder)
+    talk = [*HELLO, {"role": "assistant", "content": "Grüezi! "}, {"role": "user", "content": "{{ x }} <b>&\n你好"}]
+    for messages in (HELLO, talk, [{"role": "system", "content": "Be brief."}, *talk]):
+        expected = oracle.apply_chat_template(messages, add_generation_prompt=True)
+        assert tokenizer.encode(template.render(messages, {}, DAY), add_special_tokens=False) == expected["input_ids"]
+
+
+def test_a_template_may_stand_in_a_named_list(tmp_path):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    assert template_of(tmp_path, chat_template=named).render(HELLO, {}, DAY) == "plain"
+    with pytest.raises(SetupError, match=r"chat_template.*Name one of the templates default"):
+        template_of(tmp_path, chat_template=named[:1])
+
+
+def test_a_template_file_wins_and_may_be_saved_on_windows(tmp_path):
+    (tmp_path / "chat_template.jinja").write_bytes("\ufeff{% if true %}\r\né\r\n{% endif %}\r\n".encode())
+    assert template_of(tmp_path).render(HELLO, {}, DAY) == "é\n"
+
+
+def test_a_checkpoint_may_have_no_template(tmp_path):
+    assert template_of(tmp_path, chat_template=None) is None
+    (tmp_path / "tokenizer_config.json").unlink()
+    assert ChatTemplate.of(Checkpoint.open(tmp_path)) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("  {% if true %}\n  a\n  {% endif %}\nb", "  a\nb"),
+        ("{{ strftime_now('%d %b %Y') }}", "09 Mar 2031"),
+        ("{{ {'z': '<é>', 'a': 1} | tojson }} {{ [1] | tojson(indent=1) }}", '{"z": "<é>", "a": 1} [\n 1\n]'),
+        (
+            "{% for n in range(9) %}{% if n == 3 %}{% break %}{% endif %}{{ n }}{% continue %}!{% endfor %}",
+            "012",
+        ),
+        ("{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}!{% endfor %}", "Hello!"),
+        ("{{ bos_token }}{{ eos_token }}{{ unk_token }}", "<|start|><|end|>"),
+        ("{{ add_generation_prompt }} {{ tools is none }} {{ documents is none }}", "True True True"),
+    ],
+)
+def test_templates_have_what_transformers_gives_them(tmp_path, source, expected):
+    assert template_of(tmp_path, chat_template=source).render(HELLO, {}, DAY) == expected
+
+
+def test_special_tokens_may_be_objects_or_stand_in_their_own_file(tmp_path):
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"unk_token": {"content": "<unk>"}}))
+    template = template_of(tmp_path, chat_template="{{ bos_token }}{{ unk_token }}", bos_token={"content": "<s>"})
+    assert template.render(HELLO, {}, DAY) == "<s><unk>"
+
+
+def test_variables_reach_the_template(tmp_path):
+    source = "{{ enable_thinking is false }} {{ add_generation_prompt }}"
+    variables = {"enable_thinking": False, "add_generation_prompt": False}
+    assert template_of(tmp_path, chat_template=source).render(HELLO, variables, DAY) == "True False"
+
+
+def test_content_may_be_a_list_of_text_parts(tmp_path):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+    assert template_of(tmp_path).render(messages, {}, DAY) == "<|start|>user\na\nb<|end|>\n<|start|>assistant\n"
+
+
+def test_a_turn_that_only_calls_tools_needs_no_content(tmp_path):
+    template = template_of(tmp_path, chat_template="{{ messages[0].content + messages[0].tool_calls[0].id }}")
+    assert template.render([{"role": "assistant", "content": None, "tool_calls": [{"id": "7"}]}], {}, DAY) == "7"
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [
+        ([], "at least one turn"),
+        ("Hello", "must be a list"),
+        ([*HELLO, "Hello"], r"messages\[1\] must be an object"),
+        ([{"content": "Hello"}], '"role"'),
+        ([{"role": "user"}], r"messages\[0\].content must be text.*None"),
+        ([{"role": "user", "content": 7}], "must be text.*7"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "only parts like.*image_url"),
+    ],
+)
+def test_malformed_messages_are_explained(tmp_path, messages, words):
+    with pytest.raises(ValueError, match=words):
+        template_of(tmp_path).render(messages, {}, DAY)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages[0].content + 1 }}", "concatenate"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_its_sandbox_fails_that_row(tmp_path, source, words):
+    with pytest.raises(ValueError, match=f"chat template refused.*{words}"):
+        template_of(tmp_path, chat_template=source).render(HELLO, {}, DAY)
+
+
+def test_a_template_that_does_not_parse_is_refused_with_its_line(tmp_path):
+    with pytest.raises(SetupError, match=r"at line 2.*input.chat=false"):
+        template_of(tmp_path, chat_template="a\n{% endfor %}")
+
+
+def test_text_that_is_already_templated_is_recognised(tmp_path):
+    template = template_of(tmp_path)
+    rendered = template.render(HELLO, {}, DAY)
+    assert template.is_applied_to(rendered)
+    assert template.is_applied_to(rendered.strip())
+    assert template.is_applied_to(template.render(HELLO, {"add_generation_prompt": False}, DAY))
+    assert not template.is_applied_to("What does <|end|> mean to an assistant?")
+    assert not template_of(tmp_path, chat_template="{{ messages[0].content }}\n").is_applied_to("Hello\n")
