@@ -1,1 +1,32 @@
-"""Entry point."""
+"""Run a file of prompts through a language model. See `python main.py --help`."""
+
+from omegaconf import DictConfig
+
+from paddlewheel.conf.command_line import command, invocation, plain_values, target_of
+from paddlewheel.runner.job.config import JobConfig, build
+from paddlewheel.runner.job.launch import Launch
+from paddlewheel.runner.job.outcome import Outcome
+
+
+@command(config_path="conf", config_name="config")
+def main(composed: DictConfig) -> Outcome:
+    """One job. Hydra's sweepers get its tokens per second, and the shell its status."""
+    values = plain_values(composed)
+    device, speculation, runner = values.pop("device"), values.pop("speculation"), values.pop("runner")
+    config = build(JobConfig, values)
+
+    # The backend and the runner are made when the job needs them: a finished job or a dry run never does.
+    launch = Launch(
+        config,
+        make_backend=target_of(device, "device"),
+        speculation=target_of(speculation, "speculation")(),
+        load_runner=target_of(runner, "runner"),
+    )
+
+    from paddlewheel.runner.job.job import run_job  # late, so that --help and a config error answer at once
+
+    return run_job(config, launch, invocation(composed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,1 @@
-"""A job: reading rows, keeping results, and reporting."""
+"""Rows in, results out: readers, the journal and resuming, and the summary."""

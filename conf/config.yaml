@@ -1,0 +1,82 @@
+defaults:
+  - device: auto
+  - model: smollm2-360m
+  - speculation: none
+  - prefill: chunked
+  - logging: default
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+input:
+  path: null # a file of rows, or - for standard input; with neither this nor prompt, the example prompts
+  prompt: null # one prompt, whose answer is printed
+  format: auto # jsonl, json, csv, tsv, parquet or text; auto goes by the file's name, or else by how it starts
+  column: null # the field that holds the prompt
+  template: null # the prompt, with fields in braces: "Summarise: {text}"
+  id_column: null # the field that holds each row's id; null: id, or else the row's number
+  system: null # a system turn for rows that have none
+  chat: true # make text a user turn, if the model has a chat template
+  template_args: {} # variables for the chat template: +input.template_args.enable_thinking=false
+  encoding: utf-8 # of a text file
+  limit: null # do only this many rows from the start
+  overlong: error # for a row that does not fit the context: error, or truncate its longest field
+
+sampling:
+  max_tokens: 512 # the most tokens in an answer
+  min_tokens: 0 # hold back end tokens and stop strings for this many tokens
+  temperature: 0.0 # 0 is greedy
+  top_k: 0 # sample among the k likeliest tokens; 0: all
+  top_p: 1.0 # sample among the likeliest tokens that hold this share of the probability
+  min_p: 0.0 # leave out tokens less likely than this share of the likeliest
+  repetition_penalty: 1.0 # divides the logit of each token in the prompt or the answer so far; 1: off
+  presence_penalty: 0.0 # subtracted from the logit of each token in the answer so far
+  frequency_penalty: 0.0 # likewise, for each time that it occurs
+  seed: 0 # with the row's id and the sample's number, it decides the noise
+  n: 1 # samples for each row
+  stop: [] # strings that end an answer, and are left out of its text
+  stop_token_ids: [] # tokens that end an answer, besides the model's own
+  ignore_eos: false # go on past the model's end tokens
+  logprobs: false # give each generated token's log-probability
+  top_logprobs: 0 # give this many of the likeliest tokens at each position
+  prompt_logprobs: false # give each prompt token's log-probability
+  json_schema: null # answers follow this JSON schema, given as JSON or as a file's path
+  regex: null # answers match this regular expression
+  choices: null # answer with one of these texts, and give each one's probability
+
+output:
+  dir: null # the job's folder, where the same command resumes; null: a new dated one under outputs/
+  overwrite: false # start again, and replace what the folder holds
+  format: jsonl # csv or parquet adds a copy beside results.jsonl
+
+scheduler:
+  max_batch_size: 32 # the most sequences that run together
+
+cache:
+  block_size: 16 # tokens in a block: 16, 32, 64 or 128
+  num_blocks: null # blocks in the pool; null: from the free memory
+  block_ratio: 0.75 # the share of the pool that new prompts may fill; the rest is room to grow
+  prefix: true # compute a prefix that rows share only once
+
+runner:
+  _target_: paddlewheel.runner.engine.load.load_runner # makes the runner from a backend and the sections above
+
+dry_run: false # check the config and every row, print counts and the first prompt, and load no weights
+
+hydra:
+  run:
+    dir: ${job_folder:${output.dir}}
+  sweep:
+    dir: ${job_folder:${output.dir}}
+  output_subdir: null # the job writes .hydra/ itself, once it knows that the folder is its own
+  job:
+    name: paddlewheel
+  help:
+    header: |
+      paddlewheel runs a file of prompts through a language model.
+
+        paddlewheel input.path=prompts.jsonl output.dir=out sampling.temperature=0.7
+        paddlewheel model=smollm2-1.7b input.path=questions.csv input.column=question
+        paddlewheel 'input.prompt="Hello, who are you?"'
+    footer: |
+      The same command with the same output.dir resumes a job. --hydra-help lists Hydra's own flags.

@@ -1,0 +1,123 @@
+"""The whole config as typed values, checked before anything is loaded."""
+
+import difflib
+import inspect
+import json
+import types
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from ...models.settings import ModelSettings
+from ...ops import SetupError
+from ..engine.request import SamplingParams
+from ..engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
+from .records import shown
+from .settings import InputSettings, OutputSettings
+
+T = TypeVar("T")
+
+_NAMES: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    type(None): "null",
+    list: "a list, as in [a,b]",
+    **dict.fromkeys((dict, Mapping), "a mapping, as in {name:value}"),
+}
+
+
+@dataclass
+class JobConfig:
+    """Every section but those that name a `_target_`, which are checked against its parameters."""
+
+    model: ModelSettings
+    input: InputSettings
+    sampling: SamplingParams
+    output: OutputSettings
+    scheduler: SchedulerSettings
+    cache: CacheSettings
+    prefill: PrefillSettings
+    logging: LoggingSettings
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.sampling.json_schema, str):
+            self.sampling.json_schema = _read_schema(self.sampling.json_schema)
+        try:
+            self.sampling.check()
+        except ValueError as error:
+            raise SetupError(str(error)) from None
+
+
+def build(target: Callable[..., T], values: Mapping[str, Any], section: str = "") -> T:
+    """Call `target` with a section's values, once their names and types match its parameters."""
+    for name, parameter in inspect.signature(target).parameters.items():
+        if name not in values and parameter.default is parameter.empty:
+            raise SetupError(f"{section}.{name} is missing from the config. Give it a value.".lstrip("."))
+    return target(**arguments(target, values, section))
+
+
+def arguments(target: Callable[..., Any], values: Mapping[str, Any], section: str) -> dict[str, Any]:
+    parameters = inspect.signature(target).parameters
+    annotated = target.__init__ if inspect.isclass(target) and not is_dataclass(target) else target
+    hints = get_type_hints(annotated) if values else {}
+    prefix = f"{section}." if section else ""
+    for key in values:
+        if key not in parameters:
+            raise unknown_key(f"{prefix}{key}", [f"{prefix}{name}" for name in parameters])
+    return {key: _typed(value, hints.get(key, Any), f"{prefix}{key}") for key, value in values.items()}
+
+
+def unknown_key(key: str, known: Collection[str]) -> SetupError:
+    elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    likely = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.8)
+    cure = f"Did you mean {likely[0]}?" if likely else "Run with --help to see every key."
+    return SetupError(f"There is no setting called {key}. {cure}")
+
+
+def _typed(value: Any, hint: Any, key: str) -> Any:
+    options = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
+    for option in options:
+        kind, inner = get_origin(option) or option, get_args(option)
+        if kind is Any or (kind is Literal and value in inner):
+            return value
+        if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+            return build(kind, value, key)
+        if kind is list and isinstance(value, list):
+            return [_typed(item, inner[0], key) for item in value]
+        if kind is float and type(value) is int:
+            return float(value)
+        if kind is type(value) or (kind is Mapping and isinstance(value, dict)):
+            return value
+    if str in options and type(value) is int:
+        return str(value)
+    if list[str] in options and isinstance(value, str):
+        return [value]
+    raise SetupError(f"{key} is {shown(value)}: use {' or '.join(map(_describe, options))}.{_quoting(key, options)}")
+
+
+def _describe(hint: Any) -> str:
+    if get_origin(hint) is Literal:
+        return f"one of {', '.join(get_args(hint))}"
+    return _NAMES.get(get_origin(hint) or hint, "a section of keys")
+
+
+def _quoting(key: str, options: tuple[Any, ...]) -> str:
+    if str not in options:
+        return ""
+    return f"\nText that looks like something else needs quotes inside the shell's, as in '{key}=\"1.10\"'."
+
+
+def _read_schema(text: str) -> Any:
+    """A schema is given as JSON or as the path of a file. `job.json` keeps the schema itself."""
+    try:
+        inline = text.lstrip().startswith("{")
+        return json.loads(text if inline else Path(text).expanduser().read_text("utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SetupError(
+            f"sampling.json_schema is {shown(text)}, which cannot be read: {error}.\n"
+            "Give a JSON schema, or the path of a file that holds one."
+        ) from None

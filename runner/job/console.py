@@ -1,0 +1,99 @@
+"""A job's log and progress, on standard error and in `job.log`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from time import perf_counter
+from typing import IO, TYPE_CHECKING
+
+from loguru import logger
+
+from ..engine.settings import LoggingSettings
+
+if TYPE_CHECKING:
+    from loguru import Message
+
+BAR_SECONDS = 0.5
+LINE_SECONDS = 30.0  # where standard error is no terminal
+
+
+def show_message(message: "Message") -> None:
+    """A loguru sink. It looks up standard error each time, as a live progress bar stands in for it."""
+    level = message.record["level"]
+    prefix = f"{level.name.capitalize()}: " if level.no >= logger.level("WARNING").no else ""
+    with suppress(OSError):
+        print(f"{prefix}{message}", end="", file=sys.stderr, flush=True)
+
+
+class JobLog:
+    """The two sinks of one job. Lines for the file are held back until the job owns its folder."""
+
+    def __init__(self, settings: LoggingSettings) -> None:
+        self._held: list[str] = []
+        self._file: IO[bytes] | None = None
+        file_level = min(logger.level(settings.level).no, logger.level("INFO").no)
+        self._sinks = [
+            logger.add(show_message, level=settings.level, format="{message}", diagnose=False),
+            logger.add(
+                self._write, level=file_level, format="{time:YYYY-MM-DD HH:mm:ss.SSS} {level} {message}", diagnose=False
+            ),
+        ]
+
+    def save_in(self, path: Path) -> None:
+        self._file = path.open("ab", buffering=0)
+        self._write("".join(self._held))
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            logger.remove(sink)
+        if self._file is not None:
+            self._file.close()
+
+    def _write(self, line: str) -> None:
+        if self._file is None:
+            self._held.append(str(line))
+        else:
+            with suppress(OSError):  # a full disk is the journal's to report
+                self._file.write(line.encode("utf-8", "backslashreplace"))
+
+
+@contextmanager
+def progress(done_before: int, total: int, enabled: bool) -> Iterator[Callable[[int, int], None]]:
+    """Gives `update(results done, tokens generated in this run)`, which is cheap enough to call on every step."""
+    on_terminal = enabled and sys.stderr.isatty()
+    pause = BAR_SECONDS if on_terminal else LINE_SECONDS if enabled else float("inf")
+    with _bar(done_before, total) if on_terminal else _lines() as show:
+        start = last = perf_counter()
+
+        def update(done: int, tokens: int) -> None:
+            nonlocal last
+            if (now := perf_counter()) - last >= pause:
+                last = now
+                show(done, describe_progress(done_before, done, total, tokens, now - start))
+
+        yield update
+
+
+def describe_progress(done_before: int, done: int, total: int, tokens: int, seconds: float) -> str:
+    new = done - done_before
+    left = timedelta(seconds=round(seconds * (total - done) / new)) if new else "-:--:--"
+    return f"{done:,}/{total:,} done, {tokens / seconds:,.1f} tokens/s, {left} left"
+
+
+@contextmanager
+def _bar(done: int, total: int) -> Iterator[Callable[[int, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress
+
+    # Drawn between steps: a drawing thread would compete with the kernels for a core.
+    console = Console(stderr=True, soft_wrap=True)
+    with Progress(BarColumn(), "{task.description}", console=console, auto_refresh=False, transient=True) as bar:
+        task = bar.add_task(f"{done:,}/{total:,} done", total=total, completed=done)
+        yield lambda done, text: bar.update(task, completed=done, description=text, refresh=True)
+
+
+@contextmanager
+def _lines() -> Iterator[Callable[[int, str], None]]:
+    yield lambda done, text: logger.info("{}", text)

@@ -1,0 +1,133 @@
+"""The results in other forms: CSV, Parquet and OpenAI's batch output."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from .journal import json_line
+from .openai_batch import response_line
+from .rows import Row, Rows
+
+_RESULT_COLUMNS = (
+    *("id", "sample", "text", "finish_reason", "error", "truncated", "choice_probs", "confidence", "logprob"),
+    *("is_greedy", "mean_entropy", "prompt_tokens", "token_ids", "logprobs", "top_logprobs", "prompt_logprobs"),
+    "entropy",
+)
+_MAX_INPUT_COLUMNS = 16_000  # Excel opens 16,384 columns
+_PARQUET_GROUP_ROWS = 4096
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+
+
+def results_by_row(rows: Rows, results: Path) -> Iterator[tuple[Row, list[dict[str, Any]]]]:
+    with results.open("rb") as file:
+        for row in rows:
+            yield row, [json.loads(line) for line in islice(file, len(rows.slots(row.number)))]
+
+
+def write_batch_output(
+    target: IO[bytes], rows: Rows, results: Path, model: str, created: int, spell: Callable[[int], str]
+) -> None:
+    for row, samples in results_by_row(rows, results):
+        target.write(json_line(response_line(row.number, row.fields.get("url"), samples, model, created, spell)))
+
+
+class Table:
+    """One line for each result: the input's columns, then those of the results that occur in this job."""
+
+    def __init__(self, rows: Rows, results: Path) -> None:
+        self._rows = rows
+        self._results = results
+        self._inputs: dict[str, set[type]] = {}  # and the types of their values
+        self._id_types: set[type] = set()
+        present: set[str] = set()
+        id_is_input = True
+        for row, samples in results_by_row(rows, results):
+            for name, value in row.fields.items():
+                if name in self._inputs or len(self._inputs) < _MAX_INPUT_COLUMNS:
+                    self._inputs.setdefault(name, set()).add(_type_of(value))
+            self._id_types.add(_type_of(row.id))
+            id_is_input = id_is_input and (row.error is not None or row.fields.get("id", row.id) == row.id)
+            present.update(*samples)
+        # An `id` column that is the rows' id stands once, where the input has it.
+        self._own_id = "id" in self._inputs and id_is_input
+        self._outputs = [name for name in _RESULT_COLUMNS[self._own_id :] if name in present]
+        self.header = [self._free_name(name) for name in self._inputs] + self._outputs
+
+    def write_csv(self, target: IO[bytes]) -> None:
+        text = io.TextIOWrapper(target, "utf-8-sig", "backslashreplace", newline="")  # Excel needs the mark
+        writer = csv.writer(text)
+        writer.writerow(map(_spreadsheet_cell, self.header))
+        writer.writerows(map(_spreadsheet_cell, line) for line in self._lines())
+        text.detach()
+
+    def write_parquet(self, target: IO[bytes]) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet
+
+        scalars = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
+
+        def type_for(types: set[type]) -> Any:
+            """Values of one scalar type keep it. Anything else is text, or JSON as text."""
+            types = types - {type(None)}
+            return scalars.get(next(iter(types)), pa.string()) if len(types) == 1 else pa.string()
+
+        floats = pa.list_(pa.float64())
+        top = pa.struct({"id": pa.int64(), "token": pa.string(), "logprob": pa.float64()})
+        known = {
+            "id": type_for(self._id_types),
+            **dict.fromkeys(("sample", "prompt_tokens"), pa.int64()),
+            **dict.fromkeys(("truncated", "is_greedy"), pa.bool_()),
+            **dict.fromkeys(("confidence", "logprob", "mean_entropy"), pa.float64()),
+            **dict.fromkeys(("logprobs", "prompt_logprobs", "entropy"), floats),
+            "token_ids": pa.list_(pa.int64()),
+            "top_logprobs": pa.list_(pa.list_(top)),
+            "choice_probs": pa.map_(pa.string(), pa.float64()),
+        }
+        types = [
+            known["id"] if name == "id" and self._own_id else type_for(self._inputs[name]) for name in self._inputs
+        ]
+        types += [known.get(name, pa.string()) for name in self._outputs]
+        schema = pa.schema(zip(self.header, types, strict=True))
+        lines = self._lines()
+        with pyarrow.parquet.ParquetWriter(target, schema) as writer:
+            while group := list(islice(lines, _PARQUET_GROUP_ROWS)):
+                columns = [
+                    pa.array([_as_text(value) for value in values] if kind == pa.string() else values, kind)
+                    for kind, values in zip(types, zip(*group, strict=True), strict=True)
+                ]
+                writer.write_batch(pa.record_batch(columns, schema))
+
+    def _lines(self) -> Iterator[list[Any]]:
+        for row, samples in results_by_row(self._rows, self._results):
+            fields = row.fields | {"id": row.id} if self._own_id else row.fields
+            for result in samples:
+                yield [*map(fields.get, self._inputs), *map(result.get, self._outputs)]
+
+    def _free_name(self, name: str) -> str:
+        """An input column that is called like a result gets a prefix."""
+        free = name
+        while free in self._outputs or (free != name and free in self._inputs):
+            free = f"input.{free}"
+        return free
+
+
+def _type_of(value: Any) -> type:
+    return object if type(value) is int and not -(2**63) <= value < 2**63 else type(value)
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return json_line(value).decode().rstrip()
+
+
+def _spreadsheet_cell(value: Any) -> str:
+    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    text = (_as_text(value) or "").replace("\0", "\ufffd")
+    return f"'{text}" if isinstance(value, str) and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,0 +1,53 @@
+"""`dry_run`: checks every row as the runner would, and loads no weights."""
+
+from ...models.checkpoint import Checkpoint
+from ...ops import Entropy
+from ..engine.language import Language
+from ..engine.request import Request
+from ..engine.row import Row as EngineRow
+from ..engine.statistics import Statistics
+from ..text.grammar import Grammars
+from .outcome import Status
+from .prompts import Prompter
+from .rows import Rows
+
+_FAILURES_SHOWN = 20
+
+
+def dry_run(rows: Rows, prompter: Prompter, checkpoint: Checkpoint, context: int) -> Status:
+    """Print the first failures, the counts and the first prompt."""
+    tokenizer, ends = prompter.fitter.tokenizer, checkpoint.end_tokens
+    grammars = Grammars(tokenizer, min(tokenizer.size, checkpoint.token_rows), ends)
+    start_token = 0 if checkpoint.is_encoder_decoder else None  # only whether there is one matters here
+    language = Language(tokenizer, grammars, ends, checkpoint.token_rows, context, start_token)
+
+    failed = truncated = tokens = longest = 0
+    first: Request | None = None
+    for row in rows:
+        task = prompter.task(row, range(len(rows.slots(row.number))))
+        request = _checked(task.request, language)
+        if isinstance(request, str):
+            failed += 1
+            if failed <= _FAILURES_SHOWN:
+                print(f"line {row.line}: {request}")
+            continue
+        first = first or request
+        truncated += task.truncated
+        tokens += len(request.prompt)
+        longest = max(longest, len(request.prompt))
+    if failed > _FAILURES_SHOWN:
+        print(f"... and {failed - _FAILURES_SHOWN:,} more")
+    print(f"{len(rows):,} rows: {len(rows) - failed:,} ready, {failed:,} would fail, {truncated:,} truncated")
+    print(f"{tokens:,} prompt tokens, {longest:,} in the longest prompt, {rows.first_slots[-1]:,} results to make")
+    if first is not None:
+        print(f"The first prompt:\n{tokenizer.decode(first.prompt, False)}")
+    return Status.ROWS_FAILED if failed else Status.DONE
+
+
+def _checked(request: Request | str, language: Language) -> Request | str:
+    if isinstance(request, Request):
+        try:
+            EngineRow(request, language, Entropy.OFF, Statistics())
+        except ValueError as error:
+            return str(error)
+    return request

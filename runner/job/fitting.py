@@ -1,0 +1,131 @@
+"""Tokenizes a prompt and its continuation, and makes them fit the context."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from ...models.checkpoint import Checkpoint
+from ..engine.request import SamplingParams
+from ..text.tokenizer import Tokenizer
+from .records import RowError
+
+# Text of more characters than this for each token of the context is tried in part, before all of it is tokenized.
+_LIKELY_TOO_LONG = 8
+
+
+class Fitted(NamedTuple):
+    prompt: list[int]
+    continuation: list[int] | None
+    truncated: bool = False
+
+
+class Fitter:
+    def __init__(self, checkpoint: Checkpoint, context: int, truncate: bool) -> None:
+        self.tokenizer = Tokenizer(checkpoint)
+        self._context = context
+        self._truncate = truncate
+        self._answer_shares_context = not checkpoint.is_encoder_decoder
+
+    def fit_text(
+        self,
+        parts: list[str],
+        render: Callable[[Sequence[str]], str],
+        special_tokens: bool,
+        continuation: str | list[int] | None,
+        sampling: SamplingParams,
+    ) -> Fitted:
+        """Tokenize `render(parts)`. To truncate is to cut the end off the longest part."""
+        if isinstance(continuation, str) and self._far_too_long(continuation):
+            raise self._overlong("continuation")
+
+        def tokenize(parts: Sequence[str]) -> Fitted | None:
+            text = render(parts)
+            return None if self._far_too_long(text) else self._tokenize(text, special_tokens, continuation)
+
+        whole = tokenize(parts)
+        if not self._truncate:
+            if whole is None:
+                raise self._overlong("prompt")
+            return whole
+        if whole is not None and self._excess(whole, sampling) <= 0:
+            return whole
+
+        longest = max(range(len(parts)), key=lambda place: len(parts[place]))
+        best = None
+
+        def too_long(length: int) -> bool:
+            nonlocal best
+            cut = tokenize([*parts[:longest], parts[longest][:length], *parts[longest + 1 :]])
+            if cut is None or self._excess(cut, sampling) > 0:
+                return True
+            best = cut
+            return False
+
+        low, high = 1, self._context * _LIKELY_TOO_LONG
+        while high < len(parts[longest]) and not too_long(high):
+            low, high = high, 2 * high
+        bisect_left(range(min(high, len(parts[longest]))), True, low, key=too_long)
+        if best is None:
+            raise self._no_room()
+        return best._replace(truncated=True)
+
+    def fit_tokens(self, prompt: list[int], continuation: str | list[int] | None, sampling: SamplingParams) -> Fitted:
+        if isinstance(continuation, str):
+            if self._far_too_long(continuation):
+                raise self._overlong("continuation")
+            continuation = self.tokenizer.encode(continuation, False)
+        whole = Fitted(prompt, continuation)
+        if not self._truncate or (excess := self._excess(whole, sampling)) <= 0:
+            return whole
+        if excess >= len(prompt):
+            raise self._no_room()
+        return Fitted(prompt[:-excess], continuation, truncated=True)
+
+    def _tokenize(self, text: str, special_tokens: bool, continuation: str | list[int] | None) -> Fitted:
+        encode = self.tokenizer.encode
+        if not isinstance(continuation, str):
+            return Fitted(encode(text, special_tokens), continuation)
+        if not self._answer_shares_context:
+            return Fitted(encode(text, special_tokens), encode(continuation, False))
+        # The two are tokenized as one text. A token that spans the join counts with the continuation.
+        context, whole = encode(text, False), encode(text + continuation, False)
+        shared = next((place for place, id in enumerate(context) if whole[place : place + 1] != [id]), len(context))
+        return Fitted((self._start_tokens if special_tokens else []) + whole[:shared], whole[shared:])
+
+    @cached_property
+    def _start_tokens(self) -> list[int]:
+        """What the tokenizer puts before a text, without what it puts after one."""
+        ids, bare = self.tokenizer.encode("a", True), self.tokenizer.encode("a", False)
+        return ids[: ids.index(bare[0])] if bare else []
+
+    def _excess(self, fitted: Fitted, sampling: SamplingParams) -> int:
+        """How many tokens the prompt is too long by, if the whole answer is to fit."""
+        if not self._answer_shares_context:
+            answer = 0
+        elif fitted.continuation is not None:
+            answer = len(fitted.continuation)
+        elif sampling.choices:  # each is scored with an end token
+            answer = 1 + max(len(self.tokenizer.encode(choice, False)) for choice in sampling.choices)
+        else:
+            answer = sampling.max_tokens
+        return len(fitted.prompt) + answer - self._context
+
+    def _far_too_long(self, text: str) -> bool:
+        """Whether a start of the text is well past the context. It spares tokenizing megabytes to refuse them."""
+        length = self._context * _LIKELY_TOO_LONG
+        while length < len(text):
+            if len(self.tokenizer.encode(text[:length], False)) > 2 * self._context + 64:
+                return True
+            length *= 2
+        return False
+
+    def _overlong(self, what: str) -> RowError:
+        cure = ", or set input.overlong=truncate" if what == "prompt" else ""
+        return RowError(f"the {what} is far longer than the context of {self._context} tokens: shorten it{cure}")
+
+    def _no_room(self) -> RowError:
+        return RowError(
+            f"even with its longest field cut, the prompt and its answer exceed the context of {self._context} tokens: "
+            "lower sampling.max_tokens, or shorten the rest"
+        )

@@ -1,0 +1,107 @@
+"""The output folder: its files, its lock, and the order in which they come and go.
+
+While the journal exists the job is unfinished, whatever else is there. It is removed last.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from ...ops import SetupError
+from .readers import STANDARD_INPUT
+
+_UNFINISHED = ".unfinished"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.results = path / "results.jsonl"
+        self.journal = path / "results.partial.jsonl"
+        self.summary = path / "summary.json"
+        self.manifest = path / "job.json"
+        self.digests = path / "rows.digests"
+        self.profile = path / "profile.json"
+        self.log = path / "job.log"
+        self.batch_output = path / "batch_output.jsonl"
+        self.copies = {"csv": path / "results.csv", "parquet": path / "results.parquet"}
+        self._derived = [self.summary, self.batch_output, self.profile, *self.copies.values()]
+        self._lock = path / ".lock"
+
+    def refuse_to_hold(self, input_path: str | None) -> None:
+        """Refuse an input that is, under any name, a file that the job may write."""
+        if input_path is None:
+            return
+        ours = [self.results, self.journal, self.manifest, self.digests, self.log, self._lock, *self._derived]
+        for file in [*ours, *self.path.glob(f"*{_UNFINISHED}"), *self.path.glob(".hydra/*")]:
+            with suppress(OSError, ValueError):
+                piped = input_path == STANDARD_INPUT
+                source = os.fstat(sys.stdin.fileno()) if piped else Path(input_path).expanduser().stat()
+                if os.path.samestat(source, file.stat()):
+                    raise SetupError(f"The input is {file}, which this job would overwrite. Choose another output.dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, so a killed job leaves none behind."""
+        from filelock import FileLock, Timeout
+
+        lock = FileLock(self._lock)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise SetupError(
+                f"Another job is running in {self.path}. Wait for it to end, or choose another output.dir."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def has_results(self) -> bool:
+        return self.results.exists() or (self.journal.exists() and self.journal.stat().st_size > 0)
+
+    def final_summary(self) -> dict[str, Any] | None:
+        """The summary of a job that ran to its end, if its results are still as it wrote them."""
+        if self.journal.exists():
+            return None
+        try:
+            summary = json.loads(self.summary.read_bytes())
+            digest = hashlib.sha256()
+            with self.results.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+            return summary if summary["results_sha256"] == digest.hexdigest() else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    def reopen(self, keep_results: bool) -> None:
+        """Make the job unfinished. Finished results become the journal again."""
+        if keep_results and not self.journal.exists():
+            self.results.replace(self.journal)
+        for file in [self.results, *self._derived] + ([] if keep_results else [self.journal]):
+            file.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all, even through a power cut."""
+    unfinished = path.with_name(path.name + _UNFINISHED)
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")

@@ -1,0 +1,196 @@
+"""A job from start to end: read the rows, go on from what the folder holds, answer the rest, and write it up."""
+
+import gc
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import date
+from functools import cache, cached_property
+from time import perf_counter
+from typing import Any, Protocol
+
+from loguru import logger
+
+from ...models.checkpoint import Checkpoint
+from ...ops import SetupError
+from ..text.tokenizer import Tokenizer
+from .config import JobConfig
+from .console import JobLog, progress
+from .copies import Table, results_by_row, write_batch_output
+from .dry_run import dry_run
+from .folder import Folder, replacing, write_json
+from .interrupts import interruptible
+from .journal import Journal
+from .loop import Worker, answer
+from .manifest import Manifest
+from .outcome import Invocation, Outcome, Status
+from .prompts import Prompter
+from .readers import read_records
+from .records import shown
+from .rows import Rows
+from .summary import closing_lines, summarize
+
+_FAILURES_LOGGED = 10
+
+
+class Launcher(Protocol):
+    """Makes the worker. It is called only if something is left to do."""
+
+    def check(self, checkpoint: Checkpoint) -> None: ...
+
+    def __call__(self) -> Worker: ...
+
+
+def run_job(config: JobConfig, launch: Launcher, invocation: Invocation) -> Outcome:
+    """Run or resume a job. It leaves no log sink, signal handler or model behind, however it ends."""
+    go_on = f"Finished rows are kept. To go on, run:\n  {invocation.resume_command}"
+    with closing(JobLog(config.logging)) as log:
+        try:
+            with interruptible(), ExitStack() as resources:
+                return _Job(config, launch, invocation, log, resources).run()
+        except KeyboardInterrupt:
+            logger.warning("Interrupted. {}", go_on)
+            return Outcome(Status.INTERRUPTED)
+        except SetupError as error:
+            message = str(error)
+        except OSError as error:
+            where = error.filename or invocation.folder
+            message = f"{where} cannot be written: {error.strerror or error}. Make room, or fix that first.\n{go_on}"
+        finally:
+            gc.collect()
+        logger.error("{}", message)
+        return Outcome(Status.UNUSABLE, error=message)
+
+
+class _Job:
+    def __init__(
+        self, config: JobConfig, launch: Launcher, invocation: Invocation, log: JobLog, resources: ExitStack
+    ) -> None:
+        self._start = perf_counter()
+        self._load_seconds = 0.0
+        self._config, self._launch, self._invocation, self._log = config, launch, invocation, log
+        self._resources = resources
+        self._folder = Folder(invocation.folder)
+        self._folder.refuse_to_hold(config.input.path)
+        self._folder.path.mkdir(parents=True, exist_ok=True)
+        spool = resources.enter_context(tempfile.TemporaryFile(dir=self._folder.path))  # noqa: SIM115
+        with closing(read_records(config.input)) as records:
+            self._rows = Rows(records, config.input, config.sampling.n, spool)
+        with self._loading():
+            self._checkpoint = config.model.open()
+            self._context = config.model.context_length(self._checkpoint)
+
+    def run(self) -> Outcome:
+        config, folder = self._config, self._folder
+        if not config.dry_run:
+            self._resources.enter_context(folder.locked())
+        resuming = folder.has_results and not config.output.overwrite
+        if resuming:
+            self._manifest.take_over(Manifest.read(folder), folder, self._rows)
+        if config.dry_run:
+            self._launch.check(self._checkpoint)
+            prompter = self._prompter(date.today())
+            return Outcome(dry_run(self._rows, prompter, self._checkpoint, self._context))
+
+        self._log.save_in(folder.log)
+        summary = folder.final_summary() if resuming else None
+        if summary and summary["rows"] == len(self._rows) and not summary["retryable"]:
+            logger.info("This job is already complete. These are the figures of the run that ended it.")
+            self._write_copies()
+        else:
+            summary = self._complete(resuming)
+        if config.input.path is None:
+            self._show_answers()
+        logger.info("{}", "\n".join(closing_lines(summary, folder)))
+        if summary["failed"]:
+            logger.warning("Failed rows: {:,}. Each has its cause under `error` in the results.", summary["failed"])
+        return Outcome(Status.ROWS_FAILED if summary["failed"] else Status.DONE, summary)
+
+    def _complete(self, resuming: bool) -> dict[str, Any]:
+        folder, rows = self._folder, self._rows
+        prompter = self._prompter(self._manifest.start.date())
+        logger.info("Loading {} for {:,} {}", self._checkpoint.name, len(rows), "row" if len(rows) == 1 else "rows")
+        with self._loading():
+            worker = self._launch()
+        # Only now is the folder changed, so that a job that cannot start loses nothing.
+        folder.reopen(keep_results=resuming)
+        self._manifest.note_backend(worker.backend_name, worker.exact)
+        self._manifest.write(folder, rows)
+        for name, text in self._invocation.files.items():
+            (folder.path / name).parent.mkdir(exist_ok=True)
+            (folder.path / name).write_text(text, "utf-8")
+
+        with closing(Journal(folder.journal, rows)) as journal:
+            resumed = len(rows) - sum(1 for _ in journal.missing()) if journal.totals.results else 0
+            if resumed:
+                logger.info("Going on from {:,} rows that are done", resumed)
+            self._answer_missing(worker, prompter, journal)
+            with interruptible(), replacing(folder.results) as file:
+                sha256 = journal.copy_in_order(file)
+        with interruptible():  # again, as loading a device may have reset the handlers
+            self._write_copies()
+            if self._config.logging.profile:
+                worker.profiler.write(folder.profile)
+                logger.info("{}\n", worker.profiler.table())
+            seconds = perf_counter() - self._start - self._load_seconds
+            summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256)
+            write_json(folder.summary, summary)
+            folder.journal.unlink()
+        return summary
+
+    def _answer_missing(self, worker: Worker, prompter: Prompter, journal: Journal) -> None:
+        rows, totals = self._rows, journal.totals
+        tasks = (prompter.task(rows[number], samples) for number, samples in journal.missing())
+        shown_failures: set[int] = set()
+        with (
+            interruptible(deferred=True) as interrupted,
+            progress(totals.results, rows.first_slots[-1], self._config.logging.progress) as update,
+        ):
+            for answers in answer(worker, tasks):
+                if answers:
+                    with worker.profiler.phase("save"):
+                        journal.append(answers)
+                for number, line in answers:
+                    if "error" in line and number not in shown_failures and len(shown_failures) < _FAILURES_LOGGED:
+                        shown_failures.add(number)
+                        logger.warning("Row {} failed at {}", shown(line["id"]), line["error"])
+                update(totals.results, worker.statistics.generated_tokens)
+                if interrupted.is_set():
+                    raise KeyboardInterrupt
+
+    def _write_copies(self) -> None:
+        folder, rows, manifest = self._folder, self._rows, self._manifest
+        if rows.has_batch_lines and not folder.batch_output.exists():
+            decode = Tokenizer(self._checkpoint).decode
+            spell = cache(lambda token: decode([token], False))
+            with replacing(folder.batch_output) as file:
+                write_batch_output(file, rows, folder.results, manifest.model, int(manifest.start.timestamp()), spell)
+        form = self._config.output.format
+        if form != "jsonl" and not folder.copies[form].exists():
+            table = Table(rows, folder.results)
+            with replacing(folder.copies[form]) as file:
+                (table.write_csv if form == "csv" else table.write_parquet)(file)
+
+    def _show_answers(self) -> None:
+        """With no input file, the answers are what was asked for, so they go to standard output."""
+        for row, results in results_by_row(self._rows, self._folder.results):
+            if self._config.input.prompt is None:
+                print(f"> {row.fields.get('prompt') or row.fields['messages'][-1]['content']}")
+            for result in results:
+                if "error" not in result:
+                    print(result["text"], end="\n\n" if self._rows.first_slots[-1] > 1 else "\n", flush=True)
+
+    @cached_property
+    def _manifest(self) -> Manifest:
+        with self._loading():  # a folder's weights are hashed
+            return Manifest.of(self._config, self._checkpoint, self._rows)
+
+    def _prompter(self, today: date) -> Prompter:
+        with self._loading():
+            return Prompter(self._checkpoint, self._context, self._config.input, self._config.sampling, today)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        start = perf_counter()
+        yield
+        self._load_seconds += perf_counter() - start

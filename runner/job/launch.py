@@ -1,0 +1,37 @@
+"""How to make a job's runner: a small value that can be kept until it is needed, or sent to another process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ...ops import Backend
+from .config import JobConfig
+
+if TYPE_CHECKING:
+    from ...models.checkpoint import Checkpoint
+    from ..speculation import SpeculationSettings
+    from .loop import Worker
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: JobConfig
+    make_backend: Callable[[], Backend]
+    speculation: "SpeculationSettings"
+    load_runner: Callable[..., "Worker"]
+
+    def check(self, checkpoint: "Checkpoint") -> None:
+        """Refuse what can be refused before any weight loads."""
+        self.speculation.check(checkpoint)
+
+    def __call__(self) -> "Worker":
+        config = self.config
+        return self.load_runner(
+            backend=self.make_backend(),
+            model=config.model,
+            scheduler=config.scheduler,
+            cache=config.cache,
+            prefill=config.prefill,
+            speculation=self.speculation,
+            logging=config.logging,
+        )

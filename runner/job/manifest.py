@@ -1,0 +1,119 @@
+"""`job.json`: what decides the answers, so that a folder never mixes the results of two jobs."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from loguru import logger
+
+from ...ops import SetupError
+from .config import JobConfig
+from .folder import Folder, replacing, write_json
+from .records import shown
+from .rows import DIGEST_BYTES, Rows
+
+if TYPE_CHECKING:
+    from ...models.checkpoint import Checkpoint
+
+FORMAT_VERSION = 1
+# The others say only where the rows come from, and the rows themselves are compared.
+_INPUT_KEYS = ("column", "template", "id_column", "system", "chat", "template_args", "overlong")
+_CURE = "Put that back to go on, choose another output.dir, or start again with output.overwrite=true."
+
+
+@dataclass
+class Manifest:
+    model: str  # its name, for people: a checkpoint that has moved is still the same one
+    started: str  # the date that chat templates print
+    settings: dict[str, Any]
+    rows: int
+    rows_sha256: str
+    backends: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: JobConfig, checkpoint: "Checkpoint", rows: Rows) -> "Manifest":
+        precision = config.model.precision(checkpoint)
+        sampling = asdict(config.sampling) | {"json_schema": config.sampling.schema_text}
+        settings = {
+            "model.revision": checkpoint.fingerprint,
+            "model.dtype": precision.dtype,
+            "model.quantization": precision.quantization,
+            "model.max_length": config.model.context_length(checkpoint),
+            **{f"sampling.{key}": value for key, value in sampling.items()},
+            "logging.entropy": config.logging.entropy,
+            "logging.entropy_of": config.logging.entropy_of if config.logging.entropy else None,
+            **{f"input.{key}": getattr(config.input, key) for key in _INPUT_KEYS},
+        }
+        started = datetime.now().astimezone().isoformat(timespec="seconds")
+        return cls(checkpoint.name, started, settings, len(rows), hashlib.sha256(rows.digests).hexdigest())
+
+    @classmethod
+    def read(cls, folder: Folder) -> "Manifest":
+        cure = "Choose another output.dir, or replace the results with output.overwrite=true."
+        try:
+            stored = json.loads(folder.manifest.read_bytes())
+            if (version := stored.pop("format_version")) != FORMAT_VERSION:
+                raise SetupError(
+                    f"{folder.manifest} has format version {version}, and this paddlewheel reads {FORMAT_VERSION}.\n"
+                    f"Upgrade paddlewheel to go on. Otherwise: {cure}"
+                )
+            manifest = cls(**stored)
+            datetime.fromisoformat(manifest.started)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            raise SetupError(f"{folder.path} holds results, but its job.json is missing or damaged.\n{cure}") from None
+        return manifest
+
+    @property
+    def start(self) -> datetime:
+        return datetime.fromisoformat(self.started)
+
+    def take_over(self, earlier: "Manifest", folder: Folder, rows: Rows) -> None:
+        """Go on from an earlier run, or refuse with what differs."""
+        differences = []
+        # A key that one side lacks came with another version, and has no say.
+        for key, then in earlier.settings.items():
+            if (now := self.settings.get(key, then)) == then:
+                continue
+            if key == "model.revision":
+                differences.append(f"the model was {earlier.model} ({then}), and is now {self.model} ({now})")
+            else:
+                differences.append(f"{key} was {shown(then)}, and is now {shown(now)}")
+        if hashlib.sha256(rows.digests[: earlier.rows * DIGEST_BYTES]).hexdigest() != earlier.rows_sha256:
+            differences.append(_changed_rows(earlier.rows, folder, rows))
+        if differences:
+            listing = "".join(f"  {difference}\n" for difference in differences)
+            raise SetupError(f"{folder.path} holds the results of another job:\n{listing}{_CURE}")
+        self.started, self.backends = earlier.started, earlier.backends
+
+    def note_backend(self, name: str, exact: bool) -> None:
+        if self.backends and self.backends[-1] != name:
+            logger.warning(
+                "This job ran on {} and goes on with {}: new results may differ from an unbroken run's.",
+                self.backends[-1],
+                name,
+            )
+        elif self.backends and not exact:
+            logger.warning("The {} backend is not exact: new results may differ from an unbroken run's.", name)
+        if self.backends[-1:] != [name]:
+            self.backends.append(name)
+
+    def write(self, folder: Folder, rows: Rows) -> None:
+        with replacing(folder.digests) as file:
+            file.write(rows.digests)
+        write_json(folder.manifest, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+
+def _changed_rows(count: int, folder: Folder, rows: Rows) -> str:
+    """`job.json` tells that rows changed. The digests beside it tell which."""
+    stored = folder.digests.read_bytes() if folder.digests.exists() else b""
+    common = min(count, len(rows), len(stored) // DIGEST_BYTES)
+    changed = np.flatnonzero(np.frombuffer(stored, np.uint64, common) != np.frombuffer(rows.digests, np.uint64, common))
+    facts = [f"the input had {count:,} rows, and now has {len(rows):,}"] if len(rows) < count else []
+    if len(changed):
+        first = rows[int(changed[0])]
+        others = f", and so have {len(changed) - 1:,} more" if len(changed) > 1 else ""
+        facts.append(f"the row on line {first.line} (id {shown(first.id)}) has changed{others}")
+    return f"{'; '.join(facts) or 'the rows have changed'} (rows may only be appended)"

@@ -1,0 +1,152 @@
+"""Opens the input, tells its format and streams its records."""
+
+import gzip
+import io
+import json
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, cast
+
+from ...ops import SetupError
+from .json_rows import read_json_document, read_json_lines
+from .records import MAX_ROW_BYTES, TOO_LARGE, Record, bounded_lines
+from .settings import InputSettings
+from .table_rows import HEADER_SEARCH_LINES, find_header, read_delimited, read_parquet
+
+STANDARD_INPUT = "-"
+EXAMPLE_PROMPTS = Path(__file__).with_name("example_prompts.jsonl")
+
+_FORMAT_OF_SUFFIX = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+    ".txt": "text",
+}
+_HEAD_BYTES = 1 << 16
+
+
+def read_records(settings: InputSettings) -> Generator[Record, None, None]:
+    """Every row of the input, readable or not. A fault of the whole file raises SetupError."""
+    if settings.prompt is not None:
+        yield Record(1, {_text_field(settings): settings.prompt})
+        return
+    path = EXAMPLE_PROMPTS if settings.path is None else Path(settings.path).expanduser()
+    try:
+        with ExitStack() as stack:
+            file = sys.stdin.buffer if settings.path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+            yield from islice(_read(file, path, settings, stack), settings.limit)
+    except UnicodeError as error:
+        raise _wrong_encoding(settings, str(getattr(error, "reason", error))) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise SetupError(f"input.path is {settings.path}, a damaged gzip file: {error}.") from None
+    except OSError as error:
+        raise SetupError(
+            f"input.path is {settings.path}, which cannot be read: {error.strerror or error}.\n"
+            "Give the path of a file of prompts, or - for standard input."
+        ) from None
+
+
+def _read(file: IO[bytes], path: Path, settings: InputSettings, stack: ExitStack) -> Iterator[Record]:
+    head = file.read(_HEAD_BYTES)
+    stream: IO[bytes] = io.BufferedReader(_Rejoined(head, file), _HEAD_BYTES)
+    if head.startswith(b"\x1f\x8b"):
+        file = cast(IO[bytes], gzip.GzipFile(fileobj=stream))
+        head = file.read(_HEAD_BYTES)
+        stream = io.BufferedReader(_Rejoined(head, file), _HEAD_BYTES)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise SetupError(f"input.path is {settings.path}, a workbook or a zip archive. Save it as CSV, or unpack it.")
+
+    kind: str | None = settings.format
+    if kind == "auto":
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        kind = _FORMAT_OF_SUFFIX.get(suffix, "parquet" if head.startswith(b"PAR1") else None)
+    if kind != "parquet":
+        return _read_text(stream, head.decode(settings.encoding, "replace").lstrip("\ufeff"), kind, settings)
+    if isinstance(file, gzip.GzipFile) or not file.seekable():  # Parquet keeps its index at the end
+        file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(stream, file)
+    return read_parquet(file, settings)
+
+
+def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSettings) -> Iterator[Record]:
+    if "\0" in head[:4]:
+        raise _wrong_encoding(settings, "it starts with zero bytes")
+    kind = _json_layout(head, kind) if kind in ("json", "jsonl") else kind or _format_of_text(head, settings)
+    if kind == "jsonl":
+        text = io.TextIOWrapper(stream, settings.encoding, errors="surrogateescape", newline="\n")
+        return read_json_lines(bounded_lines(text), settings.encoding)
+    text = io.TextIOWrapper(stream, settings.encoding)
+    pieces = iter(lambda: text.read(_HEAD_BYTES), "") if kind == "json" else bounded_lines(text)
+    pieces = chain([next(pieces, "").removeprefix("\ufeff")], pieces)
+    if kind == "json":
+        return read_json_document(pieces, _text_field(settings))
+    if kind == "text":
+        return _read_prompt_lines(pieces, _text_field(settings))
+    return read_delimited(pieces, settings)
+
+
+def _read_prompt_lines(lines: Iterator[str], field: str) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_ROW_BYTES:
+            yield Record(number, {}, TOO_LARGE)
+        elif line.strip():
+            yield Record(number, {field: line.removesuffix("\n")})
+
+
+def _format_of_text(head: str, settings: InputSettings) -> str:
+    """For standard input, and for a name that says nothing."""
+    if re.match(r'\s*(\{\s*"|\[\s*[{"])', head):
+        return _json_layout(head, "json")
+    header = find_header(head.splitlines()[:HEADER_SEARCH_LINES], settings)
+    needs_header = settings.column is not None or len(settings.prompt_columns) > 1
+    return "csv" if needs_header or (header is not None and header.index == 0) else "text"
+
+
+def _json_layout(head: str, named: str) -> str:
+    """People call JSON Lines `.json` and arrays `.jsonl`, so the first line decides between the two."""
+    first, _, rest = head.strip().partition("\n")
+    if not first.startswith("["):
+        return "json" if first.strip() == "{" and named == "json" else "jsonl"
+    try:
+        json.loads(first)
+    except (ValueError, RecursionError):
+        return "json" if named == "json" or re.match(r"\[\s*(\{|$)", first) else "jsonl"
+    return "jsonl" if rest else "json"
+
+
+def _text_field(settings: InputSettings) -> str:
+    """A row that is nothing but text has one field, called whatever the settings look for."""
+    return next(iter(settings.prompt_columns), "prompt")
+
+
+def _wrong_encoding(settings: InputSettings, evidence: str) -> SetupError:
+    return SetupError(
+        f"{settings.path} is not {settings.encoding} text: {evidence}.\n"
+        "Set input.encoding to the file's encoding (Excel writes cp1252 or utf-16), or save it as UTF-8."
+    )
+
+
+class _Rejoined(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe cannot be rewound."""
+
+    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
+        self._head = io.BytesIO(head)
+        self._rest = rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

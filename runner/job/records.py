@@ -1,0 +1,53 @@
+"""What a reader makes of one line or table row, and the limits on its size."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+MAX_ROW_BYTES = 16 << 20
+MAX_NESTING = 100
+
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB; split it"
+TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_NESTING}"
+
+
+class RowError(ValueError):
+    """One row cannot be used. The job goes on without it."""
+
+
+class Record(NamedTuple):
+    """A row's fields, or why they could not be read."""
+
+    line: int  # where the row starts, from 1; in Parquet, its place
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+def bounded_lines(text: IO[str]) -> Iterator[str]:
+    """Each line with its line feed. One that is past the limit is cut just after it, and never held whole."""
+    while line := text.readline(MAX_ROW_BYTES + 1):
+        rest = line
+        while len(rest) > MAX_ROW_BYTES and not rest.endswith("\n"):
+            rest = text.readline(MAX_ROW_BYTES + 1)
+        yield line
+
+
+def nests_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, (dict, list))]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def shown(value: Any) -> str:
+    """A value as a message quotes it: short, and on one line."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def listed(names: Iterable[Any]) -> str:
+    items = [shown(name) for name in names]
+    return ", ".join(items[:20]) + (", ..." if len(items) > 20 else "") if items else "none"

@@ -1,0 +1,200 @@
+"""The job's rows: read once, numbered, checked as a whole, and kept on disk so that memory stays flat."""
+
+import hashlib
+import json
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from ...ops import SetupError
+from ..engine.request import MAX_SAMPLES
+from .openai_batch import is_batch_line
+from .records import MAX_ROW_BYTES, TOO_LARGE, Record, listed, shown
+from .settings import PROMPT_FIELDS, InputSettings
+from .table_rows import missing_column
+
+DIGEST_BYTES = 8
+_FIELDS_REMEMBERED = 100
+
+
+class Row(NamedTuple):
+    number: int  # from 0
+    line: int
+    id: str | int
+    fields: dict[str, Any]
+    error: str | None = None
+
+
+def own_id(fields: dict[str, Any], settings: InputSettings) -> Any:
+    """The id that a row brings, if any."""
+    given = fields.get("custom_id" if is_batch_line(fields, settings) else settings.id_field)
+    return None if given == "" else given
+
+
+def make_row(number: int, record: Record, settings: InputSettings) -> Row:
+    given = own_id(record.fields, settings)
+    if given is None:
+        return Row(number, record.line, number, record.fields, record.error)
+    if type(given) is int or (type(given) is str and _is_text(given)):
+        return Row(number, record.line, given, record.fields, record.error)
+    return Row(number, record.line, number, {}, f"the id is {shown(given)}: use text or a whole number")
+
+
+def count_samples(fields: dict[str, Any], settings: InputSettings, default: int) -> int:
+    """How many results a row gets. A row whose `n` is no good gets one, an error."""
+    if settings.prompt_columns:
+        return default
+    if is_batch_line(fields, settings):
+        n = fields["body"].get("n") if isinstance(fields["body"], dict) else None
+    else:
+        n = fields.get("n") if fields and fields.get("continuation") is None else 1
+    return default if n is None else n if type(n) is int and 1 <= n <= MAX_SAMPLES else 1
+
+
+class Rows:
+    """A snapshot of the input in `spool`, with about 50 bytes of index for each row in memory.
+
+    Each sample of each row has a slot: its place in `results.jsonl`.
+    """
+
+    def __init__(self, records: Iterable[Record], settings: InputSettings, samples: int, spool: IO[bytes]) -> None:
+        self.digests = bytearray()  # of each row's fields, so how the file was saved makes no difference
+        self.first_slots = array("q", [0])  # and, last, the number of slots
+        self.has_batch_lines = False
+        self._settings = settings
+        self._spool = spool
+        self._offsets = array("q", [0])
+        self._renamed: set[int] = set()
+        keys, nameless = self._copy(records, samples)
+        self._refuse_unusable()
+        self._index(keys, nameless)
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, number: int) -> Row:
+        self._spool.seek(self._offsets[number])
+        line, id, content = json.loads(self._spool.readline().decode())
+        if isinstance(content, dict):
+            return Row(number, line, id, content)
+        return Row(number, line, f"line {line}" if number in self._renamed else id, {}, content)
+
+    def slots(self, number: int) -> range:
+        return range(self.first_slots[number], self.first_slots[number + 1])
+
+    def find(self, id: object) -> int | None:
+        """The number of the row with this id."""
+        key = _key(id)
+        place = bisect_left(self._keys, key)
+        return self._numbers[place] if place < len(self._keys) and self._keys[place] == key else None
+
+    def _copy(self, records: Iterable[Record], samples: int) -> tuple["array[int]", bytearray]:
+        keys, nameless = array("q"), bytearray()
+        for number, record in enumerate(records):
+            row = make_row(number, record, self._settings)
+            content = _serialize(row)
+            readable = content.startswith(b"{")
+            size = self._spool.write(b"[%d,%s,%s]\n" % (row.line, _encode(row.id).encode(), content))
+            self._offsets.append(self._offsets[-1] + size)
+            self.digests += hashlib.blake2b(content if readable else b"", digest_size=DIGEST_BYTES).digest()
+            self.first_slots.append(self.first_slots[-1] + count_samples(row.fields, self._settings, samples))
+            self.has_batch_lines = self.has_batch_lines or is_batch_line(row.fields, self._settings)
+            keys.append(_key(row.id))
+            nameless.append(own_id(row.fields, self._settings) is None and not readable)
+        self._spool.flush()
+        return keys, nameless
+
+    def _refuse_unusable(self) -> None:
+        """When no row has what the settings look for, the fault is the file's or the config's, not the rows'."""
+        settings = self._settings
+        found: dict[str, None] = {}
+        has_prompt, has_id = False, settings.id_column is None
+        for row in self:
+            if wanted := settings.prompt_columns:
+                has_prompt = has_prompt or all(name in row.fields for name in wanted)
+            else:
+                has_prompt = has_prompt or any(name in row.fields for name in (*PROMPT_FIELDS, "custom_id"))
+            has_id = has_id or settings.id_column in row.fields
+            if has_prompt and has_id:
+                return
+            if len(found) < _FIELDS_REMEMBERED:
+                found.update(dict.fromkeys(row.fields))
+        if not len(self):
+            raise SetupError(f"input.path is {settings.path}, which has no rows.")
+        if not found and (first := self[0]).error:
+            raise SetupError(
+                f"No row of the input can be read. Line {first.line}: {first.error}.\n"
+                "If the file's name does not tell its format, set input.format."
+            )
+        if not has_prompt:
+            raise missing_column(settings, list(found))
+        raise SetupError(
+            f"input.id_column is {shown(settings.id_column)}, which the input lacks. Found: {listed(found)}."
+        )
+
+    def _index(self, keys: "array[int]", nameless: bytearray) -> None:
+        self._sort(keys)
+        # A damaged line's number may be another row's id. That must not stop the job, so it goes by its line.
+        self._renamed = {number for pair in self._repeats() for number in pair if nameless[number]}
+        if self._renamed:
+            for number in self._renamed:
+                keys[number] = _key(self[number].id)
+            self._sort(keys)
+        if repeats := self._repeats():
+            pairs = [(self[first], self[second]) for first, second in repeats[:5]]
+            named = "; ".join(f"{shown(first.id)} on lines {first.line} and {second.line}" for first, second in pairs)
+            more = f"; and {len(repeats) - 5:,} more" if len(repeats) > 5 else ""
+            raise SetupError(
+                f"The input has duplicate ids: {named}{more}.\n"
+                "Give each row its own id, or choose another field with input.id_column."
+            )
+
+    def _sort(self, keys: "array[int]") -> None:
+        unsorted = np.frombuffer(keys, np.int64)
+        order = np.argsort(unsorted, kind="stable")
+        self._keys, self._numbers = array("q", unsorted[order].tobytes()), array("q", order.tobytes())
+
+    def _repeats(self) -> list[list[int]]:
+        """Pairs of rows with one id, in the order in which the second appears."""
+        keys, numbers = np.frombuffer(self._keys, np.int64), np.frombuffer(self._numbers, np.int64)
+        places = np.flatnonzero(keys[1:] == keys[:-1])
+        places = places[np.argsort(numbers[places + 1])]
+        return np.stack([numbers[places], numbers[places + 1]], axis=1).tolist()
+
+
+def _key(id: object) -> int:
+    """64 bits that stand for an id within this process. The text "1" and the number 1 differ."""
+    return hash(repr(id))
+
+
+def _serialize(row: Row) -> bytes:
+    """The row's fields as a JSON object, or its error as a JSON string."""
+    error = row.error
+    if error is None:
+        try:
+            content = _encode(row.fields).encode()
+        except UnicodeEncodeError as bad:
+            error = f"the text holds {bad.object[bad.start]!a}, which is half of a character; remove it"
+        else:
+            if len(content) <= MAX_ROW_BYTES:
+                return content
+            error = TOO_LARGE
+    return json.dumps(error).encode()
+
+
+def _is_text(text: str) -> bool:
+    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
+
+
+def _as_text(value: Any) -> str:
+    """Parquet's dates, decimals and bytes."""
+    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_as_text).encode

@@ -1,0 +1,71 @@
+"""`summary.json`, and the closing lines that are made from it."""
+
+import resource
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .folder import Folder
+from .journal import Totals
+from .loop import Worker
+
+
+def summarize(
+    worker: Worker, totals: Totals, rows: int, resumed: int, load_seconds: float, seconds: float, sha256: str
+) -> dict[str, Any]:
+    engine = worker.statistics.summary()
+    whole_job = {
+        "rows": rows,
+        "failed": totals.failed,
+        "retryable": totals.retryable,
+        "resumed": resumed,
+        "cut_off": totals.cut_off,
+        "prompt_tokens": totals.prompt_tokens,
+        "generated_tokens": totals.generated_tokens,
+    }
+    return {
+        **whole_job,
+        "generated_in_this_run": engine["generated_tokens"],
+        "load_seconds": load_seconds,
+        "seconds": seconds,
+        "tokens_per_second": engine["generated_tokens"] / seconds,
+        **{key: value for key, value in engine.items() if key not in whole_job},
+        "backend": worker.backend_name,
+        "peak_memory_bytes": _peak_memory(),
+        "results_sha256": sha256,
+    }
+
+
+def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
+    resumed = f", {summary['resumed']:,} of them from an earlier run" if summary["resumed"] else ""
+    cut_off = f", {summary['cut_off']:,} cut off by a length limit" if summary["cut_off"] else ""
+    yield f"Rows     {summary['rows'] - summary['failed']:,} done{resumed}, {summary['failed']:,} failed{cut_off}"
+    yield (
+        f"Tokens   {summary['prompt_tokens']:,} in prompts ({summary['cached_prompt_tokens']:,} from the cache), "
+        f"{summary['generated_tokens']:,} generated"
+    )
+    yield (
+        f"Speed    {summary['tokens_per_second']:,.1f} tokens/s for {summary['seconds']:,.1f} s on "
+        f"{summary['backend']}, after {summary['load_seconds']:,.1f} s of loading"
+    )
+    yield f"Memory   {summary['peak_memory_bytes'] / 1e6:,.0f} MB at the peak, {summary['preemptions']:,} evictions"
+    if summary["drafted_tokens"]:
+        yield from _acceptance_lines(summary)
+    files = [folder.results, folder.batch_output, *folder.copies.values(), folder.profile]
+    for place, file in enumerate(file for file in files if file.exists()):
+        yield f"{'' if place else 'Results':<9}{file}"
+
+
+def _acceptance_lines(summary: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"Drafts   {summary['accepted_tokens']:,} of {summary['drafted_tokens']:,} tokens accepted, "
+        f"{summary['tokens_per_target_step']:.2f} tokens per target step"
+    )
+    drafters = summary["acceptance_by_drafter"].items()
+    yield "         by drafter: " + ", ".join(f"{name} {it['rate']:.0%} of {it['drafted']:,}" for name, it in drafters)
+    yield "         by position: " + " ".join(f"{it['rate']:.0%}" for it in summary["acceptance_by_position"][:16])
+
+
+def _peak_memory() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

@@ -1,0 +1,184 @@
+"""Rows from tables: CSV, TSV and Parquet."""
+
+import csv
+import json
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from itertools import chain, islice
+from typing import IO, Any, NamedTuple
+
+from loguru import logger
+
+from ...ops import SetupError
+from ..engine.request import SamplingParams
+from .records import MAX_ROW_BYTES, TOO_LARGE, Record, listed, shown
+from .settings import PROMPT_FIELDS, InputSettings
+
+HEADER_SEARCH_LINES = 50
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\udfff"  # half a character, which decoded text never holds
+_SAMPLING_KEYS = tuple(field.name for field in fields(SamplingParams))
+_TYPED_FIELDS = {"messages", "prompt_token_ids", "response_format", *_SAMPLING_KEYS} - {"regex"}
+
+
+class Header(NamedTuple):
+    index: int  # of its line, from 0
+    separator: str
+    cells: list[str]
+
+
+def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Record]:
+    """The rows under the header. Cells stay text, except under a name such as `max_tokens` or `messages`."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    head = list(islice(lines, HEADER_SEARCH_LINES))
+    if not any(line.strip() for line in head):
+        return
+    header = find_header(head, settings)
+    if header is None:
+        rows = (_split(line, separator) for line in head for separator in _SEPARATORS)
+        widest = max(islice((row for row in rows if any(row)), 5 * len(_SEPARATORS)), key=_filled, default=[])
+        raise missing_column(settings, [cell.strip() for cell in widest if cell.strip()])
+    if any(line.strip(_SEPARATORS + " \n") for line in head[: header.index]):
+        logger.warning("The header is on line {}, so the text above it is taken for a title.", header.index + 1)
+
+    names = _column_names(header.cells, settings)
+    unnamed = [name for name, cell in zip(names, header.cells, strict=True) if not cell.strip()]
+    typed = [] if settings.prompt_columns else [name for name in names if name in _TYPED_FIELDS or name == "regex"]
+    for line, cells in _cells(chain(head[header.index + 1 :], lines), header.separator, header.index + 2):
+        if isinstance(cells, str):
+            yield Record(line, {}, cells)
+        elif len(cells) > len(names) and _filled(cells[len(names) :]):
+            cause = f"the row has {len(cells)} cells and the header {len(names)}"
+            yield Record(line, {}, f"{cause}; put quotes around text that holds {shown(header.separator)}")
+        elif any(map(str.strip, cells)):
+            row: dict[str, Any] = dict(zip(names, chain(cells, [""] * (len(names) - len(cells))), strict=False))
+            for name in unnamed:
+                if not row[name]:
+                    del row[name]
+            for name in typed:
+                row[name] = _typed(name, row[name])
+            if not settings.prompt_columns and row.get("prompt") == "":
+                row["prompt"] = None
+            yield Record(line, row)
+
+
+def find_header(head: Sequence[str], settings: InputSettings) -> Header | None:
+    """The first line that, split at some separator, names the columns from which prompts are made."""
+    wanted = {_folded(name) for name in settings.prompt_columns}
+    found = []
+    for index, line in enumerate(head):
+        splits = [Header(index, separator, _split(line, separator)) for separator in _SEPARATORS]
+        splits = [split for split in splits if len(split.cells) > 1]
+        for split in [*splits, Header(index, _NO_SEPARATOR, _split(line, _NO_SEPARATOR))]:
+            names = {_folded(cell) for cell in split.cells}
+            if wanted <= names if wanted else not names.isdisjoint(PROMPT_FIELDS):
+                found.append(split)
+                break
+    if len(found) > 1 and _filled(found[0].cells) < _filled(found[1].cells):
+        raise SetupError(
+            f"Both line {found[0].index + 1} and line {found[1].index + 1} of the input could be the header.\n"
+            "Remove the title, or put quotes around the row that is no header."
+        )
+    return found[0] if found else None
+
+
+def read_parquet(file: IO[bytes], settings: InputSettings) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        names = _column_names(table.schema_arrow.names, settings)
+        for batch in table.iter_batches(batch_size=256, use_threads=False):
+            for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                number += 1
+                yield Record(number, dict(zip(names, values, strict=True)))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise SetupError(f"The Parquet input is damaged after row {number}: {error}\nWrite it again.") from None
+
+
+def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
+    if not settings.prompt_columns:
+        return SetupError(
+            f"The input has no prompt, messages or prompt_token_ids. Found: {listed(found)}.\n"
+            "Name the one that holds the prompts with input.column=NAME, or use input.template."
+        )
+    setting = "input.template" if settings.column is None else "input.column"
+    present = {_folded(name) for name in found}
+    absent = [name for name in settings.prompt_columns if _folded(name) not in present] or settings.prompt_columns
+    return SetupError(f"{setting} names {listed(absent)}, which the input lacks. Found: {listed(found)}.")
+
+
+def _cells(lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[int, list[str] | str]]:
+    """Each row's first line, and its cells or an error. A stray quote fails its own line and swallows no other."""
+    again: deque[str] = deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while (line := again.popleft() if again else next(lines, None)) is not None:
+            size = size + len(line) if taken else len(line)
+            taken.append(line)
+            if size > MAX_ROW_BYTES:
+                raise csv.Error
+            yield line
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=separator, strict=True):
+                yield number, cells
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            if len(taken[0]) > MAX_ROW_BYTES:
+                yield number, TOO_LARGE
+            elif separator == "\t":  # plain TSV has no quoting
+                yield number, taken[0].rstrip("\n").split("\t")
+            else:
+                yield number, 'a quoted cell is not closed properly; inside one, write a quote as ""'
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
+            number += 1
+
+
+def _column_names(cells: Sequence[str], settings: InputSettings) -> list[str]:
+    """Names without stray spaces. One that the job looks for is spelled its way, whatever its case."""
+    sought = settings.prompt_columns or [*PROMPT_FIELDS, "continuation", *_TYPED_FIELDS, "regex"]
+    names = [cell.strip() or f"column {place}" for place, cell in enumerate(cells, 1)]
+    for name in [*sought, settings.id_field]:
+        alike = [place for place, other in enumerate(names) if _folded(other) == _folded(name)]
+        if name not in names:
+            for place in alike:
+                names[place] = name
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise SetupError(f"The input has more than one column called {listed(repeated)}. Rename one of them.")
+    return names
+
+
+def _typed(name: str, cell: str) -> Any:
+    """A setting's cell as JSON. An empty one leaves the config's value, and a stop string may stand bare."""
+    if name == "regex" or not cell.strip():
+        return cell if cell.strip() else None
+    if name == "stop" and not cell.startswith("["):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell.lower() if cell.strip().isalpha() else cell)  # spreadsheets write TRUE
+    return cell
+
+
+def _split(line: str, separator: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return []
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.split()).casefold()
