@@ -74,11 +74,10 @@ def attend(queries: Tensor, cache: Cache, layout: Layout, attention: Attention) 
 
     largest = layout.memory.full([*tiled.shape[:2], 1], -1e38)
     total, mixed = layout.memory.full(largest.shape, 0), layout.memory.full(tiled.shape, 0)
-    for number in range(view.passes):
-        slots, offsets = view.read(number)
+    for positions, slots, offsets in view.passes():
         keys, values = cache.read(slots, tiles)
         if attention.bias is not None:
-            offsets = offsets + _bias(attention.bias, view.distances(number), kv_heads)
+            offsets = offsets + _bias(attention.bias, (positions - view.positions).cast("float32"), kv_heads)
         scores = paddle.matmul(tiled, keys, transpose_y=True)
         scores = (scores.reshape([kv_heads, rows, group, -1]) + offsets).reshape(scores.shape)
 
@@ -92,7 +91,7 @@ def attend(queries: Tensor, cache: Cache, layout: Layout, attention: Attention) 
 
 
 def _bias(table: Tensor, distances: Tensor, kv_heads: int) -> Tensor:
-    """[kv_heads, rows, group, keys], from [rows, keys]."""
+    """[kv_heads, rows, group, keys], from key − query positions, [rows, keys]."""
     reach = table.shape[1] // 2
     relu = paddle.nn.functional.relu
     columns = (relu(distances + reach) - relu(distances - reach)).cast("int32")  # clip(…) + reach; HPU has no clip

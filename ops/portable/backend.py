@@ -29,6 +29,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _CACHE_SHARE = 0.8  # of free memory; the rest is for what operators allocate as they run
+_PLUG_IN_EXHAUSTED = "CustomDevice error, the error code is : 2."  # C_FAILED, as a plug-in's allocator returns it
 _EVERY_STAGE = Sampler(temperature=1, top_k=1, top_p=0.5, presence_penalty=1, top_logprobs=1, entropy=Entropy.SAMPLING)
 
 
@@ -42,7 +43,9 @@ def _operation(
         start = time.perf_counter() if self._timing else 0.0
         try:
             result = method(self, *args, **kwargs)
-        except MemoryError as error:
+        except (MemoryError, OSError) as error:
+            if isinstance(error, OSError) and _PLUG_IN_EXHAUSTED not in str(error):
+                raise
             raise SetupError(
                 f"{self.name} ran out of memory in {method.__name__}. Lower cache.num_blocks, scheduler.max_batch_size,"
                 " prefill.chunk_size or model.max_length, or set model.quantization=int8. A model must fit one device."

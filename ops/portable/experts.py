@@ -10,12 +10,10 @@ Counts and places are float32, which is exact at these sizes and has the sums an
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..backend import Routing
 from .memory import Memory, Tensor, paddle
-from .tensors import argmax, where
-from .weights import Experts
+from .tensors import argmax, cut, running_sum, where
+from .weights import Experts, as_type
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def route(memory: Memory, logits: Tensor, routing: Routing) -> Routes:
         tile_experts,
         tokens=unzipped(rows, numbers.expand(rows.shape), 0, "int32"),
         weights=unzipped(rows, weights * routing.scale, 0, "float32"),
-        ranks=[unzipped(rows[rank : rank + 1], numbers, -1, "int32") for rank in range(routing.top)],
+        ranks=[unzipped(rank, numbers, -1, "int32") for rank in cut(memory, rows, [1] * routing.top)],
     )
 
 
@@ -72,7 +70,7 @@ def _arrange(memory: Memory, chosen: Tensor, tiles: int, height: int) -> tuple[T
     ends = paddle.cumsum(tile_counts, axis=0)
     passed = (ends <= memory.count(tiles, "float32").reshape([-1, 1])).cast("float32").sum(axis=1)
     tile_experts = where(memory, passed < chosen.shape[1], passed, 0).cast("int32")
-    return tile_experts, (ends - tile_counts) * height + paddle.cumsum(chosen, axis=0) - 1
+    return tile_experts, (ends - tile_counts) * height + running_sum(chosen, axis=0) - 1
 
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
@@ -84,12 +82,11 @@ def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
 
 def zip_add(memory: Memory, pieces: list[Tensor], rows: Tensor, index: Tensor) -> list[Tensor]:
     """Indices are unique, so the index can be inverted, and each accumulator row fetches what is to be added to it."""
-    ends = np.cumsum([piece.shape[0] for piece in pieces]).tolist()
-    targets = where(memory, index >= 0, index, ends[-1])  # skipped rows go to one spare entry
-    sources = paddle.index_put_(memory.full([ends[-1] + 1], -1, "int32"), (targets,), memory.count(rows.shape[0]))
+    sizes = [piece.shape[0] for piece in pieces]
+    targets = where(memory, index >= 0, index, sum(sizes))  # skipped rows go to one spare entry
+    sources = paddle.index_put_(memory.full([sum(sizes) + 1], -1, "int32"), (targets,), memory.count(rows.shape[0]))
     sums = []
-    for piece, end in zip(pieces, ends, strict=True):
-        source = sources[end - piece.shape[0] : end]
-        fetched = paddle.index_select(rows, where(memory, source >= 0, source, 0)).cast("float32")
+    for piece, source in zip(pieces, cut(memory, sources, sizes), strict=True):
+        fetched = as_type(paddle.index_select(rows, where(memory, source >= 0, source, 0)), "float32")
         sums.append(paddle.where(source.reshape([-1, 1]).expand(piece.shape) >= 0, piece + fetched, piece))
     return sums

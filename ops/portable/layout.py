@@ -1,6 +1,7 @@
 """A batch as padded index tensors. The host does a step's bookkeeping once, for all layers."""
 
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ..backend import Attention
 from ..batch import NULL_BLOCK, Batch
 from .buckets import QUERY_TILE, Buckets, NoBuckets, Shape
 from .memory import Memory, Tensor, paddle
+from .tensors import cut
 
 _UNSEEN = -1e30  # added to a score; it is finite, so that a pass in which a query sees nothing makes no NaN
 
@@ -44,9 +46,8 @@ class Layout:
         self.tile_tokens = np.minimum(firsts[:, None] + np.arange(self.shape.tile_queries), lasts[:, None])
         tiled_rows = (np.cumsum(place_in_tile == 0) - 1) * height + place_in_tile
         columns = np.stack([tokens["id"], tokens["position"], tokens["slot"], tiled_rows], axis=1, dtype=np.int32)
-        self.ids, self.positions, self.slots, self.tiled_rows = _columns(
-            memory.upload(padded(columns, self.shape.tokens)), [1, 1, 1, 1], flat=True
-        )
+        fields = cut(memory, memory.upload(padded(columns, self.shape.tokens)), [1] * 4, axis=1)
+        self.ids, self.positions, self.slots, self.tiled_rows = (field.reshape([-1]) for field in fields)
         self.pick_rows = memory.upload(padded(batch.picks["row"][: self.live_picks], self.shape.picks))
         self._views: dict[tuple[bool, bool, int | None], View] = {}
 
@@ -55,6 +56,14 @@ class Layout:
         if kind not in self._views:
             self._views[kind] = View(self, attention)
         return self._views[kind]
+
+
+class Pass(NamedTuple):
+    """The next keys of every tile."""
+
+    positions: Tensor  # [keys]
+    slots: Tensor  # [tiles × keys]
+    mask: Tensor  # [tiles × queries, 1, keys], to be added to the scores
 
 
 class View:
@@ -70,41 +79,36 @@ class View:
         low, high = _visible(positions, layout.tile_spans, attention)
         skipped = low[:, :1] // size
         positions, low, high = (values - skipped * size for values in (positions, low, high))
-        self.passes = max(-(-int(high.max(initial=0)) // (self._blocks * size)), 1)
+        self._passes = max(-(-int(high.max(initial=0)) // (self._blocks * size)), 1)
 
-        block_starts, tables = _block_starts(layout, attention.cross, slack=self.passes * self._blocks)
+        block_starts, tables = _block_starts(layout, attention.cross, slack=self._passes * self._blocks)
         entry = tables[:, None] + skipped
         first_slot = block_starts[entry] + low[:, :1]
-        fields = [layout.tile_tokens, positions, low, high, entry, first_slot]
+        fields = [layout.tile_tokens, positions, low, high, low[:, :1], high[:, -1:], entry, first_slot]
         records = self._memory.upload(padded(np.concatenate(fields, axis=1, dtype=np.int32), layout.shape.tiles))
-        tokens, self._positions, self._low, self._high, self._entry, self._first_slot = _columns(
-            records, [field.shape[1] for field in fields]
-        )
-        self.tokens = tokens.reshape([-1])
+        parts = cut(self._memory, records, [field.shape[1] for field in fields], axis=1)
+        self.tokens, self.positions = parts[0].reshape([-1]), parts[1].reshape([-1, 1])
+        self._low, self._high = (part.reshape([-1, 1, 1]) for part in parts[2:4])
+        self._tile_low, self._tile_high, self._entry, self._first_slot = parts[4:]
         self._block_starts = self._memory.upload(block_starts)
-        self.read = lru_cache(maxsize=1)(self._read)  # layers share it when a step has a single pass
+        self._only_pass = list(self._compute_passes()) if self._passes == 1 else None
 
-    def _read(self, number: int) -> tuple[Tensor, Tensor]:
-        """One pass's slots, [tiles × keys], and what to add to its scores, [tiles × queries, 1, keys].
+    def passes(self) -> Iterable[Pass]:
+        """Layers share a single pass. Several are made afresh, since keeping them would take tokens × length."""
+        return self._only_pass or self._compute_passes()
 
-        An unwritten slot may hold NaN, which no weight of zero would hide. The tile's first key is read in its place.
-        """
-        count, keys = self._memory.count, self._key_positions(number)
-        entries = self._entry + (count(self._blocks) + number * self._blocks)
-        starts = paddle.index_select(self._block_starts, entries.reshape([-1]))
-        slots = (starts.reshape([-1, 1]) + count(self._block_size)).reshape([self._entry.shape[0], -1])
-        written = paddle.logical_and(keys >= self._low[:, :1], keys < self._high[:, -1:])
-        slots = paddle.where(written, slots, self._first_slot.expand(slots.shape))
-        unseen = paddle.logical_or(keys < self._low.reshape([-1, 1, 1]), keys >= self._high.reshape([-1, 1, 1]))
-        return slots.reshape([-1]), unseen.cast("float32") * _UNSEEN
-
-    def distances(self, number: int) -> Tensor:
-        """Key position − query position in one pass, as float32 [tiles × queries, keys]."""
-        return (self._key_positions(number) - self._positions.reshape([-1, 1])).cast("float32")
-
-    def _key_positions(self, number: int) -> Tensor:
-        keys = self._blocks * self._block_size
-        return self._memory.count(keys) + number * keys
+    def _compute_passes(self) -> Iterator[Pass]:
+        """An unwritten slot may hold NaN, which no weight of zero would hide: the tile's first key is read instead."""
+        memory, width = self._memory, self._blocks * self._block_size
+        entries, keys = self._entry + memory.count(self._blocks), memory.count(width)
+        for _ in range(self._passes):
+            starts = paddle.index_select(self._block_starts, entries.reshape([-1]))
+            slots = (starts.reshape([-1, 1]) + memory.count(self._block_size)).reshape([-1, width])
+            written = paddle.logical_and(keys >= self._tile_low, keys < self._tile_high)
+            slots = paddle.where(written, slots, self._first_slot.expand(slots.shape))
+            unseen = paddle.logical_or(keys < self._low, keys >= self._high)
+            yield Pass(keys, slots.reshape([-1]), unseen.cast("float32") * _UNSEEN)
+            entries, keys = entries + memory.full([1], self._blocks, "int32"), keys + memory.full([1], width, "int32")
 
 
 def _visible(positions: np.ndarray, spans: np.ndarray, attention: Attention) -> tuple[np.ndarray, np.ndarray]:
@@ -127,10 +131,3 @@ def _block_starts(layout: Layout, cross: bool, slack: int) -> tuple[np.ndarray, 
         batch.heap[entries], (capacity.spans + 2) * most if layout.pads else len(entries) + slack, NULL_BLOCK
     )
     return blocks * capacity.block_size, offsets[batch.tokens["span"][layout.tile_tokens[:, 0]]]
-
-
-def _columns(table: Tensor, widths: list[int], flat: bool = False) -> list[Tensor]:
-    """Cut one upload into its fields."""
-    ends = np.cumsum(widths).tolist()
-    fields = [table[:, end - width : end] for end, width in zip(ends, widths, strict=True)]
-    return [field.reshape([-1] if flat else field.shape) for field in fields]

@@ -9,7 +9,7 @@ from ..batch import NO_MASK, Batch
 from ..sampling import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, uniform
 from .layout import padded
 from .memory import Memory, Tensor, paddle
-from .tensors import argmax, where
+from .tensors import argmax, running_sum, where
 
 _BISECTIONS = 32  # leaves a gap narrower than the rounding of the logits, inside which tokens count as tied
 _NEGLIGIBLE = -80.0  # a log-weight; below it, float32 runs out, and Paddle's exp(−∞) is not even quite zero
@@ -130,13 +130,13 @@ def _prefix(memory: Memory, gaps: Tensor, masses: Tensor, needed: Tensor) -> Ten
         low, high = paddle.where(short, low, middle), paddle.where(short, middle, high)
     above = from_on(high)
     tied = from_on(low) - above
-    before = (masses * above).sum(axis=1, keepdim=True) + (paddle.cumsum(masses * tied, axis=1) - masses)
+    before = (masses * above).sum(axis=1, keepdim=True) + (running_sum(masses * tied, axis=1) - masses)
     return above + tied * (before < needed).cast("float32")
 
 
 def _draw(memory: Memory, weights: Tensor, share: Tensor) -> Tensor:
     """The first token of positive weight at which the cumulative sum reaches `share` of the total."""
-    sums = where(memory, weights > 0, paddle.cumsum(weights, axis=1), 0)  # a parallel sum may creep up over zeros
+    sums = where(memory, weights > 0, running_sum(weights, axis=1), 0)  # a parallel sum may creep up over zeros
     return argmax((sums >= sums.max(axis=1, keepdim=True) * share).cast("float32")).cast("float32")
 
 

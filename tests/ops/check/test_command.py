@@ -1,0 +1,65 @@
+import io
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from paddlewheel.ops.check import Mismatch, cases, main, report
+from paddlewheel.ops.portable import PortableBackend
+
+
+def faulty(method, change):
+    """The portable backend, with one method's arguments changed."""
+    backend = PortableBackend(threads=1)
+    right = getattr(backend, method)
+    setattr(backend, method, lambda *args, **kwargs: change(right, *args, **kwargs))
+    return backend
+
+
+def forgetting(field, neutral):
+    def sample(right, logits, batch):
+        batch.picks[field] = neutral
+        return right(logits, batch)
+
+    return "sample", "sample", sample
+
+
+FAULTS = {
+    "no window": ("attend", "attend", lambda right, *args: right(*args[:3], replace(args[3], window=None))),
+    "no bias": ("attend", "attend", lambda right, *args: right(*args[:3], replace(args[3], bias=None))),
+    "no head norms": ("attend", "rotate_and_cache", lambda right, *args, rotary, head_norms: right(*args, rotary)),
+    "no epsilon": ("norm", "load_norm", lambda right, weight, epsilon, precision: right(weight, 0.0, precision)),
+    "no floor": ("route", "route", lambda right, logits, routing: right(logits, replace(routing, floor=0))),
+    "no ReLU": ("linear", "linear", lambda right, *args, relu=False, **kwargs: right(*args, **kwargs)),
+    "no top-p": forgetting("top_p", 1),
+    "no min-p": forgetting("min_p", 0),
+    "no held tokens": forgetting("held_length", 0),
+    "the prompt is penalized": forgetting("prompt_length", 0),
+    "no frequency penalty": forgetting("frequency_penalty", 0),
+}
+
+
+@pytest.mark.parametrize(("operation", "method", "change"), FAULTS.values(), ids=FAULTS)
+def test_the_checks_catch_a_planted_fault(operation, method, change):
+    with pytest.raises(Mismatch):
+        for case in cases():
+            if case.operation == operation and not case.promise:
+                case.check(faulty(method, change), PortableBackend(threads=1))
+
+
+def test_a_false_claim_to_be_exact_and_a_missing_operator_are_both_reported():
+    def missing(right, *args):
+        raise NotImplementedError("no kernel [route]")
+
+    backend, screen = faulty("route", missing), io.StringIO()
+    backend.exact = True
+    assert not report(backend, PortableBackend(threads=1), Console(file=screen, width=200))
+    assert "FAILED sample: picks equal the Gumbel definition" in screen.getvalue()
+    assert "NotImplementedError: no kernel [route]" in screen.getvalue()
+
+
+def test_an_unusable_device_gives_status_2_and_help_gives_0(capsys):
+    assert main(["device=portable", "device.place=npu:7"]) == 2
+    assert "npu:7" in capsys.readouterr().err
+    assert main(["--help"]) == 0
+    assert "usage: paddlewheel-check" in capsys.readouterr().out

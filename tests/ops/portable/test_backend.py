@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from paddlewheel.ops import Attention, Batch, Capacity, Precision, Routing, SetupError, Span
+from paddlewheel.ops.check.case import matrix, normal
+from paddlewheel.ops.portable import Buckets, PortableBackend
+from paddlewheel.ops.portable.memory import paddle
+
+FLOAT32 = Precision("float32")
+
+
+def attention_layer(backend, batch, blocks):
+    table, cache = backend.load_linear(normal(0, 9, 12), FLOAT32), backend.new_cache(blocks, 16, 1, 4, FLOAT32)
+
+    def forward():
+        queries = backend.rotate_and_cache(backend.embed(table, batch), cache, batch)
+        return backend.attend(queries, cache, batch, Attention(0.5))
+
+    return forward, cache
+
+
+def test_padding_and_warm_up_write_only_to_the_null_block():
+    backend = PortableBackend(threads=1, buckets=Buckets(tokens=[8, 32], sequences=[4], blocks=[2]))
+    batch = Batch(Capacity(tokens=40, spans=6, picks=6, length=64, block_size=16, vocabulary=9))
+    forward, cache = attention_layer(backend, batch, blocks=4)
+    cache.keys.fill_(7), cache.values.fill_(7)
+    step = backend.capture(batch, forward)
+    batch.fill([Span([1, 2, 3], 0, 3, [2])])
+    step()
+    for stored in (cache.keys, cache.values):
+        assert np.flatnonzero((stored.numpy() != 7).any(axis=1)).tolist() == [0, 32, 33, 34]
+
+
+def test_a_prompt_twice_as_long_takes_no_more_than_twice_the_memory():
+    def peak(length):
+        backend, batch = PortableBackend(threads=1), Batch(Capacity(length, 1, 1, length, 16, 9))
+        step = backend.capture(batch, attention_layer(backend, batch, blocks=1 + length // 16)[0])
+        batch.fill([Span([1] * length, 0, length, range(1, 1 + length // 16))])
+        paddle.base.core.host_memory_stat_reset_peak_value("Allocated", 0)
+        before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+        step()
+        return paddle.base.core.host_memory_stat_peak_value("Allocated", 0) - before
+
+    assert 0 < peak(2048) < 2.1 * peak(1024)
+
+
+def test_a_row_of_nan_spoils_no_other_row_of_an_expert_layer():
+    backend = PortableBackend(threads=1)
+    weights = backend.load_experts(*(list(matrix(seed, 4, 8, 8)) for seed in range(3)), FLOAT32)
+
+    def layer(x):
+        routes, total = backend.route(backend.put(x[:, :4]), Routing(3)), None
+        rows = backend.experts(backend.put(x), routes, weights)
+        for index in routes.ranks:
+            total = backend.zip_add(total, rows, index, len(x))
+        return backend.get(total)
+
+    x = normal(3, 6, 8)
+    clean, x[0] = layer(x), np.nan
+    assert np.isnan(layer(x)[0]).all()
+    np.testing.assert_allclose(layer(x)[1:], clean[1:], atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_tiles_hold_any_routing_however_uneven(seed):
+    random, backend = np.random.default_rng(seed), PortableBackend(threads=1)
+    tokens, experts = random.integers(1, 90), random.integers(2, 40)
+    top = int(random.integers(1, min(experts, 8) + 1))
+    logits = normal(seed, tokens, experts) + seed % 4 * normal(seed + 1, experts)
+    routes = backend.route(backend.put(logits), Routing(top))
+    row_experts = np.repeat(routes.tile_experts.numpy(), len(routes.tokens) // len(routes.tile_experts))
+    for index, expected in zip(routes.ranks, np.argsort(-logits).T, strict=False):
+        rows = np.argsort(index.numpy())[-tokens:]
+        assert index.numpy()[rows].tolist() == list(range(tokens))
+        assert row_experts[rows].tolist() == expected.tolist()
+
+
+def test_int8_weights_take_a_byte_each():
+    weight = PortableBackend(threads=1).load_linear(np.zeros((6, 10), np.float32), Precision(quantization="int8"))
+    assert weight.values.numpy().nbytes == 60 and np.isfinite(weight.widened().numpy()).all()
+
+
+def test_running_out_of_memory_names_the_settings_to_lower():
+    with pytest.raises(SetupError, match=r"cache\.num_blocks.*prefill\.chunk_size"):
+        PortableBackend(threads=1).new_cache(2**20, 128, 8, 2**20, FLOAT32)
+
+
+def test_operations_are_timed_only_on_request():
+    backend = PortableBackend(threads=1)
+    x, norm = backend.put(normal(0, 2, 8)), backend.load_norm(np.ones(8), 1e-5, FLOAT32)
+    for enabled, names in ((True, ["norm"]), (False, [])):
+        backend.time_kernels(enabled)
+        backend.norm(x, norm)
+        assert list(backend.kernel_seconds()) == names
