@@ -1,7 +1,5 @@
 """Puts a checkpoint's weights on a backend."""
 
-from contextlib import ExitStack
-
 from ..ops import Backend, Precision
 from .checkpoint import Checkpoint
 from .loader import Loader
@@ -19,9 +17,9 @@ def load_model(
 ) -> Model:
     """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
     architecture = checkpoint.architecture
-    with ExitStack() as stack:
-        weights = Weights(checkpoint.name, checkpoint.weight_files(), stack, architecture.advice)
-        loader = Loader(weights, backend, precision, moe_subbatch_rows)
-        model = architecture.load(loader, max_length or checkpoint.max_length)
-        weights.check_all_read()
+    weights = Weights(checkpoint.name, checkpoint.weight_files(), architecture.advice)
+    model = architecture.load(
+        Loader(weights, backend, precision, moe_subbatch_rows), max_length or checkpoint.max_length
+    )
+    weights.check_all_read()
     return model

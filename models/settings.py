@@ -33,8 +33,8 @@ class ModelSettings:
         return Checkpoint.open(self.path, self.revision)
 
     def precision(self, checkpoint: Checkpoint) -> Precision:
-        dtype = "float32" if self.dtype == "float32" else "bfloat16"
-        return Precision(dtype, "int8" if self.quantization else None)
+        """`auto` is bfloat16 for every family so far: it has float32's range, and the residual stream is float32."""
+        return Precision("float32" if self.dtype == "float32" else "bfloat16", "int8" if self.quantization else None)
 
     def context_length(self, checkpoint: Checkpoint) -> int:
         """The most tokens in a sequence. An encoder-decoder's positions are relative, so it may be given more."""

@@ -1,56 +1,65 @@
 """Named tensors in safetensors files, read one at a time, so that loading needs little memory beyond the model's."""
 
+import json
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16)
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..ops import SetupError
 
-_DTYPES = ("F32", "F16", "BF16")
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+class _Stored(NamedTuple):
+    file: Path
+    offset: int
+    dtype: str
+    shape: list[int]
 
 
 class Weights:
     """Hands out tensors in their stored type, checks their shapes, and knows which were never asked for."""
 
-    def __init__(self, name: str, files: Sequence[Path], stack: ExitStack, advice: str) -> None:
-        """The files stay open until `stack` closes. `advice` ends each refusal."""
+    def __init__(self, name: str, files: Sequence[Path], advice: str) -> None:
+        """`advice` ends each refusal."""
         self._name = name
         self._advice = advice
-        self._files: dict[str, Any] = {}
-        for path in files:
-            try:  # with a memory map, every page that was read would count as ours until the end
-                file = stack.enter_context(safe_open(path, "numpy", backend="pread"))
-            except (SafetensorError, OSError) as error:
-                raise SetupError(f"{path} is cut off or unreadable ({error}). Download it again.") from error
-            tensors = dict.fromkeys(file.keys(), file)
-            if twice := tensors.keys() & self._files.keys():
+        self._tensors: dict[str, _Stored] = {}
+        for file in files:
+            tensors = _contents(file)
+            if twice := tensors.keys() & self._tensors.keys():
                 self._refuse(f"has the tensor {min(twice)} in two files")
-            self._files |= tensors
-        self._unread = set(self._files)
+            self._tensors |= tensors
+        self._unread = set(self._tensors)
 
     def __contains__(self, tensor: str) -> bool:
-        return tensor in self._files
+        return tensor in self._tensors
 
     def find(self, *spellings: str) -> str:
         """The first of a tensor's names that the files use, or else the first."""
         return next((tensor for tensor in spellings if tensor in self), spellings[0])
 
     def read(self, tensor: str, *shape: int) -> np.ndarray:
+        """A map of this tensor alone, which is undone when the array is dropped.
+
+        A map of the whole file would count as our memory until the end, and a copy costs more than packing does.
+        """
         if tensor not in self:
             self._refuse(f"lacks the tensor {tensor}")
-        header = self._files[tensor].get_slice(tensor)
-        if header.get_dtype() not in _DTYPES:
-            self._refuse(f"stores {tensor} as {header.get_dtype()}, where one of {', '.join(_DTYPES)} is needed")
-        if header.get_shape() != list(shape):
-            self._refuse(f"has {tensor} of shape {header.get_shape()}, where config.json implies {list(shape)}")
+        stored = self._tensors[tensor]
+        if stored.dtype not in _DTYPES:
+            self._refuse(f"stores {tensor} as {stored.dtype}, where one of {', '.join(_DTYPES)} is needed")
+        if stored.shape != list(shape):
+            self._refuse(f"has {tensor} of shape {stored.shape}, where config.json implies {list(shape)}")
         self._unread.discard(tensor)
-        return self._files[tensor].get_tensor(tensor)
+        mapped = np.asarray(np.memmap(stored.file, _DTYPES[stored.dtype], "c", stored.offset, shape))
+        # A backend may keep a vector as it is, and older files do not align their tensors.
+        return mapped if mapped.flags.aligned and mapped.size > shape[-1] else mapped.copy()
 
     def ignore(self, pattern: str) -> None:
         """Allow the tensors whose names contain this regular expression to stay unread."""
@@ -64,3 +73,18 @@ class Weights:
 
     def _refuse(self, fault: str) -> NoReturn:
         raise SetupError(f"{self._name} {fault}. {self._advice}")
+
+
+def _contents(file: Path) -> dict[str, _Stored]:
+    """The library checks the header against the file, but does not tell where tensors lie."""
+    try:
+        with safe_open(file, "numpy") as checked, file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            entries = {name: header[name] for name in checked.keys()}  # noqa: SIM118  (it is not a dict)
+            start = stream.tell()
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"{file} is cut off or unreadable ({error}). Download it again.") from error
+    return {
+        name: _Stored(file, start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+        for name, entry in entries.items()
+    }

@@ -50,9 +50,7 @@ class ChatTemplate:
 
     def render(self, messages: Any, variables: Mapping[str, Any] | None, today: date) -> str:
         """`today` is what the template gets when it asks for the time. ValueError says why messages do not fit."""
-        if not isinstance(messages, list) or not messages:
-            raise ValueError(f"messages must be a list with at least one turn, not {messages!r:.80}")
-        turns = [_plain_turn(message, f"messages[{number}]") for number, message in enumerate(messages)]
+        turns = plain_turns(messages)
         try:
             return self._template.render({**(variables or {}), "messages": turns, "strftime_now": today.strftime})
         except Exception as error:  # a template is a program, and may fail in any way on what it did not expect
@@ -102,8 +100,14 @@ def _special_tokens(*files: Config) -> dict[str, str]:
     return {key: text for key, text in texts if isinstance(text, str)}
 
 
+def plain_turns(messages: Any) -> list[dict[str, Any]]:
+    """Checked turns, each with its content as one string, which is all that a text model's template expects."""
+    if not isinstance(messages, list) or not messages:
+        raise ValueError(f"messages must be a list with at least one turn, not {messages!r:.80}")
+    return [_plain_turn(message, f"messages[{number}]") for number, message in enumerate(messages)]
+
+
 def _plain_turn(message: Any, where: str) -> dict[str, Any]:
-    """The turn with its content as one string, which is all that a text model's template expects."""
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f'{where} must be an object with a "role" and a "content", not {message!r:.80}')
     content = message.get("content")

@@ -65,6 +65,15 @@ def test_each_tensor_may_be_stored_in_any_of_three_types(tmp_path, family, backe
         assert answers(rewrite(tmp_path, store_as(*types)), backend) == expected
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_tensors_may_lie_at_odd_offsets(tmp_path, backend):
+    expected, file = answers(tiny_checkpoint(tmp_path), backend), tmp_path / "model.safetensors"
+    content = file.read_bytes()
+    size = int.from_bytes(content[:8], "little")
+    file.write_bytes((size + 1).to_bytes(8, "little") + content[8 : 8 + size] + b" " + content[8 + size :])
+    assert answers(tmp_path, backend) == expected
+
+
 @pytest.mark.parametrize(
     "change",
     [lambda t: {}, lambda t: {HEAD: t[EMBEDDING]}, lambda t: {HEAD: t[EMBEDDING], EMBEDDING: None}],
@@ -172,8 +181,10 @@ def test_cache_bytes_count_keys_and_values_of_every_layer(tmp_path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")
-def test_a_loaded_model_holds_on_to_no_file(tmp_path):
-    model = load_model(Checkpoint.open(tiny_checkpoint(tmp_path)), new_backend("portable"), FLOAT32)
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "t5"])
+def test_a_loaded_model_holds_on_to_no_file(tmp_path, family, backend):
+    model = load_model(Checkpoint.open(tiny_checkpoint(tmp_path, family)), new_backend(backend), FLOAT32)
     held = Path("/proc/self/maps").read_text() + " ".join(str(fd.resolve()) for fd in Path("/proc/self/fd").iterdir())
     assert str(tmp_path) not in held
     assert model.token_rows == 272

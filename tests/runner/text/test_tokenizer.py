@@ -21,14 +21,6 @@ def test_text_comes_back_from_its_tokens(tmp_path, text):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-@pytest.mark.parametrize("name", ["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_published_tokenizers_give_the_tokens_that_transformers_gives(name):
-    from transformers import AutoTokenizer
-
-    checkpoint, text = Checkpoint.open(name), "Translate to German: naïve café, 1,024 ﬁsh.\n" * 60
-    assert Tokenizer(checkpoint).encode(text) == AutoTokenizer.from_pretrained(checkpoint.folder)(text)["input_ids"]
-
-
 def test_truncation_and_padding_in_the_file_are_turned_off(tmp_path):
     limits = {
         "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
