@@ -152,7 +152,8 @@ def _config_mistake(error: Exception) -> str:
         hint = f"\n{_QUOTING}" if isinstance(error, InterpolationResolutionError | GrammarParseError) else ""
         return f"{error.full_key or 'The config'}: {text.splitlines()[0]}{hint}"
     cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-    return text.partition("\n\n")[0] + cause
+    hint = f"\n{_QUOTING}" if isinstance(error.__cause__, GrammarParseError) else ""
+    return text.partition("\n\n")[0] + cause + hint
 
 
 def _known_keys() -> list[str]:

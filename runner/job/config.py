@@ -71,10 +71,10 @@ def arguments(target: Callable[..., Any], values: Mapping[str, Any], section: st
     return {key: _typed(value, hints.get(key, Any), f"{prefix}{key}") for key, value in values.items()}
 
 
-def unknown_key(key: str, known: Collection[str]) -> SetupError:
+def unknown_key(key: str, known: Collection[str], otherwise: str = "Run with --help to see every key.") -> SetupError:
     elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     likely = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.8)
-    cure = f"Did you mean {likely[0]}?" if likely else "Run with --help to see every key."
+    cure = f"Did you mean {likely[0]}?" if likely else otherwise
     return SetupError(f"There is no setting called {key}. {cure}")
 
 

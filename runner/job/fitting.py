@@ -21,10 +21,10 @@ class Fitted(NamedTuple):
 
 
 class Fitter:
-    def __init__(self, checkpoint: Checkpoint, context: int, truncate: bool) -> None:
-        self.tokenizer = Tokenizer(checkpoint)
+    def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint, context: int, overlong: str) -> None:
+        self.tokenizer = tokenizer
         self._context = context
-        self._truncate = truncate
+        self._truncate = overlong == "truncate"
         self._answer_shares_context = not checkpoint.is_encoder_decoder
 
     def fit_text(

@@ -18,6 +18,7 @@ from .config import JobConfig
 from .console import JobLog, progress
 from .copies import Table, results_by_row, write_batch_output
 from .dry_run import dry_run
+from .fitting import Fitter
 from .folder import Folder, replacing, write_json
 from .interrupts import interruptible
 from .journal import Journal
@@ -186,8 +187,10 @@ class _Job:
             return Manifest.of(self._config, self._checkpoint, self._rows)
 
     def _prompter(self, today: date) -> Prompter:
+        config, checkpoint = self._config, self._checkpoint
         with self._loading():
-            return Prompter(self._checkpoint, self._context, self._config.input, self._config.sampling, today)
+            fitter = Fitter(Tokenizer(checkpoint), checkpoint, self._context, config.input.overlong)
+            return Prompter(checkpoint, fitter, config.input, config.sampling, today)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

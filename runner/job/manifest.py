@@ -4,23 +4,20 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from loguru import logger
 
+from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 from .config import JobConfig
 from .folder import Folder, replacing, write_json
 from .records import shown
 from .rows import DIGEST_BYTES, Rows
-
-if TYPE_CHECKING:
-    from ...models.checkpoint import Checkpoint
+from .settings import SHAPING_KEYS
 
 FORMAT_VERSION = 1
-# The others say only where the rows come from, and the rows themselves are compared.
-_INPUT_KEYS = ("column", "template", "id_column", "system", "chat", "template_args", "overlong")
 _CURE = "Put that back to go on, choose another output.dir, or start again with output.overwrite=true."
 
 
@@ -34,7 +31,7 @@ class Manifest:
     backends: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, config: JobConfig, checkpoint: "Checkpoint", rows: Rows) -> "Manifest":
+    def of(cls, config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> "Manifest":
         precision = config.model.precision(checkpoint)
         sampling = asdict(config.sampling) | {"json_schema": config.sampling.schema_text}
         settings = {
@@ -45,7 +42,7 @@ class Manifest:
             **{f"sampling.{key}": value for key, value in sampling.items()},
             "logging.entropy": config.logging.entropy,
             "logging.entropy_of": config.logging.entropy_of if config.logging.entropy else None,
-            **{f"input.{key}": getattr(config.input, key) for key in _INPUT_KEYS},
+            **{f"input.{key}": getattr(config.input, key) for key in SHAPING_KEYS},
         }
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         return cls(checkpoint.name, started, settings, len(rows), hashlib.sha256(rows.digests).hexdigest())

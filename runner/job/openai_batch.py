@@ -1,17 +1,14 @@
 """OpenAI's batch format: a request line as one of our rows, and our results as a response line."""
 
 from collections.abc import Callable
-from dataclasses import fields as dataclass_fields
 from typing import Any
 
-from ..engine.request import SamplingParams
 from .records import RowError, shown
-from .settings import InputSettings
+from .settings import SAMPLING_KEYS, InputSettings
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
 
-SAMPLING_KEYS = frozenset(field.name for field in dataclass_fields(SamplingParams))
 _RENAMED = {
     "max_completion_tokens": "max_tokens",
     "guided_json": "json_schema",

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from loguru import logger
@@ -11,14 +12,13 @@ from loguru import logger
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 from ..engine.request import Request, SamplingParams
-from ..text.template import ChatTemplate, _plain_turn
+from ..text.template import ChatTemplate, plain_turns
 from . import openai_batch
 from .fitting import Fitter
 from .loop import Task
-from .openai_batch import SAMPLING_KEYS
 from .records import RowError, listed, shown
 from .rows import Row
-from .settings import PROMPT_FIELDS, InputSettings
+from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
 
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 _NOT_DATA = frozenset({*PROMPT_FIELDS, *SAMPLING_KEYS, "continuation", "response_format"})
@@ -34,19 +34,23 @@ class Wording(NamedTuple):
 
 class Prompter:
     def __init__(
-        self, checkpoint: Checkpoint, context: int, settings: InputSettings, sampling: SamplingParams, today: date
+        self, checkpoint: Checkpoint, fitter: Fitter, settings: InputSettings, sampling: SamplingParams, today: date
     ) -> None:
-        self.fitter = Fitter(checkpoint, context, truncate=settings.overlong == "truncate")
+        self.fitter = fitter
         self._settings = settings
         self._sampling = sampling
         self._today = today
         self._checkpoint = checkpoint
         self._warned_of_templated_text = False
-        self._template = ChatTemplate.of(checkpoint) if settings.chat else None
-        if settings.system is not None and self._template is None:
+        if settings.chat and self._template is None and settings.system is not None:
             raise SetupError(
                 f"input.system is set, but {checkpoint.name} has no chat template. Put that text in input.template."
             )
+
+    @cached_property
+    def _template(self) -> ChatTemplate | None:
+        """With input.chat=false it is read only if a row has messages, so a broken one stops no job of plain text."""
+        return ChatTemplate.of(self._checkpoint)
 
     def task(self, row: Row, samples: Sequence[int]) -> Task:
         if row.error is not None:
@@ -138,8 +142,8 @@ class Prompter:
     def _user_text(
         self, parts: list[str], fill: Callable[[Sequence[str]], str], chat: bool, variables: dict[str, Any]
     ) -> Wording:
-        template = self._template
-        if not chat or template is None:
+        template = self._template if chat else None
+        if template is None:
             return Wording(parts, fill, templated=False)
         if not self._warned_of_templated_text and template.is_applied_to(fill(parts)):
             self._warned_of_templated_text = True
@@ -155,12 +159,9 @@ class Prompter:
         return Wording(parts, render, templated=True)
 
     def _conversation(self, messages: Any, variables: dict[str, Any]) -> Wording:
-        if not isinstance(messages, list) or not messages:
-            raise RowError(f"messages is {shown(messages)}: use a list with at least one turn")
-        turns = [_plain_turn(message, f"messages[{number}]") for number, message in enumerate(messages)]
+        turns = plain_turns(messages)
         parts = [turn["content"] for turn in turns]
-        # With input.chat=false the template is read only now, so that a broken one stops no job of plain text.
-        template = self._template = self._template or ChatTemplate.of(self._checkpoint)
+        template = self._template
         if template is None:
             if [turn["role"] for turn in turns] != ["user"]:
                 raise RowError("the model has no chat template, so messages may hold one user turn and no more")

@@ -38,7 +38,7 @@ _HEAD_BYTES = 1 << 16
 def read_records(settings: InputSettings) -> Generator[Record, None, None]:
     """Every row of the input, readable or not. A fault of the whole file raises SetupError."""
     if settings.prompt is not None:
-        yield Record(1, {_text_field(settings): settings.prompt})
+        yield Record(1, {settings.text_field: settings.prompt})
         return
     path = EXAMPLE_PROMPTS if settings.path is None else Path(settings.path).expanduser()
     try:
@@ -89,9 +89,9 @@ def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSe
     pieces = iter(lambda: text.read(_HEAD_BYTES), "") if kind == "json" else bounded_lines(text)
     pieces = chain([next(pieces, "").removeprefix("\ufeff")], pieces)
     if kind == "json":
-        return read_json_document(pieces, _text_field(settings))
+        return read_json_document(pieces, settings.text_field)
     if kind == "text":
-        return _read_prompt_lines(pieces, _text_field(settings))
+        return _read_prompt_lines(pieces, settings.text_field)
     return read_delimited(pieces, settings)
 
 
@@ -122,11 +122,6 @@ def _json_layout(head: str, named: str) -> str:
     except (ValueError, RecursionError):
         return "json" if named == "json" or re.match(r"\[\s*(\{|$)", first) else "jsonl"
     return "jsonl" if rest else "json"
-
-
-def _text_field(settings: InputSettings) -> str:
-    """A row that is nothing but text has one field, called whatever the settings look for."""
-    return next(iter(settings.prompt_columns), "prompt")
 
 
 def _wrong_encoding(settings: InputSettings, evidence: str) -> SetupError:

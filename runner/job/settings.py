@@ -1,14 +1,18 @@
 """The `input` and `output` sections of the config."""
 
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from string import Formatter
 from typing import Any, Literal
 
 from ...ops import SetupError
+from ..engine.request import SamplingParams
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+SAMPLING_KEYS = frozenset(key.name for key in fields(SamplingParams))
+# The keys that shape a prompt. The others say only where the rows come from.
+SHAPING_KEYS = ("column", "template", "id_column", "system", "chat", "template_args", "overlong")
 
 
 @dataclass
@@ -66,6 +70,11 @@ class InputSettings:
     def prompt_columns(self) -> list[str]:
         """The fields that `column` or `template` names. Where there are any, every field but the id is data."""
         return list(dict.fromkeys(name for _, name in self.pieces if name is not None))
+
+    @cached_property
+    def text_field(self) -> str:
+        """A row that is nothing but text has one field, called whatever the settings look for."""
+        return next(iter(self.prompt_columns), "prompt")
 
     @cached_property
     def id_field(self) -> str:

@@ -5,22 +5,19 @@ import json
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from loguru import logger
 
 from ...ops import SetupError
-from ..engine.request import SamplingParams
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, listed, shown
-from .settings import PROMPT_FIELDS, InputSettings
+from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
 
 HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\udfff"  # half a character, which decoded text never holds
-_SAMPLING_KEYS = tuple(field.name for field in fields(SamplingParams))
-_TYPED_FIELDS = {"messages", "prompt_token_ids", "response_format", *_SAMPLING_KEYS} - {"regex"}
+_TYPED_FIELDS = {"messages", "prompt_token_ids", "response_format", *SAMPLING_KEYS}
 
 
 class Header(NamedTuple):
@@ -45,7 +42,8 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
 
     names = _column_names(header.cells, settings)
     unnamed = [name for name, cell in zip(names, header.cells, strict=True) if not cell.strip()]
-    typed = [] if settings.prompt_columns else [name for name in names if name in _TYPED_FIELDS or name == "regex"]
+    typed = [] if settings.prompt_columns else [name for name in names if name in _TYPED_FIELDS]
+    optional = [] if settings.prompt_columns else [name for name in names if name in ("prompt", "continuation")]
     for line, cells in _cells(chain(head[header.index + 1 :], lines), header.separator, header.index + 2):
         if isinstance(cells, str):
             yield Record(line, {}, cells)
@@ -59,8 +57,8 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
                     del row[name]
             for name in typed:
                 row[name] = _typed(name, row[name])
-            if not settings.prompt_columns and row.get("prompt") == "":
-                row["prompt"] = None
+            for name in optional:
+                row[name] = row[name] or None
             yield Record(line, row)
 
 
@@ -147,7 +145,7 @@ def _cells(lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[
 
 def _column_names(cells: Sequence[str], settings: InputSettings) -> list[str]:
     """Names without stray spaces. One that the job looks for is spelled its way, whatever its case."""
-    sought = settings.prompt_columns or [*PROMPT_FIELDS, "continuation", *_TYPED_FIELDS, "regex"]
+    sought = settings.prompt_columns or [*PROMPT_FIELDS, "continuation", *_TYPED_FIELDS]
     names = [cell.strip() or f"column {place}" for place, cell in enumerate(cells, 1)]
     for name in [*sought, settings.id_field]:
         alike = [place for place, other in enumerate(names) if _folded(other) == _folded(name)]

@@ -1,0 +1,142 @@
+"""paddlewheel as a model of lm-evaluation-harness, which the `eval` extra installs.
+
+python -m paddlewheel.runner.harness --model paddlewheel --model_args pretrained=NAME,dtype=float32 --tasks TASK
+
+Text is tokenized, and cut from the left, as the harness's own `hf` model does it, so that the scores compare.
+"""
+
+from collections.abc import Sequence
+from datetime import date
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from rich.console import Console
+from rich.progress import track
+
+from ..models.config import Config
+from ..ops import SetupError
+from .api import LLM
+from .job.settings import SAMPLING_KEYS
+from .text.template import ChatTemplate
+
+_DEFAULT_MAX_TOKENS = 256
+
+
+@register_model("paddlewheel")
+class PaddlewheelLM(TemplateLM):
+    """`settings` are those of `LLM`, with `backend` for its `device`.
+
+    The harness always passes its own `device` and `batch_size`. They are torch's, and are ignored.
+    """
+
+    def __init__(
+        self, pretrained: str, backend: str = "auto", device: Any = None, batch_size: Any = None, **settings: Any
+    ) -> None:
+        super().__init__()
+        self._llm = LLM(pretrained, device=backend, **settings)
+        checkpoint = self._llm.checkpoint
+        self._template = ChatTemplate.of(checkpoint)
+        self._special = Config.read(checkpoint.folder / "tokenizer_config.json")
+        self.backend = "seq2seq" if checkpoint.is_encoder_decoder else "causal"
+        self.max_length = self._llm.context_length
+
+    @property
+    def eot_token_id(self) -> int:
+        named = self._special_token("eos_token")
+        return self._llm.checkpoint.end_tokens[0] if named is None else named
+
+    @property
+    def prefix_token_id(self) -> int:
+        named = self._special_token("bos_token")
+        return self.eot_token_id if named is None else named
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._llm.checkpoint.name.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
+        tokenizer = self._llm.tokenizer
+        if add_special_tokens is None:  # a rendered chat template has its start token already
+            add_special_tokens = not string.startswith(tokenizer.decode([self.prefix_token_id], False))
+        return tokenizer.encode(string, add_special_tokens)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if self._template is None:
+            raise SetupError(f"{self._llm.checkpoint.name} has no chat template. Leave out --apply_chat_template.")
+        text = self._template.render(chat_history, {"add_generation_prompt": add_generation_prompt}, date.today())
+        if add_generation_prompt:
+            return text
+        last = chat_history[-1]["content"]  # the model is to go on from inside this turn
+        last = last if last in text else last.strip()
+        return text[: text.rindex(last) + len(last)]
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **kwargs: Any
+    ) -> list[tuple[float, bool]]:
+        rows = []
+        for _, context, continuation in requests:
+            room = self.max_length + (1 - len(continuation) if self.backend == "causal" else 0)
+            rows.append({"prompt_token_ids": context[-max(room, 1) :], "continuation": continuation})
+        return [(result["logprob"], result["is_greedy"]) for result in self._run(rows, disable_tqdm)]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        windows, owners = [], []
+        for number, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
+                owners.append(number)
+        totals = [0.0] * len(requests)
+        for owner, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True):
+            totals[owner] += logprob
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        rows = [self._generation_row(*request.args) for request in requests]
+        results = self._run(rows, disable_tqdm)
+        return [
+            postprocess_generated_text(result["text"], row["stop"], None)
+            for row, result in zip(rows, results, strict=True)
+        ]
+
+    def _generation_row(self, context: str, given: dict[str, Any]) -> dict[str, Any]:
+        options = dict(normalize_gen_kwargs(given, _DEFAULT_MAX_TOKENS))
+        del options["do_sample"]  # the temperature says the same
+        max_tokens, stop = options.pop("max_gen_toks"), [text for text in options.pop("until") if text]
+        if options.get("num_beams") == 1:
+            del options["num_beams"]
+        if unknown := options.keys() - SAMPLING_KEYS:
+            raise SetupError(
+                f"The task's generation_kwargs have {', '.join(sorted(unknown))}, which paddlewheel lacks."
+            )
+        room = self.max_length - (max_tokens if self.backend == "causal" else 0)
+        if room < 1:
+            raise SetupError(f"max_gen_toks is {max_tokens}, which fills the context of {self.max_length}. Lower it.")
+        prompt = self.tok_encode(context)[-room:] or [self.prefix_token_id]
+        return options | {"prompt_token_ids": prompt, "max_tokens": max_tokens, "stop": stop}
+
+    def _run(self, rows: list[dict[str, Any]], quiet: bool) -> list[dict[str, Any]]:
+        """The results in the rows' order. A score with rows left out would mislead, so a failure stops the run."""
+        results = []
+        for result in track(
+            self._llm.generate(rows), "Requests", len(rows), console=Console(stderr=True), disable=quiet
+        ):
+            if "error" in result:
+                raise SetupError(f"A request of the task failed, at {result['error']}")
+            results.append(result)
+        return sorted(results, key=lambda result: result["id"])
+
+    def _special_token(self, name: str) -> int | None:
+        token = self._special.get(name)
+        text = token.get("content") if isinstance(token, dict) else token
+        return self._llm.tokenizer.encode(text, False)[0] if text else None
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()
