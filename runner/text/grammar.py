@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from loguru import logger
 
 from .tokenizer import Tokenizer
 
@@ -52,10 +53,11 @@ class Grammar:
         return masks[: legal + 1].view(np.int32)
 
     def push(self, token: int) -> bool:
-        """Move past a picked token, and say whether it ended a complete text. Raises ValueError if the matcher broke."""
+        """Move past a picked token, and say whether it ended a complete text. Raises ValueError on a dead end."""
         if token in self._end_tokens and not self._matcher.is_error() and self._matcher.is_accepting():
             return True
-        if not self._matcher.consume_token(token):
+        self._matcher.consume_token(token)
+        if self._matcher.is_error():
             raise ValueError(f"the grammar cannot go on ({_reason(self._matcher)}): simplify the schema or regex.")
         self._tokens.append(token)
         return False
@@ -106,10 +108,8 @@ class Grammars:
         try:
             return LLTokenizer(self._tokenizer.to_str(), n_vocab=self._vocabulary, eos_token=self._end_tokens)
         except ValueError as error:
-            return (
-                f"structured output needs a byte-level or byte-fallback tokenizer, and this model's is not one ({error})."
-                " Use sampling.choices, or another model."
-            )
+            logger.debug("llguidance refused the tokenizer: {}", error)
+            return "it needs a byte-level or byte-fallback tokenizer. Use sampling.choices, or another model."
 
 
 def _json_grammar(schema: str) -> str:
@@ -118,4 +118,4 @@ def _json_grammar(schema: str) -> str:
 
 
 def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().split())[:500]
+    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:500]

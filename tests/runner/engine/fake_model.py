@@ -1,0 +1,98 @@
+"""A model for the scheduler's tests: each cache slot holds a checksum of all that its keys would depend on."""
+
+import numpy as np
+
+from paddlewheel.ops import NO_TOKEN, Picks, Sampler
+from paddlewheel.runner.engine.blocks import BlockPool
+from paddlewheel.runner.engine.generation import Generation
+from paddlewheel.runner.engine.scheduler import Budget, Scheduler
+from paddlewheel.runner.engine.statistics import Statistics
+from paddlewheel.runner.engine.stopping import Stopping
+
+VOCABULARY = 101
+END = 0
+_WEIGHTS = np.random.default_rng(0).integers(1, 1 << 30, 16_384)
+
+
+def checksums(tokens, salt=0):
+    return np.cumsum((np.array(tokens) + 1) * _WEIGHTS[: len(tokens)]) + salt
+
+
+def salt_of(source):
+    return 3 * int(checksums(source)[-1]) if len(source) else 0
+
+
+def answer(prompt, max_tokens, source=(), ends=()):
+    """What the model generates, worked out with no cache and no scheduler."""
+    total, tokens = int(checksums(prompt, salt_of(source))[-1]), []
+    while len(tokens) < max_tokens and not (tokens and tokens[-1] in ends):
+        tokens.append(total % VOCABULARY)
+        total += (tokens[-1] + 1) * int(_WEIGHTS[len(prompt) + len(tokens) - 1])
+    return tokens
+
+
+def generation(prompt, max_tokens, source=(), ends=()):
+    return Generation(list(prompt), source, Sampler(prompt_length=len(prompt)), Stopping(max_tokens, end_tokens=ends))
+
+
+class FakeEngine:
+    """A scheduler and the model, which asserts that every slot is written by one span and read with its content."""
+
+    def __init__(self, blocks, block_size=4, prefix=True, sequences=8, prompt_tokens=64, extra_picks=16, **budget):
+        self.pool = BlockPool(blocks, block_size, prefix)
+        self.scheduler = Scheduler(self.pool, Budget(sequences, prompt_tokens, extra_picks, **budget), Statistics())
+        self.computed_tokens = 0
+        self._cache = np.full((blocks + 1, block_size), -1)
+
+    def add(self, *sequences):
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+        return sequences
+
+    def step(self, drafts=None):
+        plan = self.scheduler.plan(drafts or {})
+        self.finish(plan)
+        return plan
+
+    def finish(self, plan):
+        self.scheduler.commit(plan, self._execute(plan))
+        running = self.scheduler.running
+        self.pool.check(table for sequence in running for table in (sequence.table, sequence.source_table))
+
+    def run(self):
+        plans = []
+        while self.scheduler.busy:
+            plans.append(self.step())
+        return plans
+
+    def _execute(self, plan):
+        assert plan.spans, "a step did nothing"
+        self._write(plan.sources, [checksums(span.tokens) + salt_of(span.tokens) + 1 for span in plan.sources])
+        sums = [
+            checksums(span.tokens, salt_of(seq.source)) for seq, span in zip(plan.sequences, plan.spans, strict=True)
+        ]
+        self._write(plan.spans, sums)
+        tokens, given = [], []
+        for sequence, span, expected in zip(plan.sequences, plan.spans, sums, strict=True):
+            assert np.array_equal(self._read(span.blocks, span.end), expected[: span.end])
+            if source := sequence.source:
+                encoded = checksums(source) + salt_of(source) + 1
+                assert np.array_equal(self._read(span.source_blocks, span.source_length), encoded)
+            for row in range(span.end - span.picks, span.end):
+                tokens.append(expected[row] % VOCABULARY)
+                given.append(-span.tokens[row + 1] if row + 1 < len(span.tokens) else NO_TOKEN)
+        unused = np.zeros(len(tokens))
+        return Picks(np.array(tokens, int), unused, np.array(given, float), unused, unused, unused)
+
+    def _write(self, spans, values):
+        size, written = self.pool.block_size, []
+        for span, value in zip(spans, values, strict=True):
+            assert span.start < span.end
+            positions = np.arange(span.start, span.end)
+            self._cache[np.array(span.blocks)[positions // size], positions % size] = value[positions]
+            written += span.blocks[span.start // size : -(-span.end // size)]
+            self.computed_tokens += len(positions)
+        assert len(written) == len(set(written)) and 0 not in written
+
+    def _read(self, blocks, length):
+        return self._cache[blocks].ravel()[:length]

@@ -1,0 +1,84 @@
+"""No speed setting changes a bit of any result, whatever kind of row it is."""
+
+import json
+import random
+from dataclasses import asdict
+
+import pytest
+
+from tests.checkpoints import tiny_checkpoint
+from tests.runner.engine.oracle_drafter import OracleDrafter
+from tests.runners import cpu_backend, make_runner, random_prompt, request, run
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"enum": ["x", "y"]}}, "required": ["a", "b"]}
+SAMPLING = [
+    {},
+    {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3},
+    {"temperature": 1.0, "n": 3},
+    {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "min_p": 0.02, "frequency_penalty": 0.5, "top_logprobs": 3},
+    {"temperature": 1.2, "stop": ["a", "e", "th"], "stop_token_ids": list(range(60, 80)), "min_tokens": 9},
+    {"temperature": 1.0, "json_schema": SCHEMA},
+    {"regex": "[a-f]{20,30}-[0-9]+", "min_tokens": 33},
+    {"temperature": 2.0, "choices": ["yes", "no", "not sure at all, really"], "n": 2},
+]
+SMALL_POOL = {"num_blocks": 11, "block_ratio": 1.0}
+SETTINGS = {
+    "batch 3": {"max_batch_size": 3},
+    "batch 32": {},
+    "chunks of 1": {"chunk_size": 1},
+    "chunks of 17": {"chunk_size": 17},
+    "whole prompts": {"chunked": False, "chunk_size": 17},
+    "blocks of 64": {"block_size": 64},
+    "no prefix cache": {"prefix": False},
+    "2 threads": {"threads": 2},
+    "eviction": SMALL_POOL,
+    "eviction without prefix cache": SMALL_POOL | {"prefix": False, "chunk_size": 17},
+    "drafts": {"errors": 0.2},
+    "drafts under eviction": SMALL_POOL | {"errors": 0.1, "chunk_size": 17},
+    "expert sub-batches": {"moe_subbatch_rows": 5},
+}
+
+
+def workload(family):
+    stem, rows = random_prompt(64), []
+    for number, sampling in enumerate(SAMPLING * 2):
+        prompt = stem[: (0, 32, 48, 64)[number % 4]] + random_prompt(number * 7 % 30 or 16, seed=number + 1)
+        rows.append(request(f"row {number}", prompt, max_tokens=40, logprobs=True, **sampling))
+    rows.append(request("scored", stem[:40], continuation=random_prompt(50, seed=99), logprobs=True))
+    if family != "t5":
+        rows.append(request("echo", stem + stem[:9], max_tokens=20, prompt_logprobs=True, n=2, temperature=1.0))
+    return rows
+
+
+def lines(results):
+    return {(result.id, result.sample): json.dumps(asdict(result), allow_nan=False) for result in results}
+
+
+@pytest.fixture(scope="module", params=["llama", "granitemoe", "t5"])
+def reference(request, tmp_path_factory):
+    """One row at a time, with nothing shared."""
+    folder = tiny_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+    rows = workload(request.param)
+    results = run(make_runner(folder, max_batch_size=1, prefix=False, entropy=True), rows)
+    assert [result.error for result in results if result.error] == []
+    return folder, rows, results
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_results_have_the_same_bytes_with(name, reference):
+    folder, rows, expected = reference
+    settings = dict(SETTINGS[name])
+    drafter = OracleDrafter(rows, expected, settings.pop("errors")) if "errors" in settings else None
+    runner = make_runner(folder, cpu_backend(settings.pop("threads", 1)), drafter, entropy=True, **settings)
+    assert lines(run(runner, rows)) == lines(expected)
+    statistics = runner.statistics
+    assert bool(statistics.preemptions) == ("eviction" in name)
+    assert bool(statistics.cached_prompt_tokens) == settings.get("prefix", True)
+    assert (0 < statistics.accepted_tokens < statistics.drafted_tokens) == ("drafts" in name)
+
+
+def test_shuffled_rows_keep_their_results_on_a_runner_that_has_seen_them_before(reference):
+    folder, rows, expected = reference
+    runner = make_runner(folder, max_batch_size=5, entropy=True)
+    for seed in range(2):
+        assert lines(run(runner, random.Random(seed).sample(rows, len(rows)))) == lines(expected)
