@@ -28,7 +28,6 @@ class Language:
         if not request.prompt:
             raise ValueError("the prompt has no tokens: give it some text.")
         self._check_ids("the prompt", request.prompt)
-        self._check_ids("the continuation", request.continuation or ())
         self._check_ids("sampling.stop_token_ids", sampling.stop_token_ids)
         if sampling.prompt_logprobs and self.start_token is not None:
             raise ValueError(
@@ -44,6 +43,8 @@ class Language:
             )
 
     def check_scored(self, context: Sequence[int], scored: Sequence[int], name: str) -> None:
+        """Raise ValueError if these tokens cannot be scored after the context."""
+        self._check_ids(name, scored)
         room = self.max_length + 1 - len(context)  # the last token is only predicted, so it needs no position
         if len(scored) > room:
             raise ValueError(

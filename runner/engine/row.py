@@ -50,7 +50,7 @@ class Row:
         self._sample_of: dict[Generation, int] = {}
         self._generated: list[Generation] = []  # finished, and waiting for the prompt's score
         if not self._answers:
-            self._grammar()
+            self._grammar()  # a bad one is refused here, once for all samples
 
     def sequences(self) -> Iterator[Sequence]:
         """Made on demand, so that a large `n` takes memory only for the samples under way."""
@@ -81,11 +81,12 @@ class Row:
             name, answers = "the continuation", [request.continuation]
         elif choices := request.sampling.choices:
             end = closing_token(request.prompt, language.end_tokens)
-            name = "the longest choice"
+            name = "a choice with its end token"
             answers = [language.tokenizer.encode(choice, add_special_tokens=False) + end for choice in choices]
         else:
             return []
-        language.check_scored(self._context, max(answers, key=len), name)
+        for answer in answers:
+            language.check_scored(self._context, answer, name)
         return [Scoring(self._context, answer, self._source, request.sampling.top_logprobs) for answer in answers]
 
     def _generation(self, sample: int) -> Generation:

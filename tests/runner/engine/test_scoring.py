@@ -60,6 +60,11 @@ def test_generated_tokens_carry_the_models_own_logprobs_whatever_the_temperature
     assert [[top.id for top in tops] for tops in first.top_logprobs] == np.argsort(-table)[:, :2].tolist()
 
 
+def test_top_logprobs_keep_apart_tokens_that_decode_to_the_same_text(runner):
+    (top,) = run(runner, [request(0, PROMPT, max_tokens=1, top_logprobs=20)])[0].top_logprobs
+    assert len({entry.id for entry in top}) == 20 > len({entry.token for entry in top})  # lone bytes all read U+FFFD
+
+
 def test_a_continuation_gets_its_total_and_is_greedy_only_if_every_token_is(folder, runner):
     greedy = run(runner, [request(0, PROMPT, max_tokens=6, ignore_eos=True)])[0].token_ids
     continuations = [greedy, [*greedy[:-1], greedy[-1] ^ 1], [greedy[0] ^ 1, *greedy[1:]], random_prompt(476)]
