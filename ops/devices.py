@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loguru import logger
+from omegaconf import OmegaConf
 
 from .backend import Backend
 from .errors import SetupError
@@ -72,10 +73,6 @@ def open_device(
 
 def from_arguments(arguments: Sequence[str]) -> Backend:
     """Open what `device=KIND` and `device.KEY=VALUE` arguments describe, without Hydra."""
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-    from yaml import YAMLError
-
     values: Any = _defaults()
     settings = OmegaConf.create({"device": values})
     OmegaConf.set_struct(settings, True)
@@ -83,7 +80,7 @@ def from_arguments(arguments: Sequence[str]) -> Backend:
         try:
             settings.merge_with_dotlist(["device.kind" + argument[6:] if argument.startswith("device=") else argument])
             values = OmegaConf.to_container(settings.device)
-        except (OmegaConfBaseException, YAMLError, ValueError) as error:
+        except Exception as error:  # OmegaConf's errors and its YAML parser's have no common base
             keys = ", ".join(f"device.{key}" for key in _defaults() if key != "kind")
             raise SetupError(f"Cannot use {argument}. Give device=KIND, and KEY=VALUE for any of {keys}.") from error
     return open_device(**values)
@@ -91,9 +88,7 @@ def from_arguments(arguments: Sequence[str]) -> Backend:
 
 def _defaults() -> dict[str, Any]:
     """The keys that all choices of the config group share."""
-    from yaml import safe_load
-
-    values = safe_load((Path(__file__).parent.parent / "conf" / "device" / "auto.yaml").read_bytes())
+    values: Any = OmegaConf.to_container(OmegaConf.load(Path(__file__).parent.parent / "conf" / "device" / "auto.yaml"))
     return {key: value for key, value in values.items() if not key.startswith("_")}
 
 

@@ -12,6 +12,7 @@ from ..batch import Batch, Capacity, Span
 from .case import BFLOAT16, FLOAT32, INT8, Case, Mismatch, expect, expect_same, matrix, normal, promise, twin
 
 _TOKENS, _EXPERTS, _WIDTH, _HIDDEN = 40, 5, 40, 24
+_TOP_2 = Routing(2)
 
 
 def cases() -> Iterator[Case]:
@@ -33,7 +34,7 @@ def _layer(
     backend: Backend,
     precision: Precision,
     steps: list[list[int]],
-    routing: Routing = Routing(2),  # noqa: B008 (frozen)
+    routing: Routing = _TOP_2,
     subbatch_rows: int = 24,
     corrected: bool = False,
 ) -> np.ndarray:
@@ -77,7 +78,8 @@ def _zip_add(backend: Backend, reference: Backend, dtype: type) -> float:
     whole: Rows = None
     pieces: Rows = []
     for seed, count in enumerate((17, 1, 23)):
-        rows, index = normal(seed, count, 70).astype(dtype), np.random.default_rng(seed).permutation(23)[:count]
+        rows: np.ndarray = normal(seed, count, 70).astype(dtype)
+        index = np.random.default_rng(seed).permutation(23)[:count]
         index[2::5] = -1 - seed
         expected[index[index >= 0]] += rows[index >= 0].astype(np.float32)
         whole = backend.zip_add(whole, backend.put(rows), index, 23)

@@ -1,6 +1,7 @@
 """All of the backend's allocations and copies, on one Paddle place."""
 
 import re
+import sys
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -65,7 +66,7 @@ class Memory:
 
     def free_bytes(self) -> int:
         if self.kind == "cpu":
-            return min(available_memory(), self._total_bytes or available_memory())
+            return min(available_memory(), self._total_bytes or sys.maxsize)
         held = paddle.base.core.device_memory_stat_current_value("Allocated", self._number)
         if self._total_bytes:
             return max(self._total_bytes - held, 0)

@@ -165,7 +165,7 @@ def _top(memory: Memory, logprobs: Tensor, count: int) -> Tensor:
 
 
 def _unpacked(table: np.ndarray, picks: np.ndarray) -> Picks:
-    tokens, health, logprobs, given_logprobs, sampling_entropies, model_entropies = table[:, :6].T
+    tokens, health, logprobs, given_logprobs, sampling_entropies, model_entropies = (table[:, n] for n in range(6))
     top_tokens, top_logprobs = table[:, 6::2], table[:, 7::2]
     return Picks(
         tokens=np.where(np.isfinite(health), tokens, NO_TOKEN).astype(np.int32),

@@ -1,0 +1,81 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hydra.utils import instantiate
+
+from paddlewheel.ops import SetupError, devices
+
+CONF = Path(__file__).parents[2] / "conf"
+EVERY_KEY = ["device.threads=1", "device.isa=generic", "device.memory_gib=1", "device.buckets.tokens=[4]"]
+
+
+def opened(*overrides):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return instantiate(compose("config", list(overrides)).device)
+
+
+@pytest.fixture
+def no_accelerator(monkeypatch):
+    monkeypatch.setattr(devices, "_installed", lambda kind: False)
+    monkeypatch.setattr("paddlewheel.ops.portable.places", lambda: ["cpu"])
+
+
+@pytest.mark.usefixtures("no_accelerator")
+@pytest.mark.parametrize(
+    ("choice", "name"),
+    [("auto", "cpu/generic"), ("cpu", "cpu/generic"), *((kind, "portable/cpu") for kind in ("portable", "xpu", "hpu"))],
+)
+def test_every_choice_accepts_every_key(choice, name):
+    assert opened(f"device={choice}", "device.place=cpu", "device.pad=true", *EVERY_KEY).name == name
+
+
+@pytest.mark.usefixtures("no_accelerator")
+@pytest.mark.parametrize("kind", ["cuda", "xpu", "hpu"])
+def test_an_absent_device_gives_the_install_command_and_never_the_cpu(kind):
+    with pytest.raises(SetupError, match=f"make install DEVICE={kind}"):
+        devices.open_device(kind)
+
+
+def test_auto_passes_over_a_build_whose_device_is_missing(monkeypatch):
+    monkeypatch.setattr(devices, "_installed", lambda kind: True)
+    monkeypatch.setattr("paddlewheel.ops.portable.places", lambda: ["cpu", "xpu:0"])
+    monkeypatch.setattr("paddlewheel.ops.portable.PortableBackend", lambda *arguments: arguments)
+    assert devices.open_device("auto") == ("xpu:0", None, None, None)
+    with pytest.raises(SetupError, match="driver"):
+        devices.open_device("cuda")
+
+
+def test_auto_does_not_import_paddle_to_learn_that_there_is_no_accelerator():
+    if any(map(devices._installed, ("cuda", "xpu", "hpu"))):
+        pytest.skip("an accelerator's build of Paddle is installed")
+    code = (
+        "import sys, types; sys.modules['paddlewheel.ops.cpu'] = types.SimpleNamespace(CpuBackend=lambda *_: 'cpu');"
+        "from paddlewheel.ops.devices import open_device; print(open_device(), 'paddle' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["cpu", "False"] and "device=auto chose cpu" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"),
+    [
+        ("device=tpu", "device=tpu"),
+        ("device.threads=0", "device.threads=0"),
+        ("device.threads=two", "device.threads=two"),
+        ("device.thread=2", "device.threads"),
+        ("device.memory_gib=-1", "device.memory_gib=-1"),
+        ("device.pad=2", "device.pad=2"),
+        ("device.place=npu:0", "device.place=npu:0"),
+        ("device.buckets.tokens=[]", "device.buckets.tokens"),
+        ("device.buckets.blocks=8", "device.buckets.blocks=8"),
+        ("device.buckets.sequences=[8,0]", "device.buckets.sequences"),
+        ("device.buckets.tokens=[8,", "Cannot use"),
+        ("cuda", "device=KIND"),
+    ],
+)
+def test_a_bad_setting_is_named(argument, named):
+    with pytest.raises(SetupError, match=named):
+        devices.from_arguments(["device=portable", "device.pad=true", argument])

@@ -1,0 +1,16 @@
+import subprocess
+import sys
+
+SCRIPT = """
+import logging, signal, sys
+from paddlewheel.ops.paddle_import import import_paddle
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(130))
+import_paddle()
+logging.getLogger("httpx").info("chatter")
+signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_the_import_is_silent_and_keeps_the_handler_that_makes_a_job_resumable():
+    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=False)
+    assert done.returncode == 130 and "ccache" not in done.stderr and "chatter" not in done.stderr
