@@ -1,1 +1,6 @@
-"""Triton kernels."""
+"""Triton kernels on an NVIDIA GPU. Importing this package imports neither Triton nor Paddle."""
+
+from .backend import CudaBackend
+from .memory import Gpu, Memory
+
+__all__ = ["CudaBackend", "Gpu", "Memory"]

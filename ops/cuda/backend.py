@@ -1,0 +1,191 @@
+"""The `Backend` protocol on an NVIDIA GPU."""
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..backend import Activation, Attention, Precision, Routing, Step
+from ..batch import PICK, TOKEN, Batch
+from ..sampling import Picks
+from ..zipping import checked_index, checked_total, piece_sizes
+from . import attention as paged
+from . import products
+from . import rows as rowwise
+from .attention import Cache
+from .experts import Experts, Routes, route, run_experts
+from .memory import Memory, empty, fetched, require_triton, stored
+from .paddle_memory import PaddleMemory
+from .products import Matrices
+from .program import DeviceBatch, Program, Recording, Stopwatch
+from .sampling import Sampling
+from .tensors import BFLOAT16, FLOAT32, INT32, Norm, Pointer, Rows, Table, dtype_of
+
+
+class CudaBackend:
+    """Triton kernels, replayed as CUDA graphs. `memory` reaches the GPU; the default goes through Paddle."""
+
+    exact = True
+
+    def __init__(self, memory: Memory | None = None) -> None:
+        require_triton()
+        self._memory = memory or PaddleMemory()
+        self.name = f"cuda/{self._memory.gpu.name}/triton-{version('triton')}"  # another compiler may order sums anew
+        self._stopwatch = Stopwatch()
+        self._program = Program(self._memory, self._stopwatch)
+        self._batches: WeakKeyDictionary[Batch, DeviceBatch] = WeakKeyDictionary()
+        self._samplings: WeakKeyDictionary[Rows, Sampling] = WeakKeyDictionary()
+
+    def free_memory(self) -> int:
+        return self._memory.free_bytes()
+
+    # Loading
+
+    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> Matrices:
+        return Matrices.load(self._memory, [weight], precision, bias)
+
+    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Matrices:
+        return Matrices.load(self._memory, [gate, up], precision)
+
+    def load_experts(
+        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
+    ) -> Experts:
+        pairs = [matrix for pair in zip(gate, up, strict=True) for matrix in pair]
+        return Experts(Matrices.load(self._memory, pairs, precision), Matrices.load(self._memory, down, precision))
+
+    def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
+        return Norm(stored(self._memory, weight, FLOAT32), float(epsilon), dtype_of(precision))
+
+    def load_table(self, values: np.ndarray) -> Table:
+        return Table(stored(self._memory, values, FLOAT32), values.shape[-1])
+
+    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision) -> Cache:
+        if block_size & (block_size - 1):
+            raise ValueError(f"The CUDA backend needs a block size that is a power of two, not {block_size}")
+        data = empty(self._memory, dtype_of(precision), kv_heads * blocks * block_size * 2 * head_dim)
+        return Cache(data, blocks * block_size, block_size, kv_heads, head_dim)
+
+    # Running
+
+    def capture(self, batch: Batch, forward: Callable[[], Rows | None]) -> Step:
+        if batch not in self._batches:
+            self._batches[batch] = DeviceBatch(self._memory, batch)
+        memory, words = self._memory, self._batches[batch].words.lease.buffer
+        immediate, recording = self._program, Recording(memory, self._stopwatch, batch.capacity.tokens)
+        self._program = recording
+        try:
+            result = forward()
+        finally:
+            self._program = immediate
+        recording.finish()
+
+        def step() -> Rows | None:
+            memory.upload(words, batch.used.view(np.uint8))
+            recording.replay(batch.count("tokens"))
+            return result
+
+        return step
+
+    def sample(self, logits: Rows, batch: Batch) -> Picks:
+        if logits.start.dtype != FLOAT32:
+            raise ValueError(f"sample needs float32 logits, not {logits.start.dtype}")
+        if logits not in self._samplings:
+            self._samplings[logits] = Sampling(self._program, logits.data, logits.width, self._batches[batch])
+        return self._samplings[logits](batch.count("picks"))
+
+    def time_kernels(self, enabled: bool) -> None:
+        self._stopwatch.on = enabled
+        self._stopwatch.seconds.clear()
+
+    def kernel_seconds(self) -> dict[str, float]:
+        return dict(self._stopwatch.seconds)
+
+    def put(self, array: np.ndarray) -> Rows:
+        data = stored(self._memory, array, BFLOAT16 if array.dtype == BFLOAT16 else FLOAT32)
+        return Rows(data, self._program.fixed_count(len(array)), array.shape[1])
+
+    def get(self, rows: Rows) -> np.ndarray:
+        count = rows.count
+        live = min(max(int(fetched(self._memory, count.word, 1)[0]) - count.skip, 0), count.limit)
+        return fetched(self._memory, rows.data, live * rows.width).astype(np.float32).reshape(live, rows.width)
+
+    # Operations
+
+    def embed(self, table: Matrices, batch: Batch, scale: float = 1.0) -> Rows:
+        twin = self._batches[batch]
+        out = self._program.rows(twin.token_count, table.inputs, FLOAT32)
+        return rowwise.gather(
+            self._program, "embed", table.values, out, _field(twin.tokens, TOKEN, "id"), table.scales, scale
+        )
+
+    def select(self, x: Rows, batch: Batch) -> Rows:
+        twin = self._batches[batch]
+        out = self._program.rows(twin.pick_count, x.width, x.start.dtype)
+        return rowwise.gather(self._program, "select", x.data, out, _field(twin.picks, PICK, "row"))
+
+    def norm(self, x: Rows, norm: Norm) -> Rows:
+        return rowwise.norm(self._program, x, norm)
+
+    def linear(
+        self, x: Rows, weight: Matrices, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
+    ) -> Rows:
+        return products.linear(self._program, x, weight, scale, relu, add_to)
+
+    def gated(self, x: Rows, weight: Matrices, activation: Activation = "silu") -> Rows:
+        return products.gated(self._program, x, weight, gelu=activation == "gelu_tanh")
+
+    def rotate_and_cache(
+        self,
+        qkv: Rows,
+        cache: Cache,
+        batch: Batch,
+        rotary: Table | None = None,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Rows:
+        return paged.rotate_and_cache(self._program, qkv, cache, self._batches[batch], rotary, head_norms)
+
+    def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
+        return paged.attend(self._program, queries, cache, self._batches[batch], attention)
+
+    def route(self, logits: Rows, routing: Routing) -> Routes:
+        return route(self._program, logits, routing)
+
+    def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
+        return run_experts(self._program, x, routes, weights)
+
+    def zip_add(
+        self,
+        accumulator: Rows | list[Rows] | None,
+        rows: Rows,
+        index: Pointer | np.ndarray,
+        total_rows: int | None = None,
+        subbatch_rows: int | None = None,
+    ) -> Rows | list[Rows]:
+        in_pieces = isinstance(accumulator, list)
+        pieces = accumulator if isinstance(accumulator, list) else [accumulator] if accumulator else []
+        subbatch_rows = subbatch_rows if in_pieces else None
+        sizes = [piece.count.limit for piece in pieces] or piece_sizes(total_rows, subbatch_rows)
+        total = checked_total(sizes, total_rows, subbatch_rows)
+        if widths := {piece.width for piece in pieces} - {rows.width}:
+            raise ValueError(f"zip_add: the rows are {rows.width} wide, and the accumulator {min(widths)}")
+        if isinstance(index, np.ndarray):
+            index = stored(self._memory, checked_index(index, rows.count.limit, total), INT32)
+
+        pieces = [rowwise.converted(self._program, piece, FLOAT32) for piece in pieces]
+        pieces = pieces or [rowwise.zeros(self._program, size, rows.width) for size in sizes]
+        for number, piece in enumerate(pieces):
+            rowwise.zip_add(self._program, piece, number * sizes[0], rows, index)
+        return pieces if in_pieces else pieces[0]
+
+    def split(self, x: Rows, rows: int) -> list[Rows]:
+        return [x.piece(start, rows) for start in range(0, x.count.limit, rows)]
+
+    def join(self, pieces: list[Rows]) -> Rows:
+        return rowwise.join(self._program, pieces)
+
+
+def _field(records: Pointer, record: np.dtype, name: str) -> tuple[Pointer, int]:
+    """A field's word in the first record, and the words from one record to the next."""
+    assert record.fields is not None
+    return records.plus(record.fields[name][1] // 4), record.itemsize // 4

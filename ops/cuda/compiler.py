@@ -1,0 +1,67 @@
+"""Compiles variants, and points Triton's launcher at a GPU. Triton itself would ask torch for the GPU and stream."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from subprocess import CalledProcessError
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
+from triton.compiler import ASTSource
+
+from ..errors import SetupError
+from .launch import Launch, Variant
+
+
+def kernel_of(variant: Variant) -> Any:
+    module, name = variant.kernel.split(".")
+    return getattr(import_module(f".kernels.{module}", __package__), name)
+
+
+@cache
+def compiled(variant: Variant, capability: int) -> Any:
+    """Needs no GPU. Triton keeps binaries on disk, so a later process only loads them."""
+    kernel = kernel_of(variant)
+    types = {name: type_ for name, type_, _ in variant.parameters} | dict.fromkeys(dict(variant.constants), "constexpr")
+    multiples = [name for name, _, multiple_of_16 in variant.parameters if multiple_of_16]
+    source = ASTSource(
+        kernel,
+        signature={name: types[name] for name in kernel.arg_names},
+        constexprs=dict(variant.constants),
+        attrs={(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in multiples},
+    )
+    # With fusion on, the compiler could round `a × b + c` once in one variant and twice in another.
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": False}
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+
+def bind(launch: Launch, capability: int) -> Callable[[int], None]:
+    """Load the kernel now, which a graph's capture would not allow, and return what queues it on a stream."""
+    run = compiled(launch.variant, capability)[launch.grid]
+    values = [launch.values[name] for name in kernel_of(launch.variant).arg_names]
+    return lambda stream: run(*values, stream=stream)
+
+
+def activate(index: int, capability: int, stream: Callable[[], int]) -> tuple[int, int]:
+    """Make Triton use this GPU. Returns its multiprocessors, and the bytes of shared memory that a program may have."""
+    try:
+        driver = _Driver(index, capability, stream)
+    except (RuntimeError, CalledProcessError) as error:
+        raise SetupError(
+            f"device=cuda: Triton could not build its launcher ({error}). It needs a C compiler and Python's headers:"
+            " on Debian, `apt install gcc python3-dev`."
+        ) from error
+    triton.runtime.driver.set_active(driver)
+    properties = driver.utils.get_device_properties(index)
+    return properties["multiprocessor_count"], properties["max_shared_mem"]
+
+
+class _Driver(CudaDriver):
+    def __init__(self, index: int, capability: int, stream: Callable[[], int]) -> None:
+        self.utils = CudaUtils()
+        self.launcher_cls = CudaLauncher
+        self.get_current_device = lambda: index
+        self.get_device_capability = lambda device: divmod(capability, 10)
+        self.get_current_stream = lambda device: stream()

@@ -1,0 +1,90 @@
+"""Kernels that treat each row alone: one program a row."""
+
+import triton
+import triton.language as tl
+
+from .records import live_rows
+
+
+@triton.jit
+def gather(
+    source: tl.tensor,  # [any, width]
+    scales: tl.tensor,  # [any], read for an int8 source
+    index: tl.tensor,  # a source row every `index_stride` words; with a stride of 0, rows keep their places
+    index_stride: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    skip: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out[i] = scale × source[index[i]], in the type of `out`: embeds, selects and converts."""
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_rows(count, skip, limit):
+        return
+    origin = row
+    if index_stride > 0:
+        origin = tl.load(index + row * index_stride).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(source + origin * width + columns, columns < width).to(tl.float32)
+    if source.dtype.element_ty == tl.int8:
+        values *= tl.load(scales + origin)
+    tl.store(out + row * width + columns, (values * scale).to(out.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    skip: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    epsilon: tl.tensor,
+    COLUMNS: tl.constexpr,  # covers the whole width
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_rows(count, skip, limit):
+        return
+    columns = tl.arange(0, COLUMNS)
+    inside = columns < width
+    values = tl.load(x + row * width + columns, inside, 0.0)
+    weights = tl.load(weight + columns, inside, 0.0)
+    inverse = tl.rsqrt(tl.sum(values * values) / width + epsilon)
+    tl.store(out + row * width + columns, (values * inverse * weights).to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def clear(out: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(out + tl.program_id(0).to(tl.int64) * width + columns, 0.0, columns < width)
+
+
+@triton.jit
+def zip_add(
+    piece: tl.tensor,  # rows `first` to `first + size` of the accumulator
+    first: tl.tensor,
+    size: tl.tensor,
+    rows: tl.tensor,
+    index: tl.tensor,
+    count: tl.tensor,
+    skip: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Indices are unique, so each accumulator row has one writer."""
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_rows(count, skip, limit):
+        return
+    target = tl.load(index + row).to(tl.int64) - first
+    if (target < 0) | (target >= size):
+        return
+    for start in range(0, width, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        inside = columns < width
+        sums = piece + target * width + columns
+        tl.store(sums, tl.load(sums, inside) + tl.load(rows + row * width + columns, inside).to(tl.float32), inside)

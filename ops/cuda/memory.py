@@ -1,0 +1,115 @@
+"""The one object through which the backend reaches a GPU: allocation, copies, the stream and graphs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+
+from ..errors import SetupError
+from ..workspace import Lease
+from .launch import Launch
+from .tensors import Buffer, Pointer
+
+_OLDEST_CAPABILITY = 80  # Ampere, the first with bfloat16 tensor cores
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int  # 90 for compute capability 9.0
+    processors: int
+    shared_bytes: int  # that one program may have
+
+    @classmethod
+    def open(cls, index: int, name: str, capability: int, stream: Callable[[], int]) -> "Gpu":
+        """Check that the kernels can run on a GPU, and direct Triton to it."""
+        if capability < _OLDEST_CAPABILITY:
+            raise SetupError(
+                f"device=cuda needs compute capability 8.0 or later, and {name} has {capability / 10}."
+                " Use `device=portable device.place=gpu:0 model.dtype=float32`, or device=cpu."
+            )
+        require_triton()
+        from .compiler import activate
+
+        return cls(name, capability, *activate(index, capability, stream))
+
+
+class Memory(ABC):
+    """Copies, launches and graphs all run in the order of the calls, on one stream."""
+
+    gpu: Gpu
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer:
+        """`size` bytes that may hold anything."""
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, data: np.ndarray) -> None:
+        """Copy uint8 `data` to the buffer's start. The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, size: int) -> np.ndarray:
+        """Wait for the stream, and copy the buffer's first `size` bytes."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def stream(self) -> int:
+        """The handle of the stream on which to launch now."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def record(self, launch_all: Callable[[], None]) -> Callable[[], None]:
+        """Capture the launches in a CUDA graph, without running them, and return what replays it."""
+
+    def bind(self, launch: Launch) -> Callable[[int], None]:
+        """What queues the launch on a stream."""
+        from .compiler import bind
+
+        return bind(launch, self.gpu.capability)
+
+
+@contextmanager
+def room_on(memory: Memory) -> Iterator[None]:
+    """Explain a full device. Paddle's allocator raises MemoryError; graphs and Triton pass on the driver's words."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error):
+            raise
+        raise SetupError(
+            f"{memory.gpu.name} is out of memory. Lower cache.num_blocks, scheduler.max_batch_size,"
+            " prefill.chunk_size, model.max_length or model.moe_subbatch_rows. If the weights do not fit, set"
+            " model.quantization=int8 or take a smaller model: a model must fit one device."
+        ) from error
+
+
+def empty(memory: Memory, dtype: np.dtype, elements: int) -> Pointer:
+    with room_on(memory):
+        return Pointer(Lease(memory.allocate(max(elements, 1) * dtype.itemsize)), dtype)
+
+
+def stored(memory: Memory, values: np.ndarray, dtype: np.dtype) -> Pointer:
+    """A copy of `values` in a buffer of its own."""
+    pointer = empty(memory, dtype, values.size)
+    if values.size:
+        memory.upload(pointer.lease.buffer, np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8))
+    return pointer
+
+
+def fetched(memory: Memory, pointer: Pointer, elements: int) -> np.ndarray:
+    if not elements:
+        return np.empty(0, pointer.dtype)
+    data = memory.download(pointer.lease.buffer, (pointer.offset + elements) * pointer.dtype.itemsize)
+    return data.view(pointer.dtype)[pointer.offset :]
+
+
+def require_triton() -> None:
+    if find_spec("triton") is None:
+        raise SetupError("device=cuda needs Triton, which is not installed. Run `make install DEVICE=cuda`.")

@@ -1,0 +1,68 @@
+"""The default `Memory`: Paddle's tensors, stream and graphs, on the first visible GPU."""
+
+import ctypes
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ..errors import SetupError
+from ..paddle_import import import_paddle
+from .memory import Gpu, Memory
+
+
+class PaddleMemory(Memory):
+    def __init__(self) -> None:
+        self._paddle = import_paddle()
+        self._place, self.gpu = self._open()
+
+    def _open(self) -> tuple[Any, Gpu]:
+        paddle = self._paddle
+        if not paddle.is_compiled_with_cuda():
+            raise SetupError("device=cuda needs Paddle's GPU build. Run `make install DEVICE=cuda`, or use device=cpu.")
+        if not paddle.device.cuda.device_count():
+            raise SetupError(
+                "device=cuda: Paddle finds no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, run"
+                " `make install DEVICE=cuda` on a machine that has one, or use device=cpu."
+            )
+        place = paddle.set_device("gpu:0")
+        found = paddle.device.cuda.get_device_properties(0)
+        return place, Gpu.open(0, found.name, 10 * found.major + found.minor, self.stream)
+
+    def allocate(self, size: int) -> Any:
+        return self._paddle._C_ops.empty([size], self._paddle.uint8, self._place)
+
+    def upload(self, buffer: Any, data: np.ndarray) -> None:
+        # `_slice` always shares memory, where indexing may copy. The driver stages pageable memory before it returns.
+        source = self._paddle.to_tensor(data, place=self._paddle.CPUPlace())
+        buffer._slice(0, data.size).copy_(source, False)
+
+    def download(self, buffer: Any, size: int) -> np.ndarray:
+        self.synchronize()
+        # `numpy()` on a slice would fetch the whole buffer.
+        return buffer._slice(0, size)._copy_to(self._paddle.CPUPlace(), True).numpy()
+
+    def free_bytes(self) -> int:
+        """Paddle 3.1 counts only its own allocations, so ask the driver, which also sees other processes'."""
+        self.synchronize()
+        self._paddle.device.cuda.empty_cache()
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        if status := ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
+            raise SetupError(f"device=cuda: the driver gave error {status} for its free memory. Check `nvidia-smi`.")
+        return free.value
+
+    def stream(self) -> int:
+        return self._paddle.device.current_stream(self._place).stream_base.cuda_stream
+
+    def synchronize(self) -> None:
+        self._paddle.device.synchronize(self._place)
+
+    def record(self, launch_all: Callable[[], None]) -> Callable[[], None]:
+        graph = import_module("paddle.device.cuda.graphs").CUDAGraph(place=self._place)
+        graph.capture_begin()
+        try:
+            launch_all()
+        finally:
+            graph.capture_end()
+        return graph.replay

@@ -1,0 +1,101 @@
+"""Launches the operations that treat each row alone."""
+
+import numpy as np
+
+from .launch import Extent, Launch, covering, tiles
+from .program import Program
+from .tensors import FLOAT32, Count, Norm, Pointer, Rows
+
+_COLUMNS = 2048
+
+
+def gather(
+    program: Program,
+    operation: str,
+    source: Pointer,
+    out: Rows,
+    index: tuple[Pointer, int] | None = None,
+    scales: Pointer | None = None,
+    scale: float = 1.0,
+) -> Rows:
+    """Fill `out` from the rows of `source` that `index`, a first word and a stride, names; or else from its first."""
+    first, stride = index or (out.count.word.plus(0), 0)
+    arguments = {"source": source, "scales": scales or source, "index": first, "index_stride": stride}
+    arguments |= {"out": out.data, "width": Extent(out.width), "scale": float(scale), **out.count.arguments}
+    parts = tiles(out.width, _COLUMNS)
+    program.add(operation, out.count, lambda rows: Launch("rows.gather", (rows, parts), **arguments, COLUMNS=_COLUMNS))
+    return out
+
+
+def converted(program: Program, x: Rows, dtype: np.dtype) -> Rows:
+    """Most operations write the type that their usual reader takes, so this is seldom a launch."""
+    return x if x.start.dtype == dtype else gather(program, "convert", x.data, program.rows(x.count, x.width, dtype))
+
+
+def norm(program: Program, x: Rows, weights: Norm) -> Rows:
+    x = converted(program, x, FLOAT32)
+    out = program.rows(x.count, x.width, weights.dtype)
+
+    def launch(rows: int) -> Launch:
+        return Launch(
+            "rows.norm",
+            (rows,),
+            warps=8,
+            x=x.data,
+            weight=weights.weight,
+            out=out.data,
+            **x.count.arguments,
+            width=Extent(x.width),
+            epsilon=weights.epsilon,
+            COLUMNS=max(covering(x.width), 1024),
+        )
+
+    program.add("norm", x.count, launch)
+    return out
+
+
+def zeros(program: Program, size: int, width: int) -> Rows:
+    out = program.rows(program.fixed_count(size), width, FLOAT32)
+
+    def launch(rows: int) -> Launch:
+        return Launch("rows.clear", (rows, tiles(width, _COLUMNS)), out=out.data, width=Extent(width), COLUMNS=_COLUMNS)
+
+    program.add("zip_add", out.count, launch)
+    return out
+
+
+def zip_add(program: Program, piece: Rows, first: int, x: Rows, index: Pointer) -> None:
+    """Add the rows that belong in `piece`, which starts at row `first` of the accumulator."""
+
+    def launch(rows: int) -> Launch:
+        return Launch(
+            "rows.zip_add",
+            (rows,),
+            piece=piece.data,
+            first=first,
+            size=piece.count.limit,
+            rows=x.data,
+            index=index.plus(0),
+            **x.count.arguments,
+            width=Extent(x.width),
+            COLUMNS=_COLUMNS,
+        )
+
+    program.add("zip_add", x.count, launch)
+
+
+def join(program: Program, pieces: list[Rows]) -> Rows:
+    """Pieces that were updated in place are still their whole. Others are copied into a new one."""
+    first, limit = pieces[0], sum(piece.count.limit for piece in pieces)
+    if first.whole and all(piece.whole is first.whole for piece in pieces):
+        return first.whole
+    counts = [piece.count for piece in pieces]
+    if all(count.word is first.count.word for count in counts):
+        count = Count(first.count.word, limit, lambda tokens: sum(c.most(tokens) for c in counts), first.count.skip)
+    else:  # `zip_add` started them from nothing
+        count = program.fixed_count(limit)
+    out, start = program.rows(count, first.width, FLOAT32), 0
+    for piece in pieces:
+        gather(program, "join", piece.data, out.piece(start, piece.count.limit))
+        start += piece.count.limit
+    return out

@@ -1,0 +1,60 @@
+"""Launches the sampling kernel, and makes the step's one download."""
+
+import numpy as np
+
+from ..sampling import MAX_TOP_LOGPROBS, Picks
+from .launch import Extent, Launch, covering
+from .memory import fetched
+from .program import Bound, DeviceBatch, Program
+from .tensors import FLOAT32, INT32, Pointer
+
+RESULT = np.dtype(
+    [
+        ("tokens", np.int32),
+        ("logprobs", np.float32),
+        ("given_logprobs", np.float32),
+        ("entropies", np.float32),
+        ("top_tokens", np.int32, MAX_TOP_LOGPROBS),
+        ("top_logprobs", np.float32, MAX_TOP_LOGPROBS),
+    ]
+)
+_RESULT_WORDS = RESULT.itemsize // 4
+_ROWS_AT_ONCE = 256  # enough to fill a GPU; each needs a row of scratch
+_BLOCK = 4096
+
+
+class Sampling:
+    """Picks tokens from one step's logits, which are always in the same place."""
+
+    def __init__(self, program: Program, logits: Pointer, width: int, batch: DeviceBatch) -> None:
+        self._program, self._logits, self._width, self._batch = program, logits, width, batch
+        self._scratch = program.allocate(FLOAT32, min(batch.capacity.picks, _ROWS_AT_ONCE) * width)
+        self._results = program.allocate(INT32, batch.capacity.picks * _RESULT_WORDS)
+        self._bound: dict[tuple[int, int], Bound] = {}
+
+    def __call__(self, picks: int) -> Picks:
+        for first in range(0, picks, _ROWS_AT_ONCE):
+            part = (first, min(picks - first, _ROWS_AT_ONCE))
+            if part not in self._bound:
+                self._bound[part] = self._program.bind("sample", self._launch(*part))
+            self._program.run(self._bound[part])
+        records = fetched(self._program.memory, self._results, picks * _RESULT_WORDS).view(RESULT)
+        return Picks(*(records[field] for field in Picks._fields))
+
+    def _launch(self, first: int, rows: int) -> Launch:
+        width = self._width
+        block = min(max(covering(width), 512), _BLOCK)
+        return Launch(
+            "sampling.sample",
+            (rows,),
+            warps=block // 256,
+            logits=self._logits,
+            scratch=self._scratch,
+            picks=self._batch.picks,
+            heap=self._batch.heap,
+            results=self._results,
+            first=first,
+            width=Extent(width),
+            vocabulary=min(self._batch.capacity.vocabulary, width),
+            BLOCK=block,
+        )

@@ -1,0 +1,196 @@
+"""A `Memory` with no GPU: buffers are host arrays, and kernels run in Triton's interpreter.
+
+It is stricter than the hardware. New buffers are full of NaN and −1. A load or store outside the buffers that the
+launch was given is an error, as is a pointer that is less aligned than the compiler is told. While a graph is recorded
+nothing runs, and allocating or copying is an error.
+
+It also repairs the interpreter, whose bfloat16 products multiply the bit patterns and whose casts truncate. It needs
+no TRITON_INTERPRET, so one process can both interpret and compile.
+"""
+
+import dataclasses
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from unittest.mock import patch
+
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language import core
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+
+from paddlewheel.ops.cuda import Gpu, Memory
+from paddlewheel.ops.cuda.compiler import kernel_of
+
+# So few multiprocessors that small shapes already reach the wide tiles.
+SMALL_GPU = Gpu("interpreter", capability=90, processors=2, shared_bytes=227 << 10)
+_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "i8": tl.int8, "i32": tl.int32}
+_STREAM, _CAPTURING_STREAM = 1, 2
+_builder = interpreter.interpreter_builder
+
+
+class HostBuffer:
+    def __init__(self, size):
+        room = np.full(size + 16, 0xFF, np.uint8)
+        self.bytes = room[-room.ctypes.data % 16 :][:size]
+        self.shape = [size]
+
+    def data_ptr(self):
+        return self.bytes.ctypes.data
+
+
+class InterpretedMemory(Memory):
+    """`calls` counts what was asked of it, and `ran` lists the launches that ran."""
+
+    def __init__(self, gpu=SMALL_GPU):
+        self.gpu = gpu
+        self.calls = Counter()
+        self.ran = []
+        self._captured = None
+
+    def _count(self, call):
+        assert self._captured is None, f"{call} while a graph is being captured"
+        self.calls[call] += 1
+
+    def allocate(self, size):
+        self._count("allocate")
+        return HostBuffer(size)
+
+    def upload(self, buffer, data):
+        self._count("upload")
+        buffer.bytes[: data.size] = data
+
+    def download(self, buffer, size):
+        self._count("download")
+        self.calls["downloaded bytes"] += size
+        return buffer.bytes[:size].copy()
+
+    def free_bytes(self):
+        return 1 << 26
+
+    def stream(self):
+        return _STREAM if self._captured is None else _CAPTURING_STREAM
+
+    def synchronize(self):
+        self._count("synchronize")
+
+    def record(self, launch_all):
+        self._count("record")
+        self._captured = launches = []
+        launch_all()
+        self._captured = None
+
+        def replay():
+            self._count("replay")
+            self.run(launches)
+
+        return replay
+
+    def bind(self, launch):
+        self._count("bind")
+
+        def queue(stream):
+            assert stream == self.stream(), "launched on another stream than the current one"
+            if self._captured is None:
+                self._count("launch")
+                self.run([launch])
+            else:
+                self._captured.append(launch)
+
+        return queue
+
+    def run(self, launches):
+        self.ran += launches
+        with _interpreting() as regions:
+            for launch in launches:
+                regions[:] = [(buffer.data_ptr(), buffer.data_ptr() + buffer.shape[0]) for buffer in launch.buffers]
+                _interpret(launch)
+
+
+def _interpret(launch):
+    arguments = {name: tl.constexpr(value) for name, value in launch.variant.constants}
+    for name, spelling, multiple_of_16 in launch.variant.parameters:
+        value, element = launch.values[name], _TYPES[spelling.lstrip("*")]
+        assert not (multiple_of_16 and value % 16), f"{name} is not a multiple of 16"
+        type_ = tl.pointer_type(element) if spelling[0] == "*" else element
+        arguments[name] = tl.tensor(TensorHandle(np.array([value], interpreter._get_np_dtype(type_)), type_), type_)
+    kernel = _rewritten(kernel_of(launch.variant).fn)
+    _builder.set_grid_dim(*launch.grid)
+    for program in reversed(list(np.ndindex(launch.grid))):  # a GPU promises no order
+        _builder.set_grid_idx(*program)
+        kernel(**arguments)
+
+
+@cache
+def _rewritten(function):
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@contextmanager
+def _interpreting():
+    """Yields the list of address ranges that kernels may touch."""
+    regions = []
+
+    def checked(access, mask_at):
+        def inside_one_buffer(*arguments):
+            pointers = next(argument for argument in arguments if isinstance(argument, TensorHandle))
+            addresses = pointers.data[np.broadcast_to(arguments[mask_at].data.astype(bool), pointers.data.shape)]
+            if addresses.size:
+                low, high = int(addresses.min()), int(addresses.max())
+                assert any(start <= low and high < end for start, end in regions), "an access outside every buffer"
+            return access(*arguments)
+
+        return inside_one_buffer
+
+    repairs = {
+        "create_masked_load": checked(_builder.create_masked_load, mask_at=1),
+        "create_masked_store": checked(_builder.create_masked_store, mask_at=2),
+        "create_atomic_rmw": checked(_builder.create_atomic_rmw, mask_at=3),
+        "create_splat": _splat,
+        "create_dot": _dot,
+        "cast_impl": _cast,
+        "create_fp_to_fp": _cast,
+        "get_bf16": lambda value: _handle(np.array([value]), tl.bfloat16),
+        "options": dataclasses.replace(_builder.options, sanitize_overflow=False),
+    }
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
+        stack.enter_context(patch.multiple(_builder, create=True, **repairs))
+        stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
+        stack.callback(interpreter._patch_lang(_interpreting.__wrapped__).restore)  # patches `tl` and `core`, seen here
+        stack.enter_context(patch.object(core.tensor, "__index__", lambda self: self.handle.data.item()))
+        yield regions
+
+
+def _call(function, *arguments, **keywords):
+    return _rewritten(function.fn)(*arguments, **keywords)
+
+
+def _values(handle):
+    return handle.data.view(ml_dtypes.bfloat16).astype(np.float32) if handle.dtype == tl.bfloat16 else handle.data
+
+
+def _handle(values, type_):
+    if type_ == tl.bfloat16:
+        return TensorHandle(values.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16), type_)
+    return TensorHandle(values.astype(interpreter._get_np_dtype(type_)), type_)
+
+
+def _cast(source, type_, rounding=None):
+    return _handle(_values(source), type_.scalar)
+
+
+def _splat(type_, scalar):
+    """The interpreter's own turns the result of comparing two integers back into an integer."""
+    return TensorHandle(np.full(type_.shape, scalar.data.item(), scalar.data.dtype), type_.scalar)
+
+
+def _dot(left, right, sums, *options):
+    """Like a tensor core: 16 exact products at a time, then one rounding. So the order of the inputs shows."""
+    a, b, total = _values(left).astype(np.float64), _values(right).astype(np.float64), sums.data
+    for start in range(0, len(b), 16):
+        total = (total + a[:, start : start + 16] @ b[start : start + 16]).astype(np.float32)
+    return TensorHandle(total, tl.float32)
