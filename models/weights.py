@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..ops import SetupError
 
-_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class _Stored(NamedTuple):
@@ -27,6 +26,8 @@ class Weights:
 
     def __init__(self, name: str, files: Sequence[Path], advice: str) -> None:
         """`advice` ends each refusal."""
+        import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16, and is too slow to import for `--help`)
+
         self._name = name
         self._advice = advice
         self._tensors: dict[str, _Stored] = {}

@@ -1,5 +1,7 @@
 """The `model` section and its presets."""
 
+import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -71,3 +73,10 @@ def test_a_context_beyond_the_rotary_positions_is_refused(tmp_path):
     settings = ModelSettings(str(tiny_checkpoint(tmp_path)), max_length=513)
     with pytest.raises(SetupError, match=r"model.max_length is 513.*made for 512"):
         settings.context_length(settings.open())
+
+
+def test_opening_a_folder_imports_nothing_slow(tmp_path):
+    script = "import sys, paddlewheel.models.settings as m; m.ModelSettings(sys.argv[1]).open(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, tiny_checkpoint(tmp_path)], text=True).split()
+    assert "paddlewheel.models.families.llama" in modules
+    assert {"ml_dtypes", "huggingface_hub", "paddle", "torch"}.isdisjoint(modules)
