@@ -78,7 +78,7 @@ def unknown_key(key: str, known: Collection[str], otherwise: str = "Run with --h
     return SetupError(f"There is no setting called {key}. {cure}")
 
 
-def _typed(value: Any, hint: Any, key: str) -> Any:
+def _typed(value: Any, hint: Any, key: str, example: str = '"1.10"') -> Any:
     options = get_args(hint) if get_origin(hint) in (Union, types.UnionType) else (hint,)
     for option in options:
         kind, inner = get_origin(option) or option, get_args(option)
@@ -87,7 +87,7 @@ def _typed(value: Any, hint: Any, key: str) -> Any:
         if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
             return build(kind, value, key)
         if kind is list and isinstance(value, list):
-            return [_typed(item, inner[0], key) for item in value]
+            return [_typed(item, inner[0], key, '["true","1.10"]') for item in value]
         if kind is float and type(value) is int:
             return float(value)
         if kind is type(value) or (kind is Mapping and isinstance(value, dict)):
@@ -96,19 +96,16 @@ def _typed(value: Any, hint: Any, key: str) -> Any:
         return str(value)
     if list[str] in options and isinstance(value, str):
         return [value]
-    raise SetupError(f"{key} is {shown(value)}: use {' or '.join(map(_describe, options))}.{_quoting(key, options)}")
+    quoting = f"\nText that looks like something else needs quotes inside the shell's, as in '{key}={example}'."
+    raise SetupError(
+        f"{key} has {shown(value)}: use {' or '.join(map(_describe, options))}.{quoting * (str in options)}"
+    )
 
 
 def _describe(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return f"one of {', '.join(get_args(hint))}"
     return _NAMES.get(get_origin(hint) or hint, "a section of keys")
-
-
-def _quoting(key: str, options: tuple[Any, ...]) -> str:
-    if str not in options:
-        return ""
-    return f"\nText that looks like something else needs quotes inside the shell's, as in '{key}=\"1.10\"'."
 
 
 def _read_schema(text: str) -> Any:

@@ -10,13 +10,16 @@ from typing import IO, TYPE_CHECKING
 
 from loguru import logger
 
+from ..engine.request import Request
 from ..engine.settings import LoggingSettings
+from .loop import Task
 
 if TYPE_CHECKING:
     from loguru import Message
 
 BAR_SECONDS = 0.5
 LINE_SECONDS = 30.0  # where standard error is no terminal
+_YEAR_SECONDS = 365 * 86_400
 
 
 def show_message(message: "Message") -> None:
@@ -35,9 +38,13 @@ class JobLog:
         self._file: IO[bytes] | None = None
         file_level = min(logger.level(settings.level).no, logger.level("INFO").no)
         self._sinks = [
-            logger.add(show_message, level=settings.level, format="{message}", diagnose=False),
+            logger.add(show_message, level=settings.level, format="{message}", backtrace=False, diagnose=False),
             logger.add(
-                self._write, level=file_level, format="{time:YYYY-MM-DD HH:mm:ss.SSS} {level} {message}", diagnose=False
+                self._write,
+                level=file_level,
+                format="{time:YYYY-MM-DD HH:mm:ss.SSS} {level} {message}",
+                backtrace=False,
+                diagnose=False,
             ),
         ]
 
@@ -59,27 +66,46 @@ class JobLog:
                 self._file.write(line.encode("utf-8", "backslashreplace"))
 
 
+class Pace:
+    """How fast this run goes, and how long it will take."""
+
+    def __init__(self, done: int, total: int) -> None:
+        self.done_before, self.total = done, total
+        self._drawn = self._token_limits = 0
+
+    def watch(self, task: Task) -> Task:
+        self._drawn += len(task.samples)
+        if isinstance(task.request, Request):
+            self._token_limits += len(task.samples) * task.request.sampling.max_tokens
+        return task
+
+    def describe(self, done: int, tokens: int, seconds: float) -> str:
+        """Results done are the best guide, but a batch finishes late and together: `max_tokens` gives a bound."""
+        estimates = []
+        if done > self.done_before:
+            estimates.append(seconds * (self.total - done) / (done - self.done_before))
+        if tokens:
+            most_tokens = self._token_limits / self._drawn * (self.total - self.done_before)
+            estimates.append(seconds * max(most_tokens - tokens, 0) / tokens)
+        left = timedelta(seconds=round(min(*estimates, _YEAR_SECONDS))) if estimates else "-:--:--"
+        return f"{done:,}/{self.total:,} done, {tokens / seconds:,.1f} tokens/s, {left} left"
+
+
 @contextmanager
-def progress(done_before: int, total: int, enabled: bool) -> Iterator[Callable[[int, int], None]]:
+def progress(pace: Pace, enabled: bool) -> Iterator[Callable[[int, int], None]]:
     """Gives `update(results done, tokens generated in this run)`, which is cheap enough to call on every step."""
     on_terminal = enabled and sys.stderr.isatty()
     pause = BAR_SECONDS if on_terminal else LINE_SECONDS if enabled else float("inf")
-    with _bar(done_before, total) if on_terminal else _lines() as show:
+    with _bar(pace.done_before, pace.total) if on_terminal else _lines() as show:
         start = last = perf_counter()
 
         def update(done: int, tokens: int) -> None:
             nonlocal last
             if (now := perf_counter()) - last >= pause:
                 last = now
-                show(done, describe_progress(done_before, done, total, tokens, now - start))
+                show(done, pace.describe(done, tokens, now - start))
 
         yield update
-
-
-def describe_progress(done_before: int, done: int, total: int, tokens: int, seconds: float) -> str:
-    new = done - done_before
-    left = timedelta(seconds=round(seconds * (total - done) / new)) if new else "-:--:--"
-    return f"{done:,}/{total:,} done, {tokens / seconds:,.1f} tokens/s, {left} left"
 
 
 @contextmanager

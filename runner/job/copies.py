@@ -74,7 +74,7 @@ class Table:
 
         def type_for(types: set[type]) -> Any:
             """Values of one scalar type keep it. Anything else is text, or JSON as text."""
-            types = types - {type(None)}
+            types = types - {type(None)} - ({int} if float in types else set())
             return scalars.get(next(iter(types)), pa.string()) if len(types) == 1 else pa.string()
 
         floats = pa.list_(pa.float64())
@@ -94,11 +94,12 @@ class Table:
         ]
         types += [known.get(name, pa.string()) for name in self._outputs]
         schema = pa.schema(zip(self.header, types, strict=True))
+        convert = {pa.string(): _as_text, pa.float64(): _as_float}
         lines = self._lines()
         with pyarrow.parquet.ParquetWriter(target, schema) as writer:
             while group := list(islice(lines, _PARQUET_GROUP_ROWS)):
                 columns = [
-                    pa.array([_as_text(value) for value in values] if kind == pa.string() else values, kind)
+                    pa.array(list(map(convert[kind], values)) if kind in convert else values, kind)
                     for kind, values in zip(types, zip(*group, strict=True), strict=True)
                 ]
                 writer.write_batch(pa.record_batch(columns, schema))
@@ -125,6 +126,10 @@ def _as_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     return json_line(value).decode().rstrip()
+
+
+def _as_float(value: float | None) -> float | None:
+    return None if value is None else float(value)
 
 
 def _spreadsheet_cell(value: Any) -> str:

@@ -64,7 +64,9 @@ class Folder:
 
     @property
     def has_results(self) -> bool:
-        return self.results.exists() or (self.journal.exists() and self.journal.stat().st_size > 0)
+        """Whether starting afresh would destroy anything, be it a job's or only called like it."""
+        written = self.journal.exists() and self.journal.stat().st_size > 0
+        return written or any(file.exists() for file in (self.results, *self._derived))
 
     def final_summary(self) -> dict[str, Any] | None:
         """The summary of a job that ran to its end, if its results are still as it wrote them."""
@@ -82,7 +84,7 @@ class Folder:
 
     def reopen(self, keep_results: bool) -> None:
         """Make the job unfinished. Finished results become the journal again."""
-        if keep_results and not self.journal.exists():
+        if keep_results and self.results.exists() and not self.journal.exists():
             self.results.replace(self.journal)
         for file in [self.results, *self._derived] + ([] if keep_results else [self.journal]):
             file.unlink(missing_ok=True)
@@ -98,8 +100,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(path)
+        _sync_names(path.parent)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def _sync_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems cannot
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -15,7 +15,7 @@ from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 from ..text.tokenizer import Tokenizer
 from .config import JobConfig
-from .console import JobLog, progress
+from .console import JobLog, Pace, progress
 from .copies import Table, results_by_row, write_batch_output
 from .dry_run import dry_run
 from .fitting import Fitter
@@ -57,6 +57,11 @@ def run_job(config: JobConfig, launch: Launcher, invocation: Invocation) -> Outc
         except OSError as error:
             where = error.filename or invocation.folder
             message = f"{where} cannot be written: {error.strerror or error}. Make room, or fix that first.\n{go_on}"
+        except MemoryError:
+            message = f"Memory ran out. Lower scheduler.max_batch_size or cache.num_blocks.\n{go_on}"
+        except Exception as error:  # raised further, it would end a sweep, and its traceback would keep the model
+            logger.opt(exception=True).error("paddlewheel has a fault. {}", go_on)
+            return Outcome(Status.CRASHED, error=repr(error))
         finally:
             gc.collect()
         logger.error("{}", message)
@@ -86,8 +91,10 @@ class _Job:
         if not config.dry_run:
             self._resources.enter_context(folder.locked())
         resuming = folder.has_results and not config.output.overwrite
-        if resuming:
-            self._manifest.take_over(Manifest.read(folder), folder, self._rows)
+        if resuming or (folder.manifest.exists() and not config.output.overwrite):
+            earlier = Manifest.read(folder)  # a job.json that is not ours is refused, even with no results
+            if resuming:
+                self._manifest.take_over(earlier, folder, self._rows)
         if config.dry_run:
             self._launch.check(self._checkpoint)
             prompter = self._prompter(date.today())
@@ -126,26 +133,26 @@ class _Job:
             if resumed:
                 logger.info("Going on from {:,} rows that are done", resumed)
             self._answer_missing(worker, prompter, journal)
-            with interruptible(), replacing(folder.results) as file:
+            with replacing(folder.results) as file:
                 sha256 = journal.copy_in_order(file)
-        with interruptible():  # again, as loading a device may have reset the handlers
-            self._write_copies()
-            if self._config.logging.profile:
-                worker.profiler.write(folder.profile)
-                logger.info("{}\n", worker.profiler.table())
-            seconds = perf_counter() - self._start - self._load_seconds
-            summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256)
-            write_json(folder.summary, summary)
-            folder.journal.unlink()
+        self._write_copies()
+        if self._config.logging.profile:
+            worker.profiler.write(folder.profile)
+            logger.info("{}\n", worker.profiler.table())
+        seconds = perf_counter() - self._start - self._load_seconds
+        summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256)
+        write_json(folder.summary, summary)
+        folder.journal.unlink()
         return summary
 
     def _answer_missing(self, worker: Worker, prompter: Prompter, journal: Journal) -> None:
         rows, totals = self._rows, journal.totals
-        tasks = (prompter.task(rows[number], samples) for number, samples in journal.missing())
+        pace = Pace(totals.results, rows.first_slots[-1])
+        tasks = (pace.watch(prompter.task(rows[number], samples)) for number, samples in journal.missing())
         shown_failures: set[int] = set()
         with (
             interruptible(deferred=True) as interrupted,
-            progress(totals.results, rows.first_slots[-1], self._config.logging.progress) as update,
+            progress(pace, self._config.logging.progress) as update,
         ):
             for answers in answer(worker, tasks):
                 if answers:

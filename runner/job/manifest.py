@@ -13,6 +13,7 @@ from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 from .config import JobConfig
 from .folder import Folder, replacing, write_json
+from .journal import json_line
 from .records import shown
 from .rows import DIGEST_BYTES, Rows
 from .settings import SHAPING_KEYS
@@ -44,12 +45,13 @@ class Manifest:
             "logging.entropy_of": config.logging.entropy_of if config.logging.entropy else None,
             **{f"input.{key}": getattr(config.input, key) for key in SHAPING_KEYS},
         }
+        settings = json.loads(json_line(settings))  # as they will be read back
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         return cls(checkpoint.name, started, settings, len(rows), hashlib.sha256(rows.digests).hexdigest())
 
     @classmethod
     def read(cls, folder: Folder) -> "Manifest":
-        cure = "Choose another output.dir, or replace the results with output.overwrite=true."
+        cure = "Choose another output.dir, or replace the files with output.overwrite=true."
         try:
             stored = json.loads(folder.manifest.read_bytes())
             if (version := stored.pop("format_version")) != FORMAT_VERSION:
@@ -57,10 +59,11 @@ class Manifest:
                     f"{folder.manifest} has format version {version}, and this paddlewheel reads {FORMAT_VERSION}.\n"
                     f"Upgrade paddlewheel to go on. Otherwise: {cure}"
                 )
-            manifest = cls(**stored)
+            manifest = cls(**stored | {"settings": dict(stored["settings"]), "rows": int(stored["rows"])})
             datetime.fromisoformat(manifest.started)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-            raise SetupError(f"{folder.path} holds results, but its job.json is missing or damaged.\n{cure}") from None
+            cause = "holds files that a job would replace, and its job.json is missing or damaged"
+            raise SetupError(f"{folder.path} {cause}.\n{cure}") from None
         return manifest
 
     @property

@@ -11,6 +11,7 @@ class Status(IntEnum):
     """The exit statuses."""
 
     DONE = 0
+    CRASHED = 1
     UNUSABLE = 2  # the config, model, input or output folder
     ROWS_FAILED = 3
     INTERRUPTED = 130

@@ -16,7 +16,7 @@ from ..text.template import ChatTemplate, plain_turns
 from . import openai_batch
 from .fitting import Fitter
 from .loop import Task
-from .records import RowError, listed, shown
+from .records import RowError, as_whole, listed, shown
 from .rows import Row
 from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
 
@@ -92,7 +92,7 @@ class Prompter:
         return Request(row.id, fitted.prompt, sampling, own_seed, fitted.continuation, samples), fitted.truncated
 
     def _own_sampling(self, fields: dict[str, Any]) -> SamplingParams:
-        own = {key: value for key, value in fields.items() if key in SAMPLING_KEYS and value is not None}
+        own = {key: as_whole(value) for key, value in fields.items() if key in SAMPLING_KEYS and value is not None}
         if fields.get("response_format") is not None:
             if "json_schema" in own:
                 raise RowError("the row has both json_schema and response_format: keep one")
@@ -159,7 +159,7 @@ class Prompter:
         return Wording(parts, render, templated=True)
 
     def _conversation(self, messages: Any, variables: dict[str, Any]) -> Wording:
-        turns = plain_turns(messages)
+        turns = [turn | {"role": turn["role"].strip().lower()} for turn in plain_turns(messages)]
         parts = [turn["content"] for turn in turns]
         template = self._template
         if template is None:

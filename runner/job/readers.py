@@ -107,7 +107,7 @@ def _format_of_text(head: str, settings: InputSettings) -> str:
     """For standard input, and for a name that says nothing."""
     if re.match(r'\s*(\{\s*"|\[\s*[{"])', head):
         return _json_layout(head, "json")
-    header = find_header(head.splitlines()[:HEADER_SEARCH_LINES], settings)
+    header = find_header(head.splitlines(keepends=True)[:HEADER_SEARCH_LINES], settings)
     needs_header = settings.column is not None or len(settings.prompt_columns) > 1
     return "csv" if needs_header or (header is not None and header.index == 0) else "text"
 

@@ -42,6 +42,11 @@ def nests_too_deep(value: Any) -> bool:
     return True
 
 
+def as_whole(value: Any) -> Any:
+    """12.0 as 12. Data frames turn a column of whole numbers into floats as soon as one is missing."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def shown(value: Any) -> str:
     """A value as a message quotes it: short, and on one line."""
     text = json.dumps(value, ensure_ascii=False, default=str)

@@ -12,7 +12,7 @@ import numpy as np
 from ...ops import SetupError
 from ..engine.request import MAX_SAMPLES
 from .openai_batch import is_batch_line
-from .records import MAX_ROW_BYTES, TOO_LARGE, Record, listed, shown
+from .records import MAX_ROW_BYTES, TOO_LARGE, Record, as_whole, listed, shown
 from .settings import PROMPT_FIELDS, InputSettings
 from .table_rows import missing_column
 
@@ -31,7 +31,7 @@ class Row(NamedTuple):
 def own_id(fields: dict[str, Any], settings: InputSettings) -> Any:
     """The id that a row brings, if any."""
     given = fields.get("custom_id" if is_batch_line(fields, settings) else settings.id_field)
-    return None if given == "" else given
+    return None if given == "" else as_whole(given)
 
 
 def make_row(number: int, record: Record, settings: InputSettings) -> Row:
@@ -51,6 +51,7 @@ def count_samples(fields: dict[str, Any], settings: InputSettings, default: int)
         n = fields["body"].get("n") if isinstance(fields["body"], dict) else None
     else:
         n = fields.get("n") if fields and fields.get("continuation") is None else 1
+    n = as_whole(n)
     return default if n is None else n if type(n) is int and 1 <= n <= MAX_SAMPLES else 1
 
 

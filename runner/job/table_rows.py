@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -21,9 +22,11 @@ _TYPED_FIELDS = {"messages", "prompt_token_ids", "response_format", *SAMPLING_KE
 
 
 class Header(NamedTuple):
-    index: int  # of its line, from 0
+    index: int  # of its first line, from 0
+    end: int  # the index of the line after it
     separator: str
     cells: list[str]
+    padded: bool  # a space follows each separator, as in a file typed by hand
 
 
 def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Record]:
@@ -34,7 +37,7 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
         return
     header = find_header(head, settings)
     if header is None:
-        rows = (_split(line, separator) for line in head for separator in _SEPARATORS)
+        rows = (_split(head, index, separator).cells for index in range(len(head)) for separator in _SEPARATORS)
         widest = max(islice((row for row in rows if any(row)), 5 * len(_SEPARATORS)), key=_filled, default=[])
         raise missing_column(settings, [cell.strip() for cell in widest if cell.strip()])
     if any(line.strip(_SEPARATORS + " \n") for line in head[: header.index]):
@@ -44,7 +47,7 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
     unnamed = [name for name, cell in zip(names, header.cells, strict=True) if not cell.strip()]
     typed = [] if settings.prompt_columns else [name for name in names if name in _TYPED_FIELDS]
     optional = [] if settings.prompt_columns else [name for name in names if name in ("prompt", "continuation")]
-    for line, cells in _cells(chain(head[header.index + 1 :], lines), header.separator, header.index + 2):
+    for line, cells in _cells(chain(head[header.end :], lines), header):
         if isinstance(cells, str):
             yield Record(line, {}, cells)
         elif len(cells) > len(names) and _filled(cells[len(names) :]):
@@ -66,14 +69,15 @@ def find_header(head: Sequence[str], settings: InputSettings) -> Header | None:
     """The first line that, split at some separator, names the columns from which prompts are made."""
     wanted = {_folded(name) for name in settings.prompt_columns}
     found = []
-    for index, line in enumerate(head):
-        splits = [Header(index, separator, _split(line, separator)) for separator in _SEPARATORS]
-        splits = [split for split in splits if len(split.cells) > 1]
-        for split in [*splits, Header(index, _NO_SEPARATOR, _split(line, _NO_SEPARATOR))]:
+    index = 0
+    while index < len(head):
+        splits = [split for separator in _SEPARATORS if len((split := _split(head, index, separator)).cells) > 1]
+        for split in [*splits, _split(head, index, _NO_SEPARATOR)]:
             names = {_folded(cell) for cell in split.cells}
             if wanted <= names if wanted else not names.isdisjoint(PROMPT_FIELDS):
                 found.append(split)
                 break
+        index = found[-1].end if found and found[-1].index == index else index + 1
     if len(found) > 1 and _filled(found[0].cells) < _filled(found[1].cells):
         raise SetupError(
             f"Both line {found[0].index + 1} and line {found[1].index + 1} of the input could be the header.\n"
@@ -110,8 +114,9 @@ def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
     return SetupError(f"{setting} names {listed(absent)}, which the input lacks. Found: {listed(found)}.")
 
 
-def _cells(lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[int, list[str] | str]]:
+def _cells(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
     """Each row's first line, and its cells or an error. A stray quote fails its own line and swallows no other."""
+    number, separator = header.end + 1, header.separator
     again: deque[str] = deque()
     taken: list[str] = []
 
@@ -126,7 +131,7 @@ def _cells(lines: Iterator[str], separator: str, number: int) -> Iterator[tuple[
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=separator, strict=True):
+            for cells in csv.reader(feed(), delimiter=separator, skipinitialspace=header.padded, strict=True):
                 yield number, cells
                 number += len(taken)
                 taken.clear()
@@ -163,15 +168,22 @@ def _typed(name: str, cell: str) -> Any:
         return cell if cell.strip() else None
     if name == "stop" and not cell.startswith("["):
         return cell
+    if re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", cell):  # a decimal comma; 1,000 is ambiguous, and fails its row
+        return float(cell.replace(",", "."))
     with suppress(ValueError, RecursionError):
         return json.loads(cell.lower() if cell.strip().isalpha() else cell)  # spreadsheets write TRUE
     return cell
 
 
-def _split(line: str, separator: str) -> list[str]:
-    with suppress(csv.Error):
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return []
+def _split(head: Sequence[str], index: int, separator: str) -> Header:
+    """The row that starts at a line, as a header. A quoted name may hold a line break."""
+    for lines, strict in ((head[index:], True), (head[index : index + 1], False)):
+        with suppress(csv.Error):
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+            cells = next(reader, [])
+            padded = head[index].count(f"{separator} ") == len(cells) - 1 > 0
+            return Header(index, index + reader.line_num, separator, cells, padded)
+    return Header(index, index + 1, separator, [], padded=False)
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -179,4 +191,4 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _folded(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return " ".join(name.replace("_", " ").split()).casefold()

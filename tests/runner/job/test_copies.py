@@ -1,0 +1,62 @@
+import csv
+import json
+
+import pyarrow.parquet
+import pytest
+
+from paddlewheel.runner.job.outcome import Status
+
+
+def read_csv(jobs):
+    with (jobs.out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_csv_has_the_inputs_columns_and_then_the_results(jobs):
+    source = jobs.folder / "rows.csv"
+    source.write_text('code;text;id\n007;"Où, ""ici""\nou là";a\n1.10;hi;b\n', "utf-8")
+    jobs.run(input__path=source, input__column="text", output__format="csv", sampling__n=2, sampling__regex="[a-z]{3}")
+    table = read_csv(jobs)
+    assert (jobs.out / "results.csv").read_bytes().startswith(b"\xef\xbb\xbfcode,input.text,id,sample,text,")
+    assert [(line["code"], line["input.text"], line["id"]) for line in table[1:3]] == [
+        ("007", 'Où, "ici"\nou là', "a"),
+        ("1.10", "hi", "b"),
+    ]
+    assert [(line["text"], json.loads(line["token_ids"])) for line in table] == [
+        (result["text"], result["token_ids"]) for result in jobs.results()
+    ]
+
+
+def test_text_that_a_spreadsheet_would_run_stays_text(jobs):
+    texts = ["=1+1", "+A1", "-2+A1", "@SUM(A1)", "\t=1", " =1"]
+    rows = [{"id": text, "prompt": text, "choices": [text], "=name": "-5", "score": -0.5} for text in texts]
+    jobs.run(rows, output__format="csv")
+    for text, line in zip(texts, read_csv(jobs), strict=True):
+        assert line["id"] == line["prompt"] == line["text"] == f"'{text}"
+        assert (line["'=name"], line["score"]) == ("-5", "-0.5")
+    assert [result["text"] for result in jobs.results()] == texts
+
+
+@pytest.mark.parametrize("ids", [[3, 4, 5], ["a", 4, 2**70]], ids=["numbers", "mixed"])
+def test_the_parquet_copy_is_typed_whatever_the_rows_hold(jobs, ids):
+    rows = [
+        {
+            "id": ids[0],
+            "prompt": "a",
+            "top_logprobs": 2,
+            "prompt_logprobs": True,
+            "count": 1,
+            "score": 2**60,
+            "odd": [1],
+        },
+        {"id": ids[1], "prompt": "b", "choices": ["x", "y"], "count": 2, "score": 0.5, "odd": "text"},
+        {"id": ids[2], "prompt": "c", "top_p": 9},
+    ]
+    assert jobs.run(rows, output__format="parquet").status == Status.ROWS_FAILED
+    table, results = pyarrow.parquet.read_table(jobs.out / "results.parquet").to_pydict(), jobs.results()
+    assert table["id"] == (ids if ids[0] == 3 else list(map(str, ids)))
+    assert (table["count"], table["odd"]) == ([1, 2, None], ["[1]", "text", None])
+    assert table["score"] == [2.0**60, 0.5, None]
+    for name in ("text", "token_ids", "top_logprobs", "prompt_logprobs", "confidence", "error"):
+        assert table[name] == [result.get(name) for result in results]
+    assert dict(table["choice_probs"][1]) == results[1]["choice_probs"]

@@ -1,0 +1,81 @@
+import pytest
+from openai.types import BatchError, Completion
+from openai.types.chat import ChatCompletion
+
+from paddlewheel.runner.job.openai_batch import row_fields
+from paddlewheel.runner.job.outcome import Status
+from tests.jobs import read_lines
+
+MESSAGES = [{"role": "user", "content": "hi"}]
+
+
+def chat(id="a", **body):
+    return {"custom_id": id, "method": "POST", "url": "/v1/chat/completions", "body": {"messages": MESSAGES} | body}
+
+
+def completion(id="a", **body):
+    return {"custom_id": id, "method": "POST", "url": "/v1/completions", "body": {"prompt": "hi"} | body}
+
+
+def test_responses_are_of_openais_own_types_and_hold_the_results(jobs):
+    rows = [
+        chat("chat", model="gpt-4o", n=2, max_completion_tokens=4, top_k=-1, logprobs=True, top_logprobs=2),
+        completion("text", logprobs=1, ignore_eos=True),
+        chat("tools", tools=[{"type": "function"}]),
+    ]
+    assert jobs.run(rows).status == Status.ROWS_FAILED
+    results, lines = jobs.results(), read_lines(jobs.out / "batch_output.jsonl")
+    assert [line["custom_id"] for line in lines] == ["chat", "text", "tools"]
+    assert [(line["response"]["status_code"], line["error"]) for line in lines[:2]] == [(200, None)] * 2
+
+    answer = ChatCompletion.model_validate(lines[0]["response"]["body"], strict=True)
+    for choice, result in zip(answer.choices, results[:2], strict=True):
+        assert (choice.index, choice.message.content) == (result["sample"], result["text"])
+        assert [entry.logprob for entry in choice.logprobs.content] == result["logprobs"]
+        assert {len(entry.top_logprobs) for entry in choice.logprobs.content} == {2}
+    new_tokens = len(results[0]["token_ids"] + results[1]["token_ids"])
+    assert answer.usage.total_tokens == results[0]["prompt_tokens"] + new_tokens
+
+    text = Completion.model_validate(lines[1]["response"]["body"], strict=True)
+    assert (text.choices[0].text, text.choices[0].finish_reason) == (results[2]["text"], "length")
+    assert text.choices[0].logprobs.token_logprobs == results[2]["logprobs"]
+    assert (text.usage.prompt_tokens, text.usage.completion_tokens) == (2, 16)  # never templated; OpenAI's default
+
+    assert lines[2]["response"] is None
+    assert "line 3: body.tools" in BatchError.model_validate(lines[2]["error"], strict=True).message
+
+
+def test_a_body_without_a_temperature_samples_at_1(jobs):
+    jobs.run([chat("a"), chat("b", temperature=0), {"id": "c", "messages": MESSAGES}])
+    assert [request.sampling.temperature for request in jobs.requests] == [1, 0, 0]
+    assert jobs.requests[0].prompt == jobs.requests[2].prompt
+
+
+def test_vllms_spellings_and_switched_off_features_are_accepted():
+    line = chat(guided_regex="a", structured_outputs={"choice": ["x"]}, stream=False, user="u", tools=None)
+    line["body"]["chat_template_kwargs"] = {"enable_thinking": False}
+    assert row_fields(line) == (
+        {"messages": MESSAGES, "temperature": 1, "regex": "a", "choices": ["x"]},
+        {"enable_thinking": False},
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (chat(stream=True), "body.stream"),
+        (chat(logit_bias={"5": 1}), "body.logit_bias"),
+        (chat(temprature=1), "body.temprature"),
+        (chat(top_logprobs=2), "needs body.logprobs"),
+        (chat(messages=None), "body.messages"),
+        (completion(echo=True), "body.echo"),
+        (completion(prompt=["a", "b"]), "one text"),
+        (chat() | {"url": "/v1/embeddings"}, "url is"),
+        (chat() | {"method": "GET"}, "method is"),
+        (chat() | {"body": []}, "body is"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(line, cause):
+    with pytest.raises(ValueError, match=cause):
+        row_fields(line)

@@ -1,0 +1,179 @@
+import json
+from datetime import date
+
+import pytest
+import tokenizers
+
+from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.ops import SetupError
+from paddlewheel.runner.engine.request import SamplingParams
+from paddlewheel.runner.job.fitting import Fitter
+from paddlewheel.runner.job.prompts import Prompter
+from paddlewheel.runner.job.rows import Row
+from paddlewheel.runner.job.settings import InputSettings
+from paddlewheel.runner.text.tokenizer import Tokenizer
+from tests.checkpoints import END, START, tiny_checkpoint
+
+
+def turn(role, text):
+    return f"<|start|>{role}\n{text}<|end|>\n"
+
+
+def chat(text):
+    return turn("user", text) + "<|start|>assistant\n"
+
+
+class Model:
+    def __init__(self, folder):
+        self.folder = folder
+        self.oracle = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def task(self, fields, context=512, sampling=None, **keys):
+        checkpoint, settings = Checkpoint.open(self.folder), InputSettings(**keys)
+        fitter = Fitter(Tokenizer(checkpoint), checkpoint, context, settings.overlong)
+        prompter = Prompter(checkpoint, fitter, settings, sampling or SamplingParams(max_tokens=10), date(2024, 2, 29))
+        return prompter.task(Row(0, 1, "a", fields), [0])
+
+    def prompt(self, fields, **keys):
+        return self.text(self.task(fields, **keys).request.prompt)
+
+    def text(self, ids):
+        return self.oracle.decode(ids, skip_special_tokens=False)
+
+
+@pytest.fixture
+def llama(tmp_path):
+    return Model(tiny_checkpoint(tmp_path))
+
+
+@pytest.fixture
+def t5(tmp_path):
+    return Model(tiny_checkpoint(tmp_path, "t5"))
+
+
+def test_text_becomes_a_user_turn_unless_chat_is_off(llama):
+    assert llama.prompt({"prompt": "hi"}) == chat("hi")
+    assert llama.prompt({"prompt": "hi"}, chat=False) == "hi"
+    assert llama.prompt({"messages": [{"role": "user", "content": "hi"}]}, chat=False) == chat("hi")
+    assert llama.task({"prompt_token_ids": [5, 6]}).request.prompt == [5, 6]
+
+
+def test_a_system_turn_is_added_only_where_the_row_has_none(llama):
+    user = {"role": "user", "content": [{"type": "text", "text": "hi"}]}
+    assert llama.prompt({"prompt": "hi"}, system="S") == turn("system", "S") + chat("hi")
+    assert llama.prompt({"messages": [user]}, system="S") == turn("system", "S") + chat("hi")
+    for role in ("system", "developer", "System "):
+        own = [{"role": role, "content": "own"}, user]
+        assert llama.prompt({"messages": own}, system="S") == turn("system", "own") + chat("hi")
+
+
+def test_a_model_without_a_template_takes_text_or_one_user_turn(t5):
+    user = {"role": "user", "content": "hi"}
+    assert t5.prompt({"prompt": "hi"}) == t5.prompt({"messages": [user]}) == "hi<|end|>"
+    assert "no chat template" in t5.task({"messages": [user, user]}).request
+    with pytest.raises(SetupError, match=r"input\.system"):
+        t5.task({"prompt": "hi"}, system="S")
+
+
+def test_a_template_gets_its_variables_and_the_given_date(llama):
+    (llama.folder / "chat_template.jinja").write_text(
+        "{{ strftime_now('%d %m %Y') }} {{ mood }} {{ messages[0].content }}"
+    )
+    assert llama.prompt({"prompt": "hi"}, template_args={"mood": "calm"}) == "29 02 2024 calm hi"
+
+
+def test_braces_and_dollars_in_a_rows_text_stay_text(llama):
+    fields = {"a": "{b} ${oc.env:HOME} {{ 7 * 7 }}", "b": 1.5}
+    assert llama.prompt(fields, template="{{{a}}} {b}") == chat("{{b} ${oc.env:HOME} {{ 7 * 7 }}} 1.5")
+
+
+@pytest.mark.parametrize("template", ["no field", "{a", 'Reply as {"a": 1}', "{}", "{a!r}"])
+def test_a_template_that_cannot_be_filled_is_refused(template):
+    with pytest.raises(SetupError, match=r"input\.template"):
+        InputSettings(template=template)
+
+
+def test_a_rows_own_keys_override_the_config_and_the_rest_comes_back(llama):
+    config = SamplingParams(temperature=0.5, top_k=3, regex="a+")
+    fields = {"id": "a", "prompt": "hi", "top_k": 7, "temperature": None, "stop": "x", "choices": ["y"], "tag": 1}
+    task = llama.task(fields, sampling=config)
+    assert task.request.sampling == SamplingParams(temperature=0.5, top_k=7, stop=["x"], choices=["y"])
+    assert (task.data, task.request.own_seed) == ({"tag": 1}, False)
+    assert llama.task({"prompt": "hi", "seed": 0}).request.own_seed
+
+
+def test_with_a_column_every_field_but_the_id_is_data(llama):
+    task = llama.task({"id": "a", "q": "hi", "n": "many", "stop": "here", "continuation": "x"}, column="q")
+    assert (task.request.sampling, task.request.continuation) == (SamplingParams(max_tokens=10), None)
+    assert task.data == {"q": "hi", "n": "many", "stop": "here", "continuation": "x"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"text": "hi"}, 'it has "text"'),
+        ({"prompt": "hi", "messages": []}, 'it has "prompt", "messages"'),
+        ({"prompt": 7}, "prompt is 7"),
+        ({"messages": "hi"}, "messages must be a list"),
+        ({"prompt_token_ids": [1, "2"]}, "list of token ids"),
+        ({"prompt": "hi", "continuation": 3}, "continuation is 3"),
+        ({"prompt": "hi", "n": 10**9}, "sampling.n"),
+        ({"prompt": "hi", "temperature": float("nan")}, "sampling.temperature"),
+        ({"prompt": "hi", "json_schema": {"title": "x" * 300_000}}, "256 KiB"),
+        ({"prompt": "hi", "response_format": {"type": "xml"}}, "response_format"),
+    ],
+)
+def test_a_bad_row_says_what_is_wrong(llama, fields, cause):
+    assert cause in llama.task(fields).request
+
+
+def test_a_token_that_spans_the_join_is_scored_with_the_continuation(llama):
+    request = llama.task({"prompt": "in th", "continuation": "e x"}, chat=False).request
+    assert request.prompt + request.continuation == llama.oracle.encode("in the x").ids
+    assert (llama.text(request.prompt), llama.text(request.continuation)) == ("in", " the x")
+
+
+def test_a_scored_prompt_gets_the_tokenizers_start_token_but_not_its_end_token(llama):
+    around = tokenizers.processors.TemplateProcessing(
+        single="<|start|> $A <|end|>", special_tokens=[("<|start|>", START), ("<|end|>", END)]
+    )
+    llama.oracle.post_processor = around
+    llama.oracle.save(str(llama.folder / "tokenizer.json"))
+    request = llama.task({"prompt": "x", "continuation": "y"}, chat=False).request
+    assert (llama.text(request.prompt), llama.text(request.continuation)) == ("<|start|>x", "y")
+    assert llama.prompt({"prompt": "x"}) == chat("x")
+
+
+def test_an_encoders_input_and_its_continuation_are_tokenized_apart(t5):
+    request = t5.task({"prompt": "in th", "continuation": "e"}).request
+    assert (t5.text(request.prompt), t5.text(request.continuation)) == ("in th<|end|>", "e")
+
+
+@pytest.mark.parametrize("length", [200, 300_000])
+def test_truncation_cuts_the_longest_field_and_leaves_exactly_the_room_for_the_answer(llama, length):
+    fields = {"title": "T" * 9, "body": "0123456789" * (length // 10)}
+    task = llama.task(fields, context=100, template="<{title}|{body}> Sum up.", overlong="truncate")
+    kept = 100 - 10 - len(llama.oracle.encode(chat("<TTTTTTTTT|> Sum up.")).ids)
+    assert llama.text(task.request.prompt) == chat(f"<TTTTTTTTT|{fields['body'][:kept]}> Sum up.")
+    assert task.truncated
+    assert task.data == fields
+
+
+def test_truncation_knows_turns_tokens_continuations_and_encoders(llama, tmp_path):
+    keys = {"context": 60, "overlong": "truncate"}
+    messages = [{"role": "system", "content": "x" * 99}, {"role": "user", "content": "hi"}]
+    prompt = llama.task({"messages": messages}, **keys).request.prompt
+    assert (len(prompt), llama.text(prompt).endswith("x<|end|>\n" + chat("hi"))) == (50, True)
+    assert llama.task({"prompt_token_ids": list(range(99))}, **keys).request.prompt == list(range(50))
+    assert len(llama.task({"prompt": "x" * 99, "continuation": "yyy"}, **keys).request.prompt) == 57
+    assert not llama.task({"prompt": "hi"}, **keys).truncated
+    assert "sampling.max_tokens" in llama.task({"prompt": "hi", "max_tokens": 55}, **keys).request
+    t5 = Model(tiny_checkpoint(tmp_path / "t5", "t5"))
+    assert t5.prompt({"prompt": "x" * 99}, **keys) == "x" * 59 + "<|end|>"
+
+
+def test_megabytes_of_text_are_refused_without_being_tokenized(llama, monkeypatch):
+    lengths, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text, *rest: lengths.append(len(text)) or encode(self, text))
+    assert "input.overlong=truncate" in llama.task({"prompt": json.dumps([0] * 1_000_000)}).request
+    assert 0 < sum(lengths) < 20_000

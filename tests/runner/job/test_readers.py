@@ -1,0 +1,282 @@
+import csv
+import datetime
+import gzip
+import io
+import json
+import random
+import sys
+import tempfile
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from paddlewheel.ops import SetupError
+from paddlewheel.runner.job.readers import read_records
+from paddlewheel.runner.job.records import MAX_NESTING, MAX_ROW_BYTES
+from paddlewheel.runner.job.rows import Rows
+from paddlewheel.runner.job.settings import InputSettings
+
+TABLE = [
+    {"id": "007", "question": "What is 2, plus 2; or 3?", "note": "NA"},
+    {"id": "b", "question": 'Où est "le" café?\nIci\u2028là', "note": "1.10"},
+    {"id": "c", "question": "{braces}\tand a tab", "note": ""},
+]
+
+
+def delimited(separator=",", header=None, **options):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator="\n", **options)
+    writer.writerows([header or list(TABLE[0]), *(row.values() for row in TABLE)])
+    return text.getvalue()
+
+
+def parquet(rows):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in TABLE)
+SAVED = {
+    "clean.jsonl": LINES,
+    "mark.jsonl": "\ufeff" + LINES,
+    "crlf.jsonl": LINES.replace("\n", "\r\n"),
+    "blank.jsonl": "\n" + LINES.replace("\n", "\n \n"),
+    "unended.jsonl": LINES.rstrip(),
+    "array.jsonl": json.dumps(TABLE, indent=1),
+    "lines.json": LINES,
+    "compact.json": json.dumps(TABLE),
+    "pretty.json": "\ufeff" + json.dumps(TABLE, indent=2).replace("\n", "\r\n"),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in TABLE),
+    "clean.csv": delimited(),
+    "EXCEL.CSV": "\ufeff" + delimited().replace("\n", "\r\n"),
+    "quoted.csv": delimited(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": delimited(";"),
+    "hint.csv": "sep=;\n" + delimited(";"),
+    "title.csv": "Survey, spring,\n,,\n" + delimited(),
+    "blank.csv": "\n" + delimited().replace("\nb,", "\n,,\n\nb,") + ",,\n",
+    "case.csv": delimited(header=[" ID", "Question ", " note "]),
+    "spare.csv": delimited(header=[*TABLE[0], "", ""]),
+    "clean.tsv": delimited("\t"),
+    "tabs.csv": delimited("\t"),
+    "lines.jsonl.gz": gzip.compress(LINES.encode()),
+    "table.csv.gz": gzip.compress(delimited().encode()),
+    "table.parquet": parquet(TABLE),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **keys):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        settings = InputSettings(**{"path": str(path)} | keys)
+        with tempfile.TemporaryFile() as spool:
+            return list(Rows(read_records(settings), settings, 1, spool))
+
+    return read
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(read, name):
+    rows = read(name, SAVED[name], column="question")
+    assert [(row.id, row.fields, row.error) for row in rows] == [(row["id"], row, None) for row in TABLE]
+
+
+@pytest.mark.parametrize("name", ["clean.jsonl", "pretty.json", "semicolons.csv", "lines.jsonl.gz", "table.parquet"])
+def test_standard_input_may_hold_any_format(read, monkeypatch, name):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    content = SAVED[name]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Pipe(content.encode() if isinstance(content, str) else content)))
+    assert [row.fields for row in read("unused", "", path="-", column="question")] == TABLE
+
+
+def test_text_has_a_prompt_on_each_line_that_is_not_blank(read):
+    rows = read("p.txt", '\ufeffOne, "two"\r\n\r\n  {three}\u2028four \r\n')
+    assert [(row.id, row.line, row.fields) for row in rows] == [
+        (0, 1, {"prompt": 'One, "two"'}),
+        (1, 3, {"prompt": "  {three}\u2028four "}),
+    ]
+    assert read("p.txt", "a\n", template="Say {word}")[0].fields == {"word": "a"}
+
+
+def test_a_table_of_one_column_keeps_its_commas(read):
+    rows = read("p.csv", 'Prompt\nHello, you; too\n"two\nlines"\n')
+    assert [row.fields for row in rows] == [{"prompt": "Hello, you; too"}, {"prompt": "two\nlines"}]
+
+
+def test_a_name_in_the_header_may_hold_a_line_break(read):
+    (row,) = read("p.csv", 'id,"Notes\n(optional)",prompt\n1,none,hi\n')
+    assert (row.line, row.fields) == (3, {"id": "1", "Notes\n(optional)": "none", "prompt": "hi"})
+
+
+def test_a_cell_may_exceed_128_kilobytes(read):
+    text = "line\n" * 50_000
+    assert read("p.csv", f'id,prompt\n1,"{text}"\n')[0].fields["prompt"] == text
+
+
+def test_cells_under_a_setting_are_typed_unless_every_field_is_data(read):
+    content = 'prompt,n,Stop,logprobs,temperature,choices\nhi,2,007,TRUE,,"[""a"",""b""]"\n'
+    typed = {"prompt": "hi", "n": 2, "stop": "007", "logprobs": True, "temperature": None, "choices": ["a", "b"]}
+    assert read("p.csv", content)[0].fields == typed
+    assert read("p.csv", content, column="prompt")[0].fields["n"] == "2"
+
+
+def test_a_table_typed_by_hand_or_saved_in_another_locale_gives_its_settings(read):
+    expected = {"prompt": "a, b", "max_tokens": 4, "top_p": 0.5}
+    assert read("p.csv", 'Max Tokens, Prompt, Top P\n4, "a, b", 0.5\n')[0].fields == expected
+    assert read("p.csv", "prompt;max_tokens;top_p\na, b;4;0,5\n")[0].fields == expected
+    assert read("p.csv", "prompt;max_tokens\na;1,000\n")[0].fields["max_tokens"] == "1,000"
+    assert read("p.csv", "prompt,continuation\nIt is, here\n")[0].fields["continuation"] == " here"
+
+
+def test_a_stray_quote_or_comma_fails_its_own_row_and_swallows_no_other(read):
+    rows = read("p.csv", 'id,prompt\na,"open\nb,fine\nc,one, two\nd,"fine too"\ne,"open at the end\nf,last\n')
+    assert [(row.line, row.fields.get("prompt")) for row in rows] == [
+        *[(2, None), (3, "fine"), (4, None), (5, "fine too"), (6, None), (7, "last")]
+    ]
+    assert "quote" in rows[0].error
+    assert "3 cells" in rows[2].error
+
+
+def test_plain_tsv_may_start_a_cell_with_a_quote(read):
+    assert read("p.tsv", 'id\tprompt\n1\t"Hi" she said\n')[0].fields["prompt"] == '"Hi" she said'
+
+
+def test_a_header_that_could_be_either_of_two_lines_is_refused(read):
+    with pytest.raises(SetupError, match="line 1 and line 2"):
+        read("p.csv", "Prompt\nid,prompt\n1,hi\n")
+
+
+def test_parquet_values_that_json_lacks_become_text(read):
+    content = parquet([{"Prompt": "hi", "day": datetime.date(2024, 1, 2), "raw": b"ab"}])
+    assert read("p.parquet", content)[0].fields == {"prompt": "hi", "day": "2024-01-02", "raw": "ab"}
+
+
+@pytest.mark.parametrize("name", ["clean.jsonl", "compact.json", "semicolons.csv", "table.parquet"])
+@pytest.mark.parametrize("keys", [{}, {"column": "text"}, {"template": "{question} {text}"}], ids=str)
+def test_a_missing_column_lists_those_found(read, name, keys):
+    with pytest.raises(SetupError, match='Found: "id", "question", "note"') as refusal:
+        read(name, SAVED[name], **keys)
+    assert ('names "text",' if keys else "input.column") in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["p.csv", "p.txt", "p.json", "p.jsonl"])
+def test_text_in_another_encoding_names_the_setting_that_reads_it(read, name, encoding):
+    content = {"p.csv": "prompt\ncafé\n", "p.txt": "café\n", "p.json": '[{"prompt": "café"}]'}.get(name)
+    content = (content or '{"prompt": "café"}\n').encode(encoding)
+    with pytest.raises(SetupError, match=r"input\.encoding"):
+        read(name, content)
+    assert [row.fields for row in read(name, content, encoding=encoding)] == [{"prompt": "café"}]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "cut', "not valid JSON"),
+        (b'{"prompt": "a"} {"prompt": "b"}', "one object to a line"),
+        (b"[1, 2]", "JSON object"),
+        (b'{"prompt": "caf\xe9"}', "input.encoding"),
+        (b'{"prompt": "\\ud83d"}', "half of a character"),
+        (b'{"id": 1.5, "prompt": "a"}', "the id is 1.5"),
+        (b'{"prompt": "a", "x": ' + b"1" * 5000 + b"}", "digits"),
+        (b'{"x": ' + b"[" * MAX_NESTING + b"]" * MAX_NESTING + b"}", "limit of 100"),
+        (b"[" * 200_000, "limit of 100"),
+        (b'{"prompt": "' + b"a" * 2 * MAX_ROW_BYTES + b'"}', "limit of 16 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_bad_line_fails_alone(read, line, cause):
+    first, bad, last = read("p.jsonl", b'{"prompt": "a"}\n' + line + b'\n{"prompt": "b"}\n')
+    assert (first.error, last.error, last.line, last.fields) == (None, None, 3, {"prompt": "b"})
+    assert cause in bad.error
+
+
+def test_duplicate_ids_are_named_with_their_lines(read):
+    lines = [{"id": id, "prompt": "a"} for id in ("x", 1, "1", "x", 1)]
+    with pytest.raises(SetupError, match=r'ids: "x" on lines 1 and 4; 1 on lines 2 and 5\.'):
+        read("p.json", "\n".join(map(json.dumps, lines)))
+
+
+def test_a_damaged_line_whose_number_is_another_rows_id_goes_by_its_line(read):
+    rows = read("p.jsonl", '{"id": 1, "prompt": "a"}\n{"id": 2, "pro\n{"id": 3, "prompt": "a"}\n')
+    assert [row.id for row in rows] == [1, "line 2", 3]
+
+
+def test_an_array_longer_than_the_readers_window_keeps_every_row_and_its_line(read):
+    items = [{"prompt": "é" * (n * 37 % 5000), "n": n + 1} for n in range(200)]
+    rows = read("p.json", "[\n" + ",\n".join(map(json.dumps, items)) + "\n]")
+    assert [(row.line, row.fields) for row in rows] == list(enumerate(items, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("p.json", '[\n{"prompt": "a"},\n{"prompt": b}]', "Line 3"),
+        ("p.json", '[\n{"prompt": "a"}', "Line 2"),
+        ("p.jsonl", "\n\n", "no rows"),
+        ("p.jsonl", "plain words\n", "input.format"),
+        ("p.jsonl.gz", gzip.compress(LINES.encode())[:-12], "gzip"),
+        ("p.parquet", parquet(TABLE)[:-9], "damaged"),
+        ("p.xlsx", b"PK\x03\x04...", "Save it as CSV"),
+        ("p.csv", "prompt,a,a\n1,2,3\n", 'more than one column called "a"'),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_used_is_refused_with_the_cause(read, name, content, cause):
+    with pytest.raises(SetupError, match=cause):
+        read(name, content)
+
+
+def test_the_limit_stops_reading(read):
+    assert len(read("p.json", '[{"prompt": "a"}, {"prompt": "b"}, broken', limit=2)) == 2
+
+
+def damage(content, rng, first=0):
+    """Change a few bytes from `first` on, and maybe cut the end off."""
+    data = bytearray(content)
+    for _ in range(rng.randint(1, 4)):
+        at = rng.randrange(first, len(data))
+        junk = rng.choice([b"", b'"', b"\n", b",", b"\t", b"\\", b"{", b"]", b"\0", b"\r", rng.randbytes(1)])
+        data[at : at + rng.randint(0, 2)] = junk
+    return bytes(data[: rng.randrange(first, len(data))] if rng.random() < 0.2 else data)
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv", "p.tsv", "p.txt", "p.jsonl.gz", "p.parquet"])
+def test_damaged_files_give_rows_or_a_refusal_and_no_row_vanishes(read, name):
+    items = [{"prompt": f"<{n}> and, so", "tag": f"t{n}"} for n in range(12)]
+    lines = "".join(json.dumps(item) + "\n" for item in items).encode()
+    content = {
+        "p.jsonl": lines,
+        "p.json": json.dumps(items, indent=1).encode(),
+        "p.csv": b"prompt,tag\n" + "".join('"{prompt}",{tag}\n'.format(**item) for item in items).encode(),
+        "p.tsv": b"prompt\ttag\n" + "".join("{prompt}\t{tag}\n".format(**item) for item in items).encode(),
+        "p.txt": "".join(item["prompt"] + "\n" for item in items).encode(),
+        "p.jsonl.gz": gzip.compress(lines, mtime=0),
+        "p.parquet": parquet(items),
+    }[name]
+    rng = random.Random(name)
+    refused = 0
+    for _ in range(150):
+        damaged = damage(content, rng, first=11 if name.endswith("sv") else 1)
+        try:
+            rows = read(name, damaged)
+        except SetupError:
+            refused += 1
+            continue
+        if name.endswith((".gz", ".parquet")):
+            assert len(rows) == len(items)
+            continue
+        # A row's mark is in some row's fields, or else the line that holds it is reported.
+        text, failed = json.dumps([row.fields for row in rows]), {row.line for row in rows if row.error}
+        split = damaged.split(b"\n") if name == "p.jsonl" else damaged.splitlines()
+        for n in range(len(items)):
+            for number, line in enumerate(split, 1):
+                if b"<%d>" % n in line and f"<{n}>" not in text:
+                    assert {number, number - 1} & failed if name.endswith("sv") else number in failed, damaged
+    assert refused > 0 if name.endswith((".json", ".gz", ".parquet")) else refused < 50

@@ -1,0 +1,75 @@
+"""lm-evaluation-harness gives the same scores through paddlewheel as through its own `hf` model."""
+
+import json
+import random
+
+import lm_eval
+import pytest
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+import paddlewheel.runner.harness  # noqa: F401  (registers the model)
+from tests.checkpoints import tiny_checkpoint
+from tests.jobs import write_rows
+
+CONTEXT = 64
+TASKS = {
+    "pick": {
+        "output_type": "multiple_choice",
+        "doc_to_text": "Q: {{question}}\nA:",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+    },
+    "write": {
+        "output_type": "generate_until",
+        "doc_to_text": "{{question}}",
+        "doc_to_target": "{{choices[label]}}",
+        "generation_kwargs": {"until": ["F", "\n\n"], "max_gen_toks": 8, "do_sample": False},
+        "metric_list": [{"metric": "exact_match"}],
+    },
+    "read": {
+        "output_type": "loglikelihood_rolling",
+        "doc_to_text": "",
+        "doc_to_target": "{{question}}",
+        "metric_list": [{"metric": "bits_per_byte"}],
+    },
+}
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    rng, words = random.Random(0), ["the", "an", "inner", "on", "sea", "boat", "42"]
+    rows = [  # the longer questions do not fit the context
+        {"question": " ".join(rng.choices(words, k=3 + 5 * n)), "choices": rng.sample(words, 3), "label": n % 3}
+        for n in range(10)
+    ]
+    files = {
+        "data_files": {"test": str(write_rows(tmp_path / "rows.jsonl", rows))},
+        "cache_dir": str(tmp_path / "cache"),
+    }
+    (tmp_path / "tasks").mkdir()
+    for name, task in TASKS.items():
+        source = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+        (tmp_path / "tasks" / f"{name}.yaml").write_text(json.dumps(source | task))
+    manager = TaskManager(include_path=str(tmp_path / "tasks"), include_defaults=False)
+    return lambda **keys: lm_eval.simple_evaluate(tasks=list(TASKS), task_manager=manager, bootstrap_iters=0, **keys)
+
+
+@pytest.mark.parametrize("chat", [False, True], ids=["plain", "chat"])
+def test_scores_and_every_response_equal_those_of_the_hf_model(evaluate, tmp_path, chat):
+    model = tiny_checkpoint(tmp_path / "model", max_position_embeddings=CONTEXT)
+    theirs = evaluate(model=HFLM(str(model), dtype="float32", device="cpu"), apply_chat_template=chat)
+    arguments = f"pretrained={model},dtype=float32,backend=cpu,threads=1"
+    ours = evaluate(model="paddlewheel", model_args=arguments, device="cuda:0", batch_size=1, apply_chat_template=chat)
+
+    def responses(run, task):
+        return [sample["filtered_resps"] for sample in run["samples"][task]]
+
+    for task in TASKS:
+        assert ours["results"][task] == pytest.approx(theirs["results"][task], abs=1e-4)
+    assert responses(ours, "write") == responses(theirs, "write")
+    assert any(text for (text,) in responses(ours, "write"))
+    for task in ("pick", "read"):
+        for mine, expected in zip(responses(ours, task), responses(theirs, task), strict=True):
+            assert mine == [pytest.approx(response, abs=2e-3) for response in expected]

@@ -1,0 +1,195 @@
+"""The command line, through the checkout's main.py."""
+
+import json
+import pickle
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import get_type_hints
+
+import hydra
+import pytest
+import yaml
+from loguru import logger
+from omegaconf import OmegaConf
+
+from paddlewheel.conf.command_line import target_of
+from paddlewheel.runner.engine.runner import Runner
+from paddlewheel.runner.job import job
+from paddlewheel.runner.job.config import JobConfig, build
+from paddlewheel.runner.job.outcome import Outcome, Status
+from tests.jobs import MAIN, Jobs, prompts, read_lines, write_rows
+
+CONF = MAIN.with_name("conf")
+
+
+@pytest.fixture
+def jobs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "rows.jsonl", prompts(4))
+    return Jobs(tmp_path)
+
+
+@pytest.fixture
+def main(jobs, monkeypatch, capsys):
+    """Gives the exit status, standard output and standard error."""
+
+    def main(*arguments, tiny=True):
+        defaults = ["model.path=model", "device=cpu", "device.threads=1", "sampling.max_tokens=4"] if tiny else []
+        flags = [word for word in arguments if word.startswith("-")]
+        monkeypatch.setattr(sys, "argv", [str(MAIN), *flags, *defaults, *(w for w in arguments if w not in flags)])
+        with pytest.raises(SystemExit) as exit:
+            runpy.run_path(str(MAIN), run_name="__main__")
+        return exit.value.code, *capsys.readouterr()
+
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
+    yield main
+    logger.add(lambda message: sys.stderr.write(message))  # the command removes loguru's default sink
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """What `main` hands to the job, which does not run."""
+    calls = []
+    monkeypatch.setattr(job, "run_job", lambda *arguments: calls.append(arguments) or Outcome(Status.DONE))
+    return calls
+
+
+def test_with_no_input_the_example_prompts_are_answered_on_standard_output(main):
+    status, shown, log = main()
+    (folder,) = Path("outputs").iterdir()
+    results = read_lines(folder / "results.jsonl")
+    assert (status, len(results)) == (0, 4)
+    assert all(result["text"] in shown for result in results)
+    assert "> Which river" in shown
+    assert f"{folder}/results.jsonl" in log
+    assert "model.path=model" in yaml.safe_load((folder / ".hydra" / "overrides.yaml").read_text())
+
+
+def test_one_prompt_prints_only_its_answer_and_runs_never_share_a_dated_folder(main):
+    for _ in range(2):
+        assert main("input.prompt=hi", "sampling.choices=[yes]", "logging=quiet") == (0, "yes\n", "")
+    assert len(list(Path("outputs").iterdir())) == 2
+
+
+def test_failed_rows_give_status_3(main, jobs):
+    write_rows(jobs.input, [{"prompt": "hi"}, "{"])
+    assert main("input.path=rows.jsonl")[0] == 3
+
+
+def test_an_interrupted_job_prints_a_command_that_resumes_it(main, monkeypatch):
+    step = Runner.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "step", lambda self: (results := step(self), results and signal.raise_signal(15))[0])
+        arguments = ["input.path=rows.jsonl", 'output.dir="my ölder, job"', "scheduler.max_batch_size=1"]
+        status, _, log = main(*arguments, "output.overwrite=true")
+    assert status == 130
+    python, script, *again = shlex.split(log.splitlines()[-1])
+    assert (python, script, main(*again, tiny=False)[0]) == ("python", str(MAIN), 0)
+    assert json.loads(Path("my ölder, job/summary.json").read_text())["resumed"] == 1
+
+
+def test_a_refused_run_leaves_the_record_of_the_command_that_made_the_folder(main):
+    assert main("input.path=rows.jsonl", "output.dir=out")[0] == 0
+    assert main("input.path=rows.jsonl", "output.dir=out", "sampling.seed=5")[0] == 2
+    assert "seed" not in Path("out/.hydra/overrides.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("argument", "cure"),
+    [
+        ("+sampling.temprature=1", "Did you mean sampling.temperature?"),
+        ("temperature=1", "Did you mean sampling.temperature?"),
+        ("+device.thread=1", "Did you mean device.threads?"),
+        ("model=llama", "smollm2-360m"),
+        ("model.path=./absent", "absent"),
+        ("input.path=absent.csv", "No such file"),
+        ("output.dir=rows.jsonl", "Choose another output.dir"),
+        ("output.format=xlsx", "jsonl, csv, parquet"),
+        ("sampling.max_tokens=many", "a whole number"),
+        ("sampling.top_p=2", "from 0 to 1"),
+        ("sampling.json_schema=absent.json", "the path of a file"),
+        ("input.prompt=1.10", """'input.prompt="1.10"'"""),
+        ("input.prompt=Hello, you", "quotes inside the shell's"),
+        ('input.prompt="a ${b}"', "needs a backslash"),
+    ],
+)
+def test_a_mistake_gets_a_few_plain_lines_and_status_2(main, argument, cure):
+    status, shown, log = main(argument)
+    assert (status, shown) == (2, "")
+    assert cure in log
+    assert len(log.splitlines()) <= 4
+    assert not list(Path("outputs").glob("*"))
+
+
+def test_the_quoting_that_a_parse_error_shows_works(main, launched):
+    status, _, log = main("input.prompt=Zoë!")
+    assert status == 1
+    (quoted,) = shlex.split(next(line for line in log.splitlines() if line.startswith("  '")))
+    assert main(quoted)[0] == 0
+    assert launched[0][0].input.prompt == "Hello, Zoë! What is ${x}?"
+
+
+def test_a_typed_backslash_n_is_a_line_break(main, launched):
+    main(r'sampling.stop=["\n","\t","\\n"]', r'input.template="{q}\n\times"', r'sampling.regex="\n\d"')
+    config = launched[0][0]
+    assert config.sampling.stop == ["\n", "\t", r"\n"]
+    assert (config.input.template, config.sampling.regex) == ("{q}\n\\times", r"\n\d")
+
+
+def test_a_schema_may_be_a_file_and_the_launch_can_be_sent_to_another_process(main, launched):
+    Path("schema.json").write_text('\ufeff{"type": "integer", "$comment": "${not.interpolated}"}', "utf-8")
+    main("sampling.json_schema=schema.json", "+input.template_args.enable_thinking=false")
+    launch = pickle.loads(pickle.dumps(launched[0][1]))
+    assert launch.config.sampling.json_schema == {"type": "integer", "$comment": "${not.interpolated}"}
+    assert launch.config.input.template_args == {"enable_thinking": False}
+    assert isinstance(launch(), Runner)
+
+
+def test_a_failed_job_ends_no_sweep_and_each_job_gives_hydra_its_speed(main, monkeypatch):
+    returned, run = [], hydra.core.utils.run_job
+    launcher = "hydra._internal.core_plugins.basic_launcher.run_job"
+    monkeypatch.setattr(launcher, lambda **keys: returned.append(run(**keys)) or returned[-1])
+    assert main("-m", "input.path=rows.jsonl", "output.dir=sweep", "cache.block_size=16,17,32")[0] == 3
+    first, last = (json.loads(file.read_text()) for file in Path("sweep").glob("*/summary.json"))
+    assert first["results_sha256"] == last["results_sha256"]
+    assert first["cached_prompt_tokens"] < first["prompt_tokens"] / 2
+    assert {one.return_value for one in returned} == {first["tokens_per_second"], 0, last["tokens_per_second"]}
+
+
+def test_help_and_config_errors_import_nothing_heavy(jobs):
+    command = [sys.executable, "-X", "importtime", str(MAIN), "+sampling.temprature=1"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "hydra" in imported) == (2, True)
+    assert imported.isdisjoint({"paddle", "pyarrow", "rich", "huggingface_hub", "llguidance", "ml_dtypes", "jinja2"})
+
+
+def test_every_shipped_choice_composes_with_its_groups_keys_and_is_valid():
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        default = OmegaConf.to_container(hydra.compose("config"))
+        for file in sorted(CONF.glob("*/*.yaml")):
+            group = file.parent.name
+            if group not in default:
+                continue
+            values = OmegaConf.to_container(hydra.compose("config", [f"{group}={file.stem}"]), resolve=True)
+            assert values[group].keys() == default[group].keys(), file
+            targets = {name: target_of(values.pop(name), name) for name in ("device", "speculation", "runner")}
+            targets["speculation"]()
+            build(JobConfig, values)
+
+
+def test_the_config_file_has_the_schemas_keys_and_defaults_each_with_a_comment():
+    text = (CONF / "config.yaml").read_text()
+    written = yaml.safe_load(text)
+    for name in ("input", "sampling", "output", "scheduler", "cache"):
+        keys = fields(get_type_hints(JobConfig)[name])
+        assert written[name] == {
+            key.name: key.default_factory() if key.default is MISSING else key.default for key in keys
+        }
+    settings = text[text.index("\ninput:") : text.index("\nhydra:")].splitlines()
+    assert [line for line in settings if ": " in line and " # " not in line] == []
