@@ -47,8 +47,10 @@ class Market:
 class Controller(Pace):
     """A guess is worth the chance that it and all before it are accepted. Rows and calls are bought while they pay."""
 
-    def __init__(self, models: Sequence[DraftModel], clock: Callable[[], float] = perf_counter) -> None:
-        self._models, self._clock = models, clock
+    def __init__(
+        self, models: Sequence[DraftModel], end_tokens: Sequence[int], clock: Callable[[], float] = perf_counter
+    ) -> None:
+        self._models, self._end_tokens, self._clock = models, end_tokens, clock
         self._costs = CostCurve()  # the target's
         self._acceptance: dict[str, Acceptance] = defaultdict(Acceptance)
         self._ledger = Ledger()
@@ -166,6 +168,8 @@ class Controller(Pace):
         return [branch] if self._ledger.afford_probe(float(model.costs.seconds(np.array(backlogs[branch])))) else []
 
     def _chance(self, branch: Branch, guess: Guess, position: int) -> float:
+        if guess.token in self._end_tokens:  # the target's own pick ends the text in the same step
+            return 0.0
         if guess.chance is None:
             guess.chance = self._acceptance[guess.judge].chance(guess, position, _sampled(branch.text))
         return guess.chance

@@ -75,7 +75,7 @@ class SpeculationSettings:
             DraftModel(draft.name, backend, load_model(draft, backend, precision, model.max_length))
             for draft in self._open(target)
         ]
-        return self.drafter(target.name, models, Controller(models) if self.adaptive else Pace())
+        return self.drafter(target.name, models, Controller(models, target.end_tokens) if self.adaptive else Pace())
 
     def drafter(self, target: str, models: list[DraftModel], pace: Pace) -> Cascade | None:
         """Each method is a cascade."""

@@ -14,6 +14,7 @@ from paddlewheel.runner.speculation.costs import CostCurve
 from tests.runner.speculation.scripted import Clock, Row, TimedModel, simulate
 
 METHODS = ("maxgram", "suffix", "draft", "cascade")
+END = 999
 
 
 def roofline(free_rows, scale=1.0):
@@ -49,7 +50,7 @@ class Run:
             clock.now += overhead
             return clock.now
 
-        pace = Controller(models, slow_clock) if adaptive else Pace()
+        pace = Controller(models, [END], slow_clock) if adaptive else Pace()
         drafter = SpeculationSettings(method, adaptive).drafter("target", models, pace)
         seconds, self.lengths = simulate(drafter, clock, cost, job(count, **rows), batch)
         self.speedup = simulate(None, clock, cost, job(count, **rows), batch)[0] / seconds
@@ -101,6 +102,11 @@ def test_a_draft_model_is_stopped_where_it_is_unsure():
 
     run = Run("draft", 1, roofline(16), lost_at_every_fourth, count=6)
     assert np.mean([step == [3] or step == [4] for step in run.lengths[-50:]]) > 0.9
+
+
+def test_a_draft_stops_short_of_an_end_token():
+    run = Run("draft", 1, roofline(16), lambda text, at: (text.whole[at] if at % 3 else END, 0.9))
+    assert max(map(sum, run.lengths)) == 2
 
 
 def test_a_draft_model_that_was_dropped_is_probed_and_comes_back_once_it_is_right():
