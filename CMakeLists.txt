@@ -1,3 +1,32 @@
 cmake_minimum_required(VERSION 3.18)
 project(paddlewheel LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# One source, a module for each instruction set. Separate modules keep the linker from sharing a function compiled
+# for a newer processor with an older one.
+function(add_kernels isa)
+  nanobind_add_module(_${isa} NOMINSIZE ops/cpu/native/binding.cpp)
+  target_compile_definitions(_${isa} PRIVATE PW_ISA=${isa} PW_ISA_${isa} PW_MODULE=_${isa})
+  # The compiler must not fuse or reorder arithmetic: it would do so differently in different tiles.
+  target_compile_options(_${isa} PRIVATE -ffp-contract=off -fno-fast-math -fno-strict-aliasing -Wall ${ARGN})
+  target_link_libraries(_${isa} PRIVATE Threads::Threads)
+  install(TARGETS _${isa} LIBRARY DESTINATION paddlewheel/ops/cpu)
+endfunction()
+
+add_kernels(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mtune=haswell)
+  add_kernels(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512bf16 -mfma)
+else()
+  add_kernels(neon -march=armv8.2-a+dotprod)
+  add_kernels(neon_bf16 -march=armv8.2-a+dotprod+bf16)
+endif()
+
+nanobind_add_module(_processor ops/cpu/native/processor.cpp)
+install(TARGETS _processor LIBRARY DESTINATION paddlewheel/ops/cpu)
 install(FILES main.py DESTINATION paddlewheel)

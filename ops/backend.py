@@ -18,6 +18,9 @@ Experts: TypeAlias = Any
 Norm: TypeAlias = Any
 Table: TypeAlias = Any  # float32 constants
 Cache: TypeAlias = Any  # one layer's keys and values
+# Each token's experts and weights, and the unzipped order: tokens × top rows, grouped by expert. Its `ranks` holds an
+# Index for each routing rank, best first: the token of each unzipped row of that rank, and −1 for the others.
+Routes: TypeAlias = Any
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Step: TypeAlias = Callable[[], Rows | None]
@@ -56,14 +59,6 @@ class Routing:
     floor: float = 0.0
     scale: float = 1.0  # multiplies the final weights
     correction: Table | None = None  # [1, experts], added to the probabilities for choosing, not for weighing
-
-
-class Routes(Protocol):
-    """Each token's experts and weights, and the unzipped order: tokens × top rows, grouped by expert."""
-
-    @property
-    def ranks(self) -> Sequence[Index]:
-        """For each routing rank, best first: the token of each unzipped row of that rank, and −1 for the others."""
 
 
 class Backend(Protocol):

@@ -1,0 +1,170 @@
+"""Times each CPU kernel against this machine's measured memory bandwidth and arithmetic peak.
+
+    python benchmarks/kernels.py [--isa avx2] [--threads 2] [--only linear attend]
+
+A kernel's share of the roofline is the least time that its bytes or its arithmetic need, over the time that it took.
+Shapes are SmolLM2-360M's. Weights and caches come in enough copies to be read from memory, as in a real step.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from paddlewheel.ops import Attention, Batch, Capacity, Entropy, Precision, Routing, Sampler, Span
+from paddlewheel.ops.cpu import CpuBackend
+from paddlewheel.ops.cpu.isa import import_kernels
+from paddlewheel.ops.cpu.memory import HostMemory
+
+WIDTH, INNER, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 960, 2560, 15, 5, 64, 49152
+PRECISIONS = {"bfloat16": Precision(), "int8": Precision(quantization="int8")}
+WEIGHT_BYTES = {"bfloat16": 2, "int8": 1 + 2 / 64}
+UNCACHED_BYTES = 300e6
+RANDOM = np.random.default_rng(0)
+
+
+class Work(NamedTuple):
+    name: str
+    run: Callable[[], object]
+    bytes: float
+    operations: float = 0
+    arithmetic: str = "bfloat16"
+
+
+def best_seconds(run: Callable[[], object], budget: float) -> float:
+    """The best of many short runs, since a shared machine only ever adds time."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < budget:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def ceilings(backend: CpuBackend, isa: str) -> dict[str, float]:
+    """Bytes a second for `memory`, and operations a second for each precision."""
+    _, kernels = import_kernels(isa)
+    device, array = kernels.Device(backend.threads), HostMemory().allocate_huge(512 << 20)
+    array[:] = 1
+    spins = {name: lambda name=name: device.spin_arithmetic(kernels.Format[name], 1024) for name in PRECISIONS}
+    spins["memory"] = lambda: device.spin_reading(kernels.Memory(array))
+    return {name: spin() / best_seconds(spin, 0.7) for name, spin in spins.items()}
+
+
+def normal(*shape: int) -> np.ndarray:
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def captured(backend: CpuBackend, spans: list[Span], forward: Callable[[Batch], object]) -> tuple[Callable, Batch]:
+    tokens = sum(span.end - span.start for span in spans)
+    batch = Batch(Capacity(tokens, len(spans), len(spans), max(span.end for span in spans), 16, VOCABULARY))
+    step = backend.capture(batch, lambda: forward(batch))
+    batch.fill(spans)
+    return step, batch
+
+
+def repeated(backend: CpuBackend, operation: Callable, weights: list) -> Callable:
+    def forward(batch: Batch) -> None:
+        for weight in weights:
+            operation(weight)
+
+    return captured(backend, [Span([0], 0, 1, [1])], forward)[0]
+
+
+def linear(backend: CpuBackend) -> Iterator[Work]:
+    for name, precision in PRECISIONS.items():
+        for kind, inputs, outputs in (("gated", WIDTH, 2 * INNER), ("linear", INNER, WIDTH)):
+            matrix, size = normal(outputs, inputs), inputs * outputs * WEIGHT_BYTES[name]
+            load, parts = (backend.load_gated, 2) if kind == "gated" else (backend.load_linear, 1)
+            weights = [load(*np.split(matrix, parts), precision) for _ in range(int(UNCACHED_BYTES / size))]
+            for rows in (1, 2, 4, 6, 8, 16, 32, 512):
+                x, used, operation = backend.put(normal(rows, inputs)), weights[: 4096 // rows], getattr(backend, kind)
+                step = repeated(backend, lambda weight, x=x, operation=operation: operation(x, weight), used)
+                operations = 2 * rows * inputs * outputs * len(used)
+                yield Work(f"{kind} {name}, {rows} × {inputs} → {outputs}", step, size * len(used), operations, name)
+
+
+def attend(backend: CpuBackend) -> Iterator[Work]:
+    for sequences, new, length, layers in ((32, 1, 256, 24), (32, 1, 1024, 6), (1, 512, 1024, 4), (1, 512, 8192, 1)):
+        blocks = length // 16
+        tables = (1 + RANDOM.permutation(sequences * blocks)).reshape(sequences, blocks).tolist()
+        caches = [backend.new_cache(1 + sequences * blocks, 16, KV_HEADS, HEAD_DIM, Precision()) for _ in range(layers)]
+        keys = backend.put(normal(sequences * length, 2 * KV_HEADS * HEAD_DIM))
+        whole = [Span([0] * length, 0, length, table) for table in tables]
+        captured(backend, whole, lambda b, k=keys, cs=caches: [backend.rotate_and_cache(k, c, b) for c in cs])[0]()
+        queries = backend.put(normal(sequences * new, HEADS * HEAD_DIM))
+        spans = [Span([0] * length, length - new, length, table) for table in tables]
+        step, _ = captured(
+            backend, spans, lambda b, q=queries, cs=caches: [backend.attend(q, c, b, Attention(0.125)) for c in cs]
+        )
+        pairs = layers * sequences * new * (length - (new - 1) / 2)
+        size = layers * sequences * length * 4 * KV_HEADS * HEAD_DIM
+        yield Work(f"attend, {sequences} × {new} tokens of {length}", step, size, 4 * pairs * HEADS * HEAD_DIM)
+
+
+def experts(backend: CpuBackend) -> Iterator[Work]:
+    """Granite MoE's layer: 8 of 32 experts. The bytes are those of the chosen experts alone."""
+    width, inner, count, top = 1024, 512, 32, 8
+    inward, outward = [normal(inner, width)] * count, [normal(width, inner)] * count
+    layers = [backend.load_experts(inward, inward, outward, Precision()) for _ in range(8)]
+    for rows in (1, 32, 512):
+        x, logits = backend.put(normal(rows, width)), normal(rows, count)
+        routes, used = backend.route(backend.put(logits), Routing(top)), layers[: 1024 // rows]
+        step = repeated(backend, lambda weights, x=x, routes=routes: backend.experts(x, routes, weights), used)
+        chosen, each = len(np.unique(np.argsort(-logits)[:, :top])), 3 * width * inner * len(used)
+        yield Work(f"experts, {rows} tokens", step, 2 * chosen * each, 2 * rows * top * each)
+
+
+def zip_add(backend: CpuBackend) -> Iterator[Work]:
+    """The bytes are the rows read, and the accumulator's rows read and written."""
+    width, count, total = 7168, 4788, 5800
+    index = RANDOM.permutation(total)[:count]
+    for dtype in (ml_dtypes.bfloat16, np.float32):
+        rows = backend.put(normal(count, width).astype(dtype))
+        for form, pieces in (("whole", None), ("in pieces of 380", 380)):
+            sums = backend.zip_add(None, rows, index, total, pieces)
+            size = count * width * (np.dtype(dtype).itemsize + 8)
+            yield Work(f"zip_add {np.dtype(dtype)}, {form}", lambda s=sums, r=rows: backend.zip_add(s, r, index), size)
+
+
+def norm(backend: CpuBackend) -> Iterator[Work]:
+    x, weight = backend.put(normal(32768, WIDTH)), backend.load_norm(normal(WIDTH), 1e-5, Precision())
+    yield Work("norm, 32768 rows", repeated(backend, lambda w: backend.norm(x, w), [weight]), 8 * 32768 * WIDTH)
+
+
+def sample(backend: CpuBackend) -> Iterator[Work]:
+    logits = backend.put(3 * normal(32, VOCABULARY))
+    nucleus = Sampler(temperature=0.8, top_p=0.95, entropy=Entropy.SAMPLING)
+    for name, sampler in (("greedy", Sampler()), ("top-p and entropy", nucleus)):
+        step, batch = captured(backend, [Span([0], 0, 1, [1], 1, sampler)] * 32, lambda batch: None)
+        step()
+        yield Work(f"sample, 32 rows, {name}", lambda b=batch: backend.sample(logits, b), 4 * 32 * VOCABULARY)
+
+
+def main() -> None:
+    groups = {group.__name__: group for group in (linear, attend, experts, zip_add, norm, sample)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--isa", default="auto")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
+    parser.add_argument("--seconds", type=float, default=0.5, help="spent on each kernel")
+    args = parser.parse_args()
+
+    backend = CpuBackend(args.threads, args.isa)
+    roof = ceilings(backend, args.isa)
+    print(f"{backend.name}, {backend.threads} threads: {roof['memory'] / 1e9:.1f} GB/s", end="")
+    print("".join(f", {name} {roof[name] / 1e9:.0f} Gop/s" for name in PRECISIONS))
+    print(f"{'kernel':40} {'ms':>8} {'GB/s':>6} {'Gop/s':>6}  roofline")
+    for group in args.only:
+        for work in groups[group](backend):
+            seconds = best_seconds(work.run, args.seconds)
+            least = max(work.bytes / roof["memory"], work.operations / roof[work.arithmetic])
+            rates = f"{work.bytes / seconds / 1e9:6.1f} {work.operations / seconds / 1e9:6.0f}"
+            print(f"{work.name:40} {1e3 * seconds:8.2f} {rates}  {least / seconds:8.0%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

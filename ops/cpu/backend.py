@@ -1,0 +1,244 @@
+"""The Backend protocol over the native kernels: this file allocates their operands, and C++ does the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import ml_dtypes
+import numpy as np
+
+from ..backend import Activation, Attention, Precision, Routing, Step
+from ..batch import Batch
+from ..host import available_memory, usable_cores
+from ..sampling import MAX_TOP_LOGPROBS, Picks
+from ..workspace import Workspace
+from ..zipping import checked_index, checked_total, piece_sizes
+from .isa import import_kernels
+from .memory import HostMemory
+
+
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    native: Any
+    array: np.ndarray  # [capacity, width], over the same memory
+    owner: object = None  # the workspace's lease, or the rows that this is a piece of
+
+
+class _Linear(NamedTuple):
+    matrix: Any
+    bias: Any
+
+
+class _Experts(NamedTuple):
+    inward: Any  # gate and up
+    outward: Any
+
+
+class _Routes(NamedTuple):
+    native: Any
+    ranks: list[tuple[Any, int]]
+
+
+class CpuBackend:
+    """A `Backend`. A captured step is a list of kernel calls that one native call replays, with the GIL released."""
+
+    exact = True
+
+    def __init__(self, threads: int | None = None, isa: str = "auto") -> None:
+        isa, self._kernels = import_kernels(isa)
+        self.name = f"cpu/{isa}"
+        self.threads = min(threads or usable_cores(), usable_cores())  # more would only take turns
+        self._device = self._kernels.Device(self.threads)
+        self._memory = HostMemory()
+        self._workspace = Workspace(self._memory.allocate)
+        self._batches: WeakKeyDictionary[Batch, Any] = WeakKeyDictionary()
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    # Loading
+
+    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> _Linear:
+        return _Linear(self._pack(precision, [weight]), None if bias is None else self.load_table(bias[None]))
+
+    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Any:
+        return self._pack(precision, [gate], [up])
+
+    def load_experts(
+        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
+    ) -> _Experts:
+        return _Experts(self._pack(precision, gate, up), self._pack(precision, down))
+
+    def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Any:
+        return self._kernels.Norm(self.load_table(weight[None]), epsilon)
+
+    def load_table(self, values: np.ndarray) -> Any:
+        return self.put(np.asarray(values, np.float32)).native
+
+    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision) -> Any:
+        shape = (self._kernels.Format[precision.dtype], blocks, block_size, kv_heads, head_dim)
+        memory = self._memory.allocate_huge(self._kernels.Cache.bytes(*shape))
+        return self._kernels.Cache(self._kernels.Memory(memory), *shape)
+
+    def _pack(self, precision: Precision, *parts: Sequence[np.ndarray]) -> Any:
+        """`parts` is a list of plain matrices, or the lists of gate and up matrices."""
+        kernels, copies, matrix = self._kernels, len(parts[0]), None
+        for copy in range(copies):
+            arrays = [_as_source(part[copy]) for part in parts]
+            if matrix is None:
+                shape = (kernels.Format[precision.quantization or precision.dtype], *arrays[0].shape, len(parts) == 2)
+                memory = self._memory.allocate_weights(copies * kernels.Matrix.bytes(*shape))
+                matrix = kernels.Matrix(kernels.Memory(memory), *shape, copies)
+            self._device.pack(matrix, copy, arrays)
+        return matrix
+
+    # Running
+
+    def capture(self, batch: Batch, forward: Callable[[], _Rows | None]) -> Step:
+        if batch not in self._batches:
+            most = batch.capacity
+            self._batches[batch] = self._kernels.Batch(
+                most.tokens, most.spans, most.picks, most.block_size, most.vocabulary
+            )
+        device, mirror = self._device, self._batches[batch]
+        # The step gets a workspace of its own: no other step writes over its result, and both are freed together.
+        outer, self._workspace = self._workspace, Workspace(self._memory.allocate)
+        device.start_recording()
+        try:
+            result = forward()
+        finally:
+            program, self._workspace = device.stop_recording(), outer
+
+        def step() -> _Rows | None:
+            device.replay(program, mirror, batch.used)
+            return result
+
+        return step
+
+    def sample(self, logits: _Rows, batch: Batch) -> Picks:
+        mirror, top = self._batches[batch], MAX_TOP_LOGPROBS
+        ints = np.empty((mirror.picks.live, 4 + 2 * top), np.int32)  # `Picked` in sampling.h
+        self._device.sample(logits.native, mirror, ints)
+        floats = ints.view(np.float32)
+        return Picks(ints[:, 0], floats[:, 1], floats[:, 2], floats[:, 3], ints[:, 4:-top], floats[:, -top:])
+
+    def time_kernels(self, enabled: bool) -> None:
+        self._device.time(enabled)
+
+    def kernel_seconds(self) -> dict[str, float]:
+        return dict(self._device.seconds())
+
+    def put(self, array: np.ndarray) -> _Rows:
+        (count, width), bf16 = array.shape, array.dtype == ml_dtypes.bfloat16
+        memory = self._memory.allocate(count * self._kernels.Rows.row_bytes(width, bf16))
+        rows = self._view(memory, self._kernels.Count.fixed(count), width, bf16)
+        rows.array[:] = array
+        return rows
+
+    def get(self, rows: _Rows) -> np.ndarray:
+        return rows.array[: rows.native.count.live].astype(np.float32)
+
+    def _new(self, count: Any, width: int) -> _Rows:
+        lease = self._workspace.lease(count.capacity * self._kernels.Rows.row_bytes(width, False))
+        return self._view(lease.buffer, count, width, owner=lease)
+
+    def _view(self, memory: np.ndarray, count: Any, width: int, bf16: bool = False, owner: object = None) -> _Rows:
+        padded = memory.reshape(count.capacity, self._kernels.Rows.row_bytes(width, bf16))
+        array = padded.view(ml_dtypes.bfloat16 if bf16 else np.float32)[:, :width]
+        return _Rows(self._kernels.Rows(self._kernels.Memory(memory), count, width, bf16), array, owner)
+
+    # Operations
+
+    def embed(self, table: _Linear, batch: Batch, scale: float = 1.0) -> _Rows:
+        out = self._new(self._batches[batch].tokens, table.matrix.inputs)
+        self._device.embed(table.matrix, self._batches[batch], scale, out.native)
+        return out
+
+    def select(self, x: _Rows, batch: Batch) -> _Rows:
+        out = self._new(self._batches[batch].picks, x.native.width)
+        self._device.select(x.native, self._batches[batch], out.native)
+        return out
+
+    def norm(self, x: _Rows, norm: Any) -> _Rows:
+        out = self._new(x.native.count, x.native.width)
+        self._device.norm(x.native, norm, out.native)
+        return out
+
+    def linear(
+        self, x: _Rows, weight: _Linear, *, scale: float = 1.0, relu: bool = False, add_to: _Rows | None = None
+    ) -> _Rows:
+        if add_to is x:
+            raise ValueError("linear cannot add to the rows that it is reading")
+        out = add_to or self._new(x.native.count, weight.matrix.outputs)
+        self._device.linear(x.native, weight.matrix, weight.bias, scale, relu, add_to is not None, out.native)
+        return out
+
+    def gated(self, x: _Rows, weight: Any, activation: Activation = "silu") -> _Rows:
+        out = self._new(x.native.count, weight.outputs)
+        self._device.gated(x.native, weight, self._kernels.Activation[activation], out.native)
+        return out
+
+    def rotate_and_cache(
+        self, qkv: _Rows, cache: Any, batch: Batch, rotary: Any = None, head_norms: tuple[Any, Any] | None = None
+    ) -> _Rows | None:
+        width = qkv.native.width - 2 * cache.kv_heads * cache.head_dim
+        out = self._new(qkv.native.count, width) if width else None
+        norms = head_norms or (None, None)
+        self._device.rotate_and_cache(qkv.native, cache, self._batches[batch], rotary, *norms, out and out.native)
+        return out
+
+    def attend(self, queries: _Rows, cache: Any, batch: Batch, attention: Attention) -> _Rows:
+        out = self._new(queries.native.count, queries.native.width)
+        settings = (attention.scale, attention.causal, attention.cross, attention.window or 0, attention.bias)
+        self._device.attend(queries.native, cache, self._batches[batch], *settings, out.native)
+        return out
+
+    def route(self, logits: _Rows, routing: Routing) -> _Routes:
+        routes = self._kernels.Routes()
+        settings = (routing.top, routing.normalize, routing.floor, routing.scale, routing.correction)
+        self._device.route(logits.native, *settings, routes)
+        return _Routes(routes, [(routes, rank) for rank in range(routing.top)])
+
+    def experts(self, x: _Rows, routes: _Routes, weights: _Experts) -> _Rows:
+        count = x.native.count.times(len(routes.ranks))
+        inner, out = self._new(count, weights.inward.outputs), self._new(count, weights.outward.outputs)
+        self._device.experts(x.native, routes.native, *weights, inner.native, out.native)
+        return out
+
+    def zip_add(
+        self,
+        accumulator: _Rows | list[_Rows] | None,
+        rows: _Rows,
+        index: Any,
+        total_rows: int | None = None,
+        subbatch_rows: int | None = None,
+    ) -> _Rows | list[_Rows]:
+        in_pieces = isinstance(accumulator, list) or (accumulator is None and subbatch_rows is not None)
+        pieces = [accumulator] if isinstance(accumulator, _Rows) else accumulator
+        if not pieces:
+            zeros = np.zeros(rows.native.width, np.float32)
+            sizes = piece_sizes(total_rows, subbatch_rows)
+            pieces = [self.put(np.broadcast_to(zeros, (size, len(zeros)))) for size in sizes]
+        total = checked_total([len(piece.array) for piece in pieces], total_rows, subbatch_rows if in_pieces else None)
+        if isinstance(index, np.ndarray):
+            index = (checked_index(index, rows.native.count.live, total),)
+        self._device.zip_add([piece.native for piece in pieces], rows.native, *index)
+        return pieces if in_pieces else pieces[0]
+
+    def split(self, x: _Rows, rows: int) -> list[_Rows]:
+        arrays = {first: x.array[first : first + rows] for first in range(0, len(x.array), rows)}
+        return [_Rows(x.native.piece(first, len(array)), array, x) for first, array in arrays.items()]
+
+    def join(self, pieces: list[_Rows]) -> _Rows:
+        whole = pieces[0].owner
+        if not isinstance(whole, _Rows) or any(piece.owner is not whole for piece in pieces):
+            raise ValueError("join needs the pieces of one split")
+        return whole
+
+
+def _as_source(weight: np.ndarray) -> np.ndarray:
+    """Contiguous, and float32 or the bits of bfloat16."""
+    if weight.dtype == ml_dtypes.bfloat16:
+        return np.ascontiguousarray(weight).view(np.uint16)
+    return np.ascontiguousarray(weight, np.float32)

@@ -1,0 +1,224 @@
+// The Python module of one instruction set. Types are checked here; shapes and indices, by each kernel as it starts.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "attention.h"
+#include "device.h"
+#include "experts.h"
+#include "roofline.h"
+#include "sampling.h"
+
+namespace PW_ISA {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using std::optional;
+using std::shared_ptr;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class... Constraints>
+using Array = nb::ndarray<nb::c_contig, nb::device::cpu, Constraints...>;
+
+template <class T>
+shared_ptr<T> present(shared_ptr<T> operand) {
+  require(operand != nullptr, "an operand is None");
+  return operand;
+}
+
+// bfloat16 arrives as uint16, which is as near as the buffer protocol gets.
+Source source_of(const Array<nb::ro, nb::ndim<2>>& array) {
+  const bool bf16 = array.dtype() == nb::dtype<uint16_t>();
+  require(bf16 || array.dtype() == nb::dtype<float>(), "weights must be float32, or bfloat16 viewed as uint16");
+  return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1)), bf16};
+}
+
+void submit(Device& device, const char* name, std::function<void(Pool&)> run) {
+  if (device.recording) return device.recording->operations.push_back({name, std::move(run)});
+  const std::vector<Operation> operations{{name, std::move(run)}};
+  const nb::gil_scoped_release released;
+  device.run(operations);
+}
+
+void bind_operands(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kFloat32)
+      .value("bfloat16", Format::kBfloat16)
+      .value("int8", Format::kInt8);
+  nb::enum_<Activation>(m, "Activation").value("silu", Activation::kSilu).value("gelu_tanh", Activation::kGeluTanh);
+  nb::class_<Memory>(m, "Memory")
+      .def(
+          "__init__",
+          [](Memory* self, Array<uint8_t, nb::ndim<1>> array) {
+            new (self) Memory{shared_ptr<uint8_t>(array.data(), [array](uint8_t*) {}), array.size()};
+          },
+          "array"_a.noconvert());
+  nb::class_<Count>(m, "Count")
+      .def_static("fixed", [](int rows) { return Count::fixed(rows ? dimension(rows) : 0); })
+      .def("times", &Count::times)
+      .def_prop_ro("live", &Count::live)
+      .def_prop_ro("capacity", &Count::capacity);
+  nb::class_<Rows>(m, "Rows")
+      .def(nb::init<Memory, Count, int, bool>())
+      .def_static("row_bytes", &Rows::row_bytes)
+      .def("piece", &Rows::piece)
+      .def_ro("count", &Rows::count)
+      .def_ro("width", &Rows::width);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<Memory, Format, int, int, bool, int>())
+      .def_static("bytes", &Matrix::bytes)
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs);
+  nb::class_<Norm>(m, "Norm").def(nb::init<Rows, float>());
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<Memory, Format, int, int, int, int>())
+      .def_static("bytes",
+                  [](Format format, int blocks, int block_size, int kv_heads, int head_dim) {
+                    const size_t pages = ceil_div(int64_t{dimension(blocks)} * dimension(block_size), kPage);
+                    return pages * Cache::page_bytes(format, kv_heads, head_dim);
+                  })
+      .def_ro("kv_heads", &Cache::kv_heads)
+      .def_ro("head_dim", &Cache::head_dim);
+  nb::class_<Batch>(m, "Batch")
+      .def(nb::init<int, int, int, int, int>())
+      .def_ro("tokens", &Batch::token_count)
+      .def_ro("picks", &Batch::pick_count);
+  nb::class_<Routes>(m, "Routes").def(nb::init<>());
+  nb::class_<Program>(m, "Program");
+}
+
+void bind_control(nb::class_<Device>& device) {
+  device.def("__init__", [](Device* self, int threads) { new (self) Device(dimension(threads)); })
+      .def("start_recording", [](Device& self) { self.recording = std::make_unique<Program>(); })
+      .def("stop_recording", [](Device& self) { return std::move(self.recording); })
+      .def(
+          "replay",
+          [](Device& self, const Program& program, Batch& batch, Array<const int32_t, nb::ndim<1>> words) {
+            self.exclusively([&](Pool&) { batch.upload(words.data(), words.size()); });
+            const nb::gil_scoped_release released;
+            self.run(program.operations);
+          },
+          "program"_a, "batch"_a, "words"_a.noconvert())
+      .def("time", [](Device& self,
+                      bool enabled) { self.exclusively([&](Pool&) { self.timing = enabled, self.seconds.clear(); }); })
+      .def("seconds", [](Device& self) { return self.exclusively([&](Pool&) { return self.seconds; }); })
+      .def("pack",
+           [](Device& self, const Matrix& matrix, int copy, const std::vector<Array<nb::ro, nb::ndim<2>>>& arrays) {
+             std::vector<Source> sources;
+             for (const auto& array : arrays) sources.push_back(source_of(array));
+             const nb::gil_scoped_release released;
+             self.exclusively([&](Pool& pool) { matrix.pack(pool, copy, sources); });
+           })
+      .def(
+          "sample",
+          [](Device& self, const Rows& logits, const Batch& batch,
+             Array<int32_t, nb::shape<-1, sizeof(Picked) / 4>> out) {
+            Picked* picked = reinterpret_cast<Picked*>(out.data());
+            const nb::gil_scoped_release released;
+            self.run({{"sample", [&](Pool& pool) { sample(pool, logits, batch, picked, out.shape(0)); }}});
+          },
+          "logits"_a, "batch"_a, "out"_a.noconvert())
+      .def(
+          "spin_arithmetic",
+          [](Device& self, Format format, int rounds) {
+            return self.exclusively([&](Pool& pool) { return spin_arithmetic(pool, format, rounds); });
+          },
+          WithoutGil())
+      .def(
+          "spin_reading",
+          [](Device& self, const Memory& memory) {
+            return self.exclusively([&](Pool& pool) { return spin_reading(pool, memory); });
+          },
+          WithoutGil());
+}
+
+// Each of these runs at once, or joins the recording.
+void bind_operations(nb::class_<Device>& device) {
+  device
+      .def("embed",
+           [](Device& self, Matrix table, shared_ptr<Batch> batch, float scale, Rows out) {
+             submit(self, "embed", [=, batch = present(batch)](Pool& pool) { embed(pool, table, *batch, scale, out); });
+           })
+      .def("select",
+           [](Device& self, Rows x, shared_ptr<Batch> batch, Rows out) {
+             submit(self, "select", [=, batch = present(batch)](Pool& pool) { select(pool, x, *batch, out); });
+           })
+      .def("norm", [](Device& self, Rows x, Norm weight,
+                      Rows out) { submit(self, "norm", [=](Pool& pool) { norm(pool, x, weight, out); }); })
+      .def(
+          "linear",
+          [](Device& self, Rows x, Matrix matrix, optional<Rows> bias, float scale, bool relu, bool accumulate,
+             Rows out) {
+            const Epilogue epilogue{bias, scale, relu, accumulate};
+            submit(self, "linear", [=](Pool& pool) { linear(pool, x, matrix, epilogue, out); });
+          },
+          "x"_a, "matrix"_a, "bias"_a.none(), "scale"_a, "relu"_a, "accumulate"_a, "out"_a)
+      .def("gated",
+           [](Device& self, Rows x, Matrix matrix, Activation activation, Rows out) {
+             submit(self, "gated", [=](Pool& pool) { gated(pool, x, matrix, activation, out); });
+           })
+      .def(
+          "rotate_and_cache",
+          [](Device& self, Rows qkv, Cache cache, shared_ptr<Batch> batch, optional<Rows> table,
+             optional<Norm> query_norm, optional<Norm> key_norm, optional<Rows> queries) {
+            const Rotation rotation{table, query_norm, key_norm};
+            submit(self, "rotate_and_cache", [=, batch = present(batch)](Pool& pool) {
+              rotate_and_cache(pool, qkv, cache, *batch, rotation, queries);
+            });
+          },
+          "qkv"_a, "cache"_a, "batch"_a, "table"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
+          "queries"_a.none())
+      .def(
+          "attend",
+          [](Device& self, Rows queries, Cache cache, shared_ptr<Batch> batch, float scale, bool causal, bool cross,
+             int window, optional<Rows> bias, Rows out) {
+            const Attention attention{scale, causal, cross, window, bias};
+            submit(self, "attend",
+                   [=, batch = present(batch)](Pool& pool) { attend(pool, queries, cache, *batch, attention, out); });
+          },
+          "queries"_a, "cache"_a, "batch"_a, "scale"_a, "causal"_a, "cross"_a, "window"_a, "bias"_a.none(), "out"_a)
+      .def(
+          "route",
+          [](Device& self, Rows logits, int top, bool normalize, float floor, float scale, optional<Rows> correction,
+             shared_ptr<Routes> routes) {
+            const Routing routing{top, normalize, floor, scale, correction};
+            submit(self, "route", [=, routes = present(routes)](Pool& pool) { route(pool, logits, routing, *routes); });
+          },
+          "logits"_a, "top"_a, "normalize"_a, "floor"_a, "scale"_a, "correction"_a.none(), "routes"_a)
+      .def("experts",
+           [](Device& self, Rows x, shared_ptr<Routes> routes, Matrix inward, Matrix outward, Rows inner, Rows out) {
+             submit(self, "experts", [=, routes = present(routes)](Pool& pool) {
+               experts(pool, x, *routes, inward, outward, inner, out);
+             });
+           })
+      .def("zip_add",
+           [](Device& self, std::vector<Rows> pieces, Rows rows, shared_ptr<Routes> routes, size_t rank) {
+             submit(self, "zip_add", [=, routes = present(routes)](Pool& pool) {
+               require(rank < routes->ranks.size(), "no such rank");
+               zip_add(pool, pieces, rows, routes->ranks[rank]);
+             });
+           })
+      .def("zip_add", [](Device& self, std::vector<Rows> pieces, Rows rows, Array<const int32_t, nb::ndim<1>> array) {
+        const Index index(array.data(), array.data() + array.size());
+        submit(self, "zip_add", [=](Pool& pool) { zip_add(pool, pieces, rows, index); });
+      });
+}
+
+}  // namespace
+}  // namespace PW_ISA
+
+#define PW_DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
+
+PW_DEFINE_MODULE(PW_MODULE, m) {
+  nanobind::set_leak_warnings(false);  // a model that is still loaded when Python exits is no leak
+  PW_ISA::bind_operands(m);
+  nanobind::class_<PW_ISA::Device> device(m, "Device");
+  PW_ISA::bind_control(device);
+  PW_ISA::bind_operations(device);
+}

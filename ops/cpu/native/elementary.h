@@ -1,0 +1,49 @@
+// exp, log and the activations, on vectors. The C library's differ between versions and between vector widths.
+#pragma once
+
+#include "simd.h"
+
+namespace PW_ISA {
+
+// Adding this leaves a float's nearest integer in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+constexpr float kLn2High = 0x1.63p-1f;  // short enough to multiply by any exponent exactly
+constexpr float kLn2Low = 0.6931471805599453 - kLn2High;
+
+// Relative error under 3e-7. Exactly 1 at 0, and exactly 0 below −87, −∞ included.
+PW_INLINE Floats exp(Floats x) {
+  const Floats bounded = x > 88.f ? splat(88) : x;
+  const Floats shifted = multiply_add(bounded, splat(1.4426950408889634f), splat(kRounder));
+  const Floats exponent = shifted - kRounder;
+  const Floats rest = multiply_add(exponent, splat(-kLn2Low), multiply_add(exponent, splat(-kLn2High), bounded));
+  constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  Floats series = splat(1.f / 720);
+  PW_UNROLL for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
+  return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted << 23) + 0x3F800000u);
+}
+
+// For positive, normal x. The error is relative even next to 1, where the largest Gumbel noise comes from.
+PW_INLINE Floats log(Floats x) {
+  const Ints exponent = ((Ints)x - 0x3F3504F3) >> 23;  // leaves a mantissa between √½ and √2
+  const Floats mantissa = (Floats)((Words)x - ((Words)exponent << 23));
+  const Floats s = (mantissa - 1.f) / (mantissa + 1.f);  // log(mantissa) = 2 artanh(s)
+  constexpr float kTaylor[] = {2.f / 7, 2.f / 5, 2.f / 3, 2};
+  Floats series = splat(2.f / 9);
+  PW_UNROLL for (float term : kTaylor) series = multiply_add(series, s * s, splat(term));
+  const Floats scale = to_floats(exponent);
+  return multiply_add(scale, splat(kLn2High), multiply_add(scale, splat(kLn2Low), series * s));
+}
+
+PW_INLINE float exp(float x) { return exp(splat(x))[0]; }
+PW_INLINE float log(float x) { return log(splat(x))[0]; }
+
+enum class Activation { kSilu, kGeluTanh };
+
+// Both are x × sigmoid(something), since (1 + tanh(y)) / 2 = sigmoid(2y).
+PW_INLINE Floats activate(Activation activation, Floats x) {
+  constexpr float kGeluSlope = 1.5957691216057308f;  // 2 √(2 / π)
+  const Floats inner = activation == Activation::kSilu ? x : kGeluSlope * (x + 0.044715f * x * x * x);
+  return x / (1.f + exp(-inner));
+}
+
+}  // namespace PW_ISA

@@ -1,0 +1,131 @@
+// The expert layer: route, the grouped product over unzipped rows, and zip_add.
+#pragma once
+
+#include <numeric>
+
+#include "products.h"
+
+namespace PW_ISA {
+
+using Index = std::vector<int32_t>;
+
+struct Routing {
+  int top;
+  bool normalize;
+  float floor, scale;
+  std::optional<Rows> correction;
+};
+
+// Unzipped rows are grouped by expert, and in token order within each.
+struct Routes {
+  std::vector<int> starts;  // [experts + 1]
+  Index tokens;
+  std::vector<float> weights;
+  std::vector<Index> ranks;  // [top][rows]: the token of each row of that rank, and −1 for the others
+  int token_count = 0;
+};
+
+struct Choice {
+  int expert;
+  float weight;
+};
+
+// `scratch` holds two padded rows of experts.
+inline void choose_experts(const float* logits, int experts, const Routing& routing, float* scratch, Choice* chosen) {
+  float *shares = scratch, *scores = scratch + round_up(experts, kLanes);
+  Floats most = splat(-kInfinity), sum{};
+  for (int e = 0; e < experts; e += kLanes) most = larger(load_before(logits, e, experts, -kInfinity), most);
+  const float largest = lane_max(most);
+  for (int e = 0; e < experts; e += kLanes) {
+    store(shares + e, exp(load_before(logits, e, experts, -kInfinity) - largest));
+    sum += load(shares + e);
+  }
+  const float total = lane_sum(sum);
+  for (int e = 0; e < experts; ++e) {
+    shares[e] /= total;
+    scores[e] = shares[e] + (routing.correction ? (*routing.correction)[0][e] : 0);
+  }
+  float kept = 0;
+  for (int rank = 0; rank < routing.top; ++rank) {
+    const int best = std::max_element(scores, scores + experts) - scores;
+    chosen[rank] = {best, shares[best]};
+    kept += shares[best];
+    scores[best] = -kInfinity;
+  }
+  const float divisor = routing.normalize ? std::max(kept, routing.floor) : 1;
+  for (int rank = 0; rank < routing.top; ++rank) chosen[rank].weight = chosen[rank].weight / divisor * routing.scale;
+}
+
+inline void route(Pool& pool, const Rows& logits, const Routing& routing, Routes& routes) {
+  const int tokens = logits.live(), experts = logits.width, top = routing.top;
+  logits.expect(tokens, experts);
+  require(0 < top && top <= experts, "top must be between 1 and the number of experts");
+  if (routing.correction) routing.correction->expect(1, experts);
+  const int rows = logits.count.times(top).live();
+  std::vector<Choice> chosen(rows);
+  pool.reserve(8 * round_up(experts, kLanes));
+  pool.for_ranges(tokens, 8, [&](int begin, int end, Worker& worker) {
+    for (int token = begin; token < end; ++token) {
+      choose_experts(logits[token], experts, routing, reinterpret_cast<float*>(worker.scratch()), &chosen[token * top]);
+    }
+  });
+
+  routes.token_count = tokens;
+  routes.starts.assign(experts + 1, 0);
+  for (const Choice& choice : chosen) ++routes.starts[choice.expert + 1];
+  std::partial_sum(routes.starts.begin(), routes.starts.end(), routes.starts.begin());
+  routes.tokens.resize(rows), routes.weights.resize(rows), routes.ranks.resize(top);
+  for (Index& rank : routes.ranks) rank.assign(rows, -1);
+  std::vector<int> next = routes.starts;
+  for (int i = 0; i < rows; ++i) {
+    const int row = next[chosen[i].expert]++;
+    routes.tokens[row] = routes.ranks[i % top][row] = i / top;
+    routes.weights[row] = chosen[i].weight;
+  }
+}
+
+// An expert that no token chose has no rows, so its weights are never read.
+inline void experts(Pool& pool, const Rows& x, const Routes& routes, const Matrix& inward, const Matrix& outward,
+                    const Rows& inner, const Rows& out) {
+  require(inward.gated && !outward.gated, "experts need a gated matrix and a plain one");
+  require(inward.copies == outward.copies && inward.copies + 1 == int(routes.starts.size()), "wrong number of experts");
+  const int rows = routes.tokens.size();
+  x.expect(routes.token_count, inward.inputs), out.expect(rows, outward.outputs);
+  inner.expect(rows, inward.outputs), inner.expect(rows, outward.inputs);
+  multiply(
+      pool, inward, routes.starts.data(), [&](int row) { return x[routes.tokens[row]]; },
+      Gate{Activation::kSilu, inner});
+  multiply(
+      pool, outward, routes.starts.data(), [&](int row) { return inner[row]; },
+      [&](int row, int panel, const Floats* sums) {
+        PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          store(out[row] + panel * kPanel + v * kLanes, sums[v] * routes.weights[row]);
+        }
+      });
+}
+
+// Indices are unique, so threads never meet. Every piece but the last is as long as the first.
+inline void zip_add(Pool& pool, const std::vector<Rows>& pieces, const Rows& rows, const Index& index) {
+  require(!pieces.empty() && int(index.size()) == rows.live(),
+          "zip_add needs an accumulator, and an index for each row");
+  const int each = pieces[0].count.capacity(), width = rows.width;
+  for (const Rows& piece : pieces) piece.expect(piece.live(), width);
+  std::vector<std::pair<float*, const float*>> pairs;
+  for (size_t i = 0; i < index.size(); ++i) {
+    if (index[i] < 0) continue;
+    const size_t piece = index[i] / each;
+    require(piece < pieces.size() && index[i] % each < pieces[piece].live(), "an index is out of range");
+    pairs.emplace_back(pieces[piece][index[i] % each], rows[i]);
+  }
+  pool.for_ranges(pairs.size(), row_grain(width), [&, bf16 = rows.bf16](int begin, int end, Worker&) {
+    for (int i = begin; i < end; ++i) {
+      const auto [to, from] = pairs[i];
+      const uint16_t* halves = reinterpret_cast<const uint16_t*>(from);
+      for (int k = 0; k < width; k += kLanes) {
+        store(to + k, load(to + k) + (bf16 ? from_bf16(load<Halves>(halves + k)) : load(from + k)));
+      }
+    }
+  });
+}
+
+}  // namespace PW_ISA

@@ -1,0 +1,208 @@
+// The layouts that matrix products read: weights packed at load, and inputs staged for each product.
+//
+// A matrix is a row of panels, each `kPanel` outputs wide and contiguous, so a product reads memory straight through.
+// A gated matrix has gate columns in the first half of each panel and the matching up columns in the second.
+// In int8, every `kGroup` inputs have their own scales, on both sides:
+//
+//   panel:  | a bfloat16 scale for each column | 16 steps of words | next group ...
+//   input:  | 64 bytes | scale | −offset × their sum | next group ...
+#pragma once
+
+#include <optional>
+
+#include "elementary.h"
+#include "pool.h"
+#include "rows.h"
+#include "tile.h"
+
+namespace PW_ISA {
+
+constexpr int kPanel = kLanes * kMachine.panel_vectors;
+constexpr int kStepBytes = 4 * kPanel;
+constexpr int kGroup = 64;
+constexpr int kGroupSteps = kGroup / Int8::kPack;
+constexpr int kScaleBytes = 2 * kPanel;
+constexpr int kGroupBytes = kScaleBytes + kGroupSteps * kStepBytes;
+static_assert(Rows::kPadding % kPanel == 0 && Rows::kPadding % kGroup == 0);
+
+struct StagedGroup {
+  int8_t values[kGroup];
+  float scale;
+  int32_t correction;  // cancels the weights' offset
+};
+
+// A checkpoint's [outputs, inputs] matrix, contiguous.
+struct Source {
+  const void* values;
+  int64_t outputs, inputs;
+  bool bf16;
+
+  // One output's weights as float32, followed by zeros up to a whole group. Outputs past the last are all zeros.
+  void read(int output, float* to) const {
+    const int64_t count = output < outputs ? inputs : 0;
+    if (bf16) {
+      const uint16_t* from = static_cast<const uint16_t*>(values) + output * count;
+      for (int64_t i = 0; i < count; ++i) store(to + i, uint32_t{from[i]} << 16);
+    } else {
+      std::copy_n(static_cast<const float*>(values) + output * count, count, to);
+    }
+    std::fill(to + count, to + round_up(inputs, kGroup), 0.f);
+  }
+};
+
+// Stores the nearest integers, plus `offset`, as bytes.
+PW_INLINE Ints round_to_bytes(void* to, Floats x, int offset = 0) {
+  const Ints rounded = (Ints)((Words)(x + kRounder) - (Words)splat(kRounder) + offset);
+  store(to, __builtin_convertvector(rounded, Bytes));
+  return rounded;
+}
+
+// One or more packed matrices of one shape.
+class Matrix {
+ public:
+  static size_t bytes(Format format, int outputs, int inputs, bool gated) {
+    return panels_of(outputs, gated) * panel_bytes_of(format, inputs);
+  }
+
+  Matrix(Memory memory, Format format, int outputs, int inputs, bool gated, int copies)
+      : format(format),
+        outputs(outputs),
+        inputs(inputs),
+        gated(gated),
+        copies(dimension(copies)),
+        panels(panels_of(outputs, gated)),
+        panel_bytes(panel_bytes_of(format, inputs)),
+        memory_(memory),
+        data_(memory.holding(copies, panels * panel_bytes)) {}
+
+  uint8_t* panel(int copy, int index) const { return data_ + (int64_t{copy} * panels + index) * panel_bytes; }
+
+  // `sources` is the matrix, or the gate and the up matrix.
+  void pack(Pool& pool, int copy, const std::vector<Source>& sources) const {
+    require(0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
+    for (const Source& source : sources) require(source.outputs == outputs && source.inputs == inputs, "wrong shape");
+    const int each = kPanel / sources.size();
+    pool.reserve(4 * round_up(inputs, kGroup));
+    pool.for_ranges(panels, 1, [&](int begin, int end, Worker& worker) {
+      float* weights = reinterpret_cast<float*>(worker.scratch());
+      for (int index = begin; index < end; ++index) {
+        for (int column = 0; column < kPanel; ++column) {
+          sources[column / each].read(index * each + column % each, weights);
+          with_format(format, [&](auto f) { pack_column(f, weights, panel(copy, index), column); });
+        }
+      }
+    });
+  }
+
+  // to = scale × one output's weights. This is how a tied head serves as the embedding.
+  void unpack(int output, float scale, float* to) const {
+    const uint8_t* from = panel(0, output / kPanel);
+    with_format(format, [&](auto f) {
+      for (int k = 0; k < inputs; ++k) to[k] = scale * weight_at(f, from, output % kPanel, k);
+    });
+  }
+
+  const Format format;
+  const int outputs, inputs;
+  const bool gated;
+  const int copies, panels;
+  const size_t panel_bytes;
+
+ private:
+  static int panels_of(int outputs, bool gated) { return ceil_div(dimension(outputs), gated ? kPanel / 2 : kPanel); }
+
+  static size_t panel_bytes_of(Format format, int inputs) {
+    const size_t terms = dimension(inputs);
+    if (format == Format::kInt8) return ceil_div(terms, kGroup) * kGroupBytes;
+    return ceil_div(terms, format == Format::kBfloat16 ? 2 : 1) * kStepBytes;
+  }
+
+  static void scatter(const void* words, int steps, uint8_t* to) {
+    for (int step = 0; step < steps; ++step) {
+      std::memcpy(to + int64_t{step} * kStepBytes, static_cast<const uint8_t*>(words) + 4 * step, 4);
+    }
+  }
+
+  // Both overwrite `weights`.
+  template <class F>
+  void pack_column(F, float* weights, uint8_t* panel, int column) const {
+    for (int k = 0; k < inputs; k += kLanes) put(reinterpret_cast<typename F::Stored*>(weights) + k, load(weights + k));
+    scatter(weights, ceil_div(inputs, F::kPack), panel + 4 * column);
+  }
+
+  void pack_column(Int8, float* weights, uint8_t* panel, int column) const {
+    for (float* group = weights; group < weights + inputs; group += kGroup, panel += kGroupBytes) {
+      Floats most{}, poison{};
+      for (int k = 0; k < kGroup; k += kLanes) {
+        most = larger(magnitude(load(group + k)), most);
+        poison += load(group + k) * 0.f;
+      }
+      // Rounded away from zero to bfloat16, so that the largest weight still fits.
+      const float exact = lane_max(most) / 127 + lane_sum(poison);
+      const uint32_t bits = (load<uint32_t>(&exact) + 0xFFFFu) & 0xFFFF0000u;
+      const float inverse = exact > 0 ? 1 / load<float>(&bits) : 0;
+      uint8_t bytes[kGroup];
+      for (int k = 0; k < kGroup; k += kLanes) {
+        round_to_bytes(bytes + k, load(group + k) * inverse, kMachine.int8_offset);
+      }
+      store(panel + 2 * column, uint16_t(bits >> 16));
+      scatter(bytes, kGroupSteps, panel + kScaleBytes + 4 * column);
+    }
+  }
+
+  static float widen(float x) { return x; }
+  static float widen(uint16_t x) { return from_bf16(Halves{x})[0]; }
+
+  template <class F>
+  static float weight_at(F, const uint8_t* panel, int column, int64_t k) {
+    using Stored = typename F::Stored;
+    return widen(load<Stored>(panel + k / F::kPack * kStepBytes + 4 * column + k % F::kPack * sizeof(Stored)));
+  }
+
+  static float weight_at(Int8, const uint8_t* panel, int column, int64_t k) {
+    const uint8_t* group = panel + k / kGroup * kGroupBytes;
+    const int8_t value = group[kScaleBytes + k % kGroup / 4 * kStepBytes + 4 * column + k % 4] - kMachine.int8_offset;
+    return value * widen(load<uint16_t>(group + 2 * column));
+  }
+
+  Memory memory_;
+  uint8_t* data_;
+};
+
+// Bytes from one staged row to the next: an odd number of lines, so that a tile's rows fall in different cache sets.
+template <class F>
+size_t staged_stride(int inputs) {
+  const size_t group_bytes = std::is_same_v<F, Int8> ? sizeof(StagedGroup) : kGroup * sizeof(typename F::Staged);
+  return (ceil_div(ceil_div(inputs, kGroup) * group_bytes, kCacheLine) | 1) * kCacheLine;
+}
+
+template <class F>
+PW_INLINE void stage(F, const float* row, int inputs, uint8_t* to) {
+  for (int k = 0; k < inputs; k += kLanes)
+    put(reinterpret_cast<typename F::Staged*>(to) + k, load_before(row, k, inputs));
+}
+
+PW_INLINE void stage(Int8, const float* row, int inputs, uint8_t* to) {
+  StagedGroup* group = reinterpret_cast<StagedGroup*>(to);
+  for (int first = 0; first < inputs; first += kGroup, ++group) {
+    Floats x[kGroup / kLanes], most{}, poison{};  // poison is 0, or NaN if any input is not finite
+    PW_UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
+      x[v] = load_before(row, first + v * kLanes, inputs);
+      most = larger(magnitude(x[v]), most);
+      // Two neighbouring products fit 16 bits if the inputs' sum fits 8. Next to an outlier, that costs nothing.
+      if (kMachine.saturates) most = larger(magnitude(x[v] + (Floats)((WordPairs)x[v] >> 32)), most);
+      poison = multiply_add(x[v], Floats{}, poison);
+    }
+    const float scale = lane_max(most) / 127, inverse = scale > 0 ? 1 / scale : 0;
+    Words sums{};
+    PW_UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
+      sums += (Words)round_to_bytes(group->values + v * kLanes, x[v] * inverse);
+    }
+    uint32_t sum = 0;
+    PW_UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    group->scale = lane_bits(poison != poison) ? std::numeric_limits<float>::quiet_NaN() : scale;
+    group->correction = -kMachine.int8_offset * sum;
+  }
+}
+
+}  // namespace PW_ISA

@@ -1,0 +1,186 @@
+// Persistent threads that share out a range of independent items.
+//
+// A job ends when its items are done, not when every thread has reported, so a thread that the system has set aside
+// holds nobody up unless it is in the middle of an item. Who does which item never affects a result.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "simd.h"
+
+namespace PW_ISA {
+
+// While it lives, this thread rounds to nearest and flushes denormals to zero, whatever the host program had set.
+class FloatMode {
+ public:
+  FloatMode() : saved_(read()) { write(kWanted); }
+  ~FloatMode() { write(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kWanted = 0x9FC0;  // MXCSR: flush-to-zero, denormals-are-zero, exceptions masked
+  static uint64_t read() { return __builtin_ia32_stmxcsr(); }
+  static void write(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kWanted = 1 << 24;  // FPCR: flush-to-zero
+  static uint64_t read() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void write(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+#error "The CPU kernels need x86-64 or 64-bit Arm"
+#endif
+  uint64_t saved_;
+};
+
+// What one thread keeps between the ranges that it is given.
+struct alignas(kCacheLine) Worker {
+  struct alignas(kCacheLine) Line {
+    uint8_t bytes[kCacheLine];
+  };
+  std::unique_ptr<Line[]> lines;
+  int64_t holds = -1;  // the job's own note of what is in the scratch memory; −1 when a job starts
+
+  uint8_t* scratch() { return reinterpret_cast<uint8_t*>(lines.get()); }
+};
+
+class Pool {
+ public:
+  explicit Pool(int threads) : workers_(threads) {
+    try {
+      for (int i = 1; i < threads; ++i) threads_.emplace_back([this, i] { serve(workers_[i]); });
+    } catch (...) {
+      stop();
+      throw;
+    }
+  }
+
+  ~Pool() { stop(); }
+
+  int size() const { return workers_.size(); }
+
+  // Gives every thread this much scratch memory.
+  void reserve(size_t bytes) {
+    if (bytes <= reserved_) return;
+    for (Worker& worker : workers_) worker.lines.reset(new Worker::Line[ceil_div(2 * bytes, kCacheLine)]);
+    reserved_ = 2 * bytes;
+  }
+
+  // Calls body(begin, end, worker) on ranges of items of equal cost. Ranges start long, which suits prefetching, and
+  // shrink to `grain` items, so that any number of threads finish together.
+  template <class Body>
+  void for_ranges(int64_t items, int64_t grain, const Body& body) {
+    run(items, grain, 2 * size(), body);
+  }
+
+  // Calls body(item, worker) for items whose costs differ.
+  template <class Body>
+  void for_each(int64_t items, const Body& body) {
+    run(items, 1, kNoShares, [&](int64_t begin, int64_t end, Worker& worker) {
+      for (int64_t item = begin; item < end; ++item) body(item, worker);
+    });
+  }
+
+ private:
+  static constexpr int64_t kNoShares = std::numeric_limits<int64_t>::max();
+  static constexpr int kSpins = 256;                               // before offering the core to another thread
+  static constexpr auto kPatience = std::chrono::milliseconds(2);  // outlasts Python's work between two steps
+
+  template <class Body>
+  void run(int64_t items, int64_t grain, int64_t shares, const Body& body) {
+    if (items <= 0) return;
+    for (Worker& worker : workers_) worker.holds = -1;
+    if (items <= grain || threads_.empty()) return body(0, items, workers_[0]);
+    body_ = &body;
+    call_ = [](const void* erased, int64_t begin, int64_t end, Worker& worker) {
+      (*static_cast<const Body*>(erased))(begin, end, worker);
+    };
+    items_ = items;
+    grain_.store(grain, std::memory_order_relaxed);
+    shares_.store(shares, std::memory_order_relaxed);
+    unfinished_.store(items, std::memory_order_relaxed);
+    unclaimed_.store(items);
+    if (sleepers_.load()) wake();
+    work(workers_[0]);
+    for (int64_t turn = 0; unfinished_.load(std::memory_order_acquire); ++turn) relax(turn);
+  }
+
+  // A claim that succeeds belongs to the current job, which cannot end before it. Only then is the job read.
+  void work(Worker& worker) {
+    int64_t left = unclaimed_.load(std::memory_order_acquire);
+    while (left > 0) {
+      const int64_t grain = grain_.load(std::memory_order_relaxed);
+      const int64_t share = left / shares_.load(std::memory_order_relaxed);
+      const int64_t count = std::min(left, std::max(grain, share / grain * grain));
+      if (!unclaimed_.compare_exchange_weak(left, left - count, std::memory_order_acquire)) continue;
+      call_(body_, items_ - left, items_ - left + count, worker);
+      unfinished_.fetch_sub(count, std::memory_order_release);
+      left = unclaimed_.load(std::memory_order_acquire);
+    }
+  }
+
+  void serve(Worker& worker) {
+    const FloatMode mode;
+    while (await_job()) work(worker);
+  }
+
+  // False once the pool is stopping.
+  bool await_job() {
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    for (int64_t turn = 0; unclaimed_.load() == 0; ++turn) {
+      relax(turn);
+      if (turn < kSpins || std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock<std::mutex> lock(mutex_);
+      ++sleepers_;
+      if (unclaimed_.load() == 0) woken_.wait(lock);
+      --sleepers_;
+      break;
+    }
+    return unclaimed_.load() >= 0;
+  }
+
+  static void relax(int64_t turn) {
+    if (turn >= kSpins) return std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+  }
+
+  void wake() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    woken_.notify_all();
+  }
+
+  void stop() {
+    unclaimed_.store(-1);
+    wake();
+    for (std::thread& thread : threads_) thread.join();
+  }
+
+  std::vector<Worker> workers_;  // the first is the caller's
+  std::vector<std::thread> threads_;
+  size_t reserved_ = 0;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  std::atomic<int> sleepers_{0};
+
+  alignas(kCacheLine) std::atomic<int64_t> unclaimed_{0};
+  std::atomic<int64_t> grain_{1}, shares_{1};
+  int64_t items_ = 0;
+  const void* body_ = nullptr;
+  void (*call_)(const void*, int64_t, int64_t, Worker&) = nullptr;
+  alignas(kCacheLine) std::atomic<int64_t> unfinished_{0};
+};
+
+}  // namespace PW_ISA

@@ -1,0 +1,40 @@
+// Says which builds of the kernels this processor can run. It is compiled for the plainest one.
+#include <nanobind/nanobind.h>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+namespace {
+
+// Best first.
+nanobind::list builds() {
+  nanobind::list names;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    names.append("avx512_bf16");
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kDotProduct = 1 << 20, kBfloat16 = 1 << 14;  // HWCAP_ASIMDDP and HWCAP2_BF16
+  if (getauxval(AT_HWCAP) & kDotProduct) {
+    if (getauxval(AT_HWCAP2) & kBfloat16) names.append("neon_bf16");
+    names.append("neon");
+  }
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int bfloat16 = 0;
+  size_t size = sizeof bfloat16;
+  sysctlbyname("hw.optional.arm.FEAT_BF16", &bfloat16, &size, nullptr, 0);
+  if (bfloat16) names.append("neon_bf16");
+  names.append("neon");
+#endif
+  names.append("generic");
+  return names;
+}
+
+}  // namespace
+
+NB_MODULE(_processor, m) { m.def("builds", &builds); }

@@ -1,0 +1,192 @@
+// Vectors of the instruction set that this build is for, and arithmetic that gives each lane the same bits wherever
+// the lane stands. This is the only file that knows one instruction set from another.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+// With PW_EMULATE, a build keeps its shapes but does its dot products in plain C++, so any machine can test them.
+#if defined(PW_EMULATE)
+#elif defined(PW_ISA_avx512_bf16) || defined(PW_ISA_avx2)
+#define PW_X86
+#include <immintrin.h>
+#elif defined(PW_ISA_neon) || defined(PW_ISA_neon_bf16)
+#define PW_ARM
+#include <arm_neon.h>
+#endif
+
+#define PW_INLINE inline __attribute__((always_inline))
+#define PW_LAMBDA __attribute__((always_inline))
+#define PW_UNROLL _Pragma("GCC unroll 32")
+
+namespace PW_ISA {
+
+struct Machine {
+  int lanes;          // floats in a vector
+  int panel_vectors;  // width of a panel of weights
+  int sums;           // vector registers that a tile may fill with running sums
+  bool dots_bf16;     // multiplies pairs of bfloat16; otherwise they are widened to float32
+  int int8_offset;    // added to int8 weights, where the dot product wants one side unsigned
+  bool saturates;     // the int8 dot product adds neighbouring products in 16 bits
+};
+
+#if defined(PW_ISA_avx512_bf16)
+constexpr Machine kMachine{16, 4, 24, true, 128, false};
+#elif defined(PW_ISA_avx2)
+constexpr Machine kMachine{8, 2, 12, false, 128, true};
+#elif defined(PW_ISA_neon_bf16)
+constexpr Machine kMachine{4, 4, 24, true, 0, false};
+#elif defined(PW_ISA_neon)
+constexpr Machine kMachine{4, 4, 24, false, 0, false};
+#else
+constexpr Machine kMachine{4, 2, 12, false, 0, false};
+#endif
+
+constexpr int kLanes = kMachine.lanes;
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint64_t WordPairs __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+
+template <class T>
+constexpr T ceil_div(T x, int64_t by) {
+  return (x + by - 1) / by;
+}
+
+template <class T>
+constexpr T round_up(T x, int64_t to) {
+  return ceil_div(x, to) * to;
+}
+
+template <class T = Floats>
+PW_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+PW_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+PW_INLINE Floats splat(float x) { return x - Floats{}; }  // subtracting keeps the sign of a zero
+PW_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+PW_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFFu); }
+PW_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// first, first + 1, ...
+PW_INLINE Ints counting_from(int first) {
+  static constexpr int32_t kCount[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kCount) + first;
+}
+
+// The vector at row[at], with `fill` from `end` on. Rows are padded, so a tail is read whole and then masked.
+PW_INLINE Floats load_before(const float* row, int at, int end, float fill = 0) {
+  const Floats x = load(row + at);
+  return at + kLanes <= end ? x : counting_from(at) < end ? x : splat(fill);
+}
+
+PW_INLINE Floats from_bf16(Halves x) { return (Floats)(__builtin_convertvector(x, Words) << 16); }
+
+// Rounds to nearest, ties to even. A NaN stays one.
+PW_INLINE Halves to_bf16(Floats x) {
+  const Words bits = (Words)x;
+  const Words rounded = x == x ? bits + 0x7FFFu + ((bits >> 16) & 1u) : bits | 0x400000u;
+  return __builtin_convertvector(rounded >> 16, Halves);
+}
+
+PW_INLINE float lane_sum(Floats x) {
+  float sum = 0;
+  PW_UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += x[lane];
+  return sum;
+}
+
+PW_INLINE float lane_max(Floats x) {
+  float most = x[0];
+  PW_UNROLL for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
+  return most;
+}
+
+// Bit i says whether lane i of a comparison holds.
+PW_INLINE uint32_t lane_bits(Ints holds) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  return _mm256_movemask_ps((__m256)holds);
+#elif defined(PW_X86)
+  return _mm512_movepi32_mask((__m512i)holds);
+#else
+  uint32_t bits = 0;
+  PW_UNROLL for (int lane = 0; lane < kLanes; ++lane) bits |= holds[lane] & (1u << lane);
+  return bits;
+#endif
+}
+
+// a × b + c: fused wherever the instruction set can, and never left to the compiler's choice.
+PW_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(PW_X86)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(PW_ARM)
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
+// sum + the products of the two bfloat16 in each word.
+PW_INLINE Floats dot_bf16(Words a, Words b, Floats sum) {
+#if defined(PW_X86) && defined(PW_ISA_avx512_bf16)
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#elif defined(PW_ARM) && defined(PW_ISA_neon_bf16)
+  return (Floats)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)a),
+                             vreinterpretq_bf16_u32((uint32x4_t)b));
+#else
+  sum = multiply_add((Floats)(a & 0xFFFF0000u), (Floats)(b & 0xFFFF0000u), sum);
+  return multiply_add((Floats)(a << 16), (Floats)(b << 16), sum);
+#endif
+}
+
+// sum + the products of the four bytes in each word. Inputs are signed; weights are unsigned if they have an offset.
+PW_INLINE Ints dot_int8(Words inputs, Words weights, Ints sum) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
+  return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#elif defined(PW_X86)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
+#elif defined(PW_ARM)
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
+#else
+  PW_UNROLL for (int shift = 0; shift < 32; shift += 8) {
+    const Ints weight = kMachine.int8_offset ? (Ints)(weights << shift >> 24) : (Ints)(weights << shift) >> 24;
+    sum += weight * ((Ints)(inputs << shift) >> 24);
+  }
+  return sum;
+#endif
+}
+
+// Keeps a value in a register and in program order. A tile uses every register, and any reordering makes it spill.
+template <class Vector>
+PW_INLINE void pin([[maybe_unused]] Vector& x) {
+#if defined(PW_X86)
+  asm volatile("" : "+v"(x));
+#elif defined(PW_ARM)
+  asm volatile("" : "+w"(x));
+#endif
+}
+
+// The same address, of which the compiler knows nothing: it reads it again instead of holding the value.
+template <class T>
+PW_INLINE T* afresh(T* address) {
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
+}  // namespace PW_ISA
