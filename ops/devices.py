@@ -47,7 +47,7 @@ def open_device(
     if kind == "auto":
         kind = next((name for name in _ACCELERATORS if _installed(name) and _present(name)), "cpu")
         logger.info("device=auto chose {}", kind)
-    elif kind in _ACCELERATORS and (kind == "cuda" or place is None) and not _present(kind):
+    elif kind in ("xpu", "hpu") and place is None and not _present(kind):  # the CUDA backend looks for its own
         cure = "Check its driver" if _installed(kind) else f"Run `make install DEVICE={kind}` on a machine that has one"
         raise SetupError(
             f"device={kind}: Paddle finds no {_ACCELERATORS[kind].place}, which needs the device and "

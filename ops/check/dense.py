@@ -18,6 +18,8 @@ def cases() -> Iterator[Case]:
         yield twin("linear", "bias, scale and sum", _linear_with_epilogue, precision, relu=False)
         yield twin("gated", "SiLU, 7 rows", _gated, precision, rows=7, activation="silu")
         yield promise("linear", "alone and among 7, 70 and 310 rows", _block_in_company, precision)
+    for precision in (BFLOAT16, INT8):
+        yield promise("linear", "in every GPU tile", _wide_in_company, precision)
     yield twin("linear", "bias, ReLU, scale and sum", _linear_with_epilogue, FLOAT32, relu=True)
     yield twin("linear", "strided float16 and bfloat16 weights", _linear_from_other_layouts, FLOAT32)
     yield twin("gated", "GELU, 1 row", _gated, FLOAT32, rows=1, activation="gelu_tanh")
@@ -74,4 +76,15 @@ def _block_in_company(backend: Backend, precision: Precision) -> list[np.ndarray
     for count in (1, 7, 70, 310):
         x = backend.put(rows[-count:])
         results.append(backend.get(backend.linear(backend.gated(backend.norm(x, norm), gated), down, add_to=x))[-1])
+    return results
+
+
+def _wide_in_company(backend: Backend, precision: Precision) -> list[np.ndarray]:
+    """A GPU takes its widest tiles only for a product that fills the chip."""
+    weight = matrix(0, 20_480, 192)
+    linear, gated = backend.load_linear(weight, precision), backend.load_gated(weight, weight[::-1], precision)
+    rows, results = normal(1, 310, 192), []
+    for count in (1, 40, 100, 310):
+        x = backend.put(rows[-count:])
+        results.append(np.stack([backend.get(backend.linear(x, linear))[-1], backend.get(backend.gated(x, gated))[-1]]))
     return results
