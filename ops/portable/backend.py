@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 from loguru import logger
 
-from ..backend import Activation, Attention, Precision, Routes, Routing, Step
+from ..backend import Activation, Attention, Precision, Routing, Step
 from ..batch import NULL_BLOCK, Batch, Span
 from ..errors import SetupError
 from ..host import usable_cores
@@ -216,9 +216,8 @@ class PortableBackend:
         return mixture.route(self.memory, logits.tensor, routing)
 
     @_operation
-    def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
+    def experts(self, x: Rows, routes: mixture.Routes, weights: Experts) -> Rows:
         """Padding lies between the experts' rows here, with an index of −1 in every rank."""
-        assert isinstance(routes, mixture.Routes)
         rows = mixture.run_experts(x.tensor, routes, weights)
         return Rows(rows, rows.shape[0])
 
