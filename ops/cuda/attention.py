@@ -11,7 +11,7 @@ from .tensors import BFLOAT16, FLOAT32, Norm, Pointer, Rows, Table
 
 SEGMENT = 512  # positions; changing it changes results
 _SPREAD_TOKENS = 32  # steps up to this size spread each query's segments over programs
-_HEADS = 8  # in one program that rotates or merges
+_ROTATED_HEADS, _MERGED_HEADS = 16, 8  # in one program
 _NO_WINDOW = 2**30
 
 
@@ -35,9 +35,10 @@ def rotate_and_cache(
     query_norm, key_norm = norms or 2 * (Norm(qkv.data, 0.0, FLOAT32),)
 
     def launch(tokens: int) -> Launch:
+        query_programs = tiles(tokens * heads, _ROTATED_HEADS)
         return Launch(
             "rotary.rotate_and_cache",
-            (tokens, tiles(heads, _HEADS) + tiles(cache.kv_heads, _HEADS)),
+            (query_programs + tiles(tokens * cache.kv_heads, _ROTATED_HEADS),),
             qkv=qkv.data,
             queries=queries.data,
             cache=cache.data,
@@ -54,7 +55,8 @@ def rotate_and_cache(
             norms=norms is not None,
             query_epsilon=query_norm.epsilon,
             key_epsilon=key_norm.epsilon,
-            HEADS=_HEADS,
+            query_programs=query_programs,
+            HEADS=_ROTATED_HEADS,
             DIM=covering(cache.head_dim),
         )
 
@@ -86,8 +88,12 @@ def attend(program: Program, queries: Rows, cache: Cache, batch: DeviceBatch, at
     }
 
     def merge(tokens: int) -> Launch | None:
-        grid = (tokens, tiles(heads, _HEADS))
-        return Launch("attention.merge", grid, heads=heads, HEADS=_HEADS, **shared) if tokens <= spread_tokens else None
+        grid = (tokens, tiles(heads, _MERGED_HEADS))
+        return (
+            Launch("attention.merge", grid, heads=heads, HEADS=_MERGED_HEADS, **shared)
+            if tokens <= spread_tokens
+            else None
+        )
 
     def launch(tokens: int) -> Launch:
         return _attend(program, queries, cache, batch, attention, tokens, tokens <= spread_tokens, shared)
@@ -109,7 +115,7 @@ def _attend(
 ) -> Launch:
     """`tokens` and `spread` shape the grid and no more: a model has one variant, whatever the step."""
     gpu, group = program.memory.gpu, queries.width // cache.head_dim // cache.kv_heads
-    side = 64 if cache.data.dtype == BFLOAT16 else 16  # float32 operands live in registers
+    side = 64 if cache.data.dtype == BFLOAT16 else 32  # float32 operands live in registers
     rows = max(side, covering(group))
     anchors = (tokens - 1) // (rows // group)
     programs = (anchors + batch.span_count.most(tokens)) * cache.kv_heads

@@ -20,12 +20,14 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Routes:
+class Unzipped:
+    """This backend's `Routes`."""
+
     groups: Groups
     ranks: Sequence[Pointer]
 
 
-def route(program: Program, logits: Rows, routing: Routing) -> Routes:
+def route(program: Program, logits: Rows, routing: Routing) -> Unzipped:
     logits = converted(program, logits, FLOAT32)
     tokens, experts, top = logits.count, logits.width, routing.top
     room = tokens.limit * top
@@ -47,7 +49,7 @@ def route(program: Program, logits: Rows, routing: Routing) -> Routes:
             floor=float(routing.floor),
             scale=float(routing.scale),
             **shared,
-            EXPERTS=max(covering(experts), 128),
+            EXPERTS=covering(experts, least=128),
         )
 
     def unzip(rows: int) -> Launch:
@@ -58,10 +60,10 @@ def route(program: Program, logits: Rows, routing: Routing) -> Routes:
     program.add("route", tokens, unzip)
     count = Count(starts.plus(experts), room, lambda size: tokens.most(size) * top)
     groups = Groups(experts, count, starts, row_tokens, row_weights)
-    return Routes(groups, [ranks.plus(rank * room) for rank in range(top)])
+    return Unzipped(groups, [ranks.plus(rank * room) for rank in range(top)])
 
 
-def run_experts(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:
+def run_experts(program: Program, x: Rows, routes: Unzipped, weights: Experts) -> Rows:
     """The first product gathers its rows from `x`, so the unzipped input is never written out."""
     hidden = gated(program, x, weights.gate_and_up, groups=routes.groups)
     return linear(program, hidden, weights.down, groups=routes.groups)

@@ -57,6 +57,6 @@ def tiles(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
-def covering(size: int) -> int:
-    """The smallest power of two that is at least `size`, and at least 16: the shortest side of a tensor-core tile."""
-    return max(1 << (size - 1).bit_length(), 16)
+def covering(size: int, least: int = 16) -> int:
+    """The smallest power of two that holds `size`. A tensor-core tile needs 16; a larger `least` saves variants."""
+    return max(1 << (size - 1).bit_length(), least)

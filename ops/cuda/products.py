@@ -50,15 +50,13 @@ class Matrices:
     ) -> "Matrices":
         (outputs, inputs), dtype = parts[0].shape, dtype_of(precision)
         offsets = None if bias is None else stored(memory, bias, FLOAT32)
-        values = np.empty((len(parts), outputs, inputs), INT8 if precision.quantization else dtype)
-        scales = np.empty((len(parts), outputs), FLOAT32)
+        if not precision.quantization:
+            values = parts[0] if len(parts) == 1 else np.stack(list(parts), dtype=dtype, casting="unsafe")
+            return cls(stored(memory, values, dtype), None, outputs, inputs, dtype, offsets)
+        steps, scales = np.empty((len(parts), outputs, inputs), INT8), np.empty((len(parts), outputs), FLOAT32)
         for number, part in enumerate(parts):
-            if precision.quantization:
-                _quantize(part, values[number], scales[number])
-            else:
-                values[number] = part
-        kept_scales = stored(memory, scales, FLOAT32) if precision.quantization else None
-        return cls(stored(memory, values, values.dtype), kept_scales, outputs, inputs, dtype, offsets)
+            _quantize(part, steps[number], scales[number])
+        return cls(stored(memory, steps, INT8), stored(memory, scales, FLOAT32), outputs, inputs, dtype, offsets)
 
 
 class Groups(NamedTuple):
@@ -85,21 +83,21 @@ def linear(
     unread = out.start.plus(0)
     epilogue = {
         "bias": weight.bias.plus(0) if weight.bias else unread,
-        "row_weights": groups.weights if groups else unread,
+        "row_weights": groups.weights.plus(0) if groups else unread,
         "scale": float(scale),
         "has_bias": weight.bias is not None,
         "relu": relu,
         "accumulate": add_to is not None,
     }
-    _multiply(program, "linear", x, weight, out, x.count, groups, epilogue)
+    _multiply(program, "linear", x, weight, out, groups, epilogue)
     return out
 
 
 def gated(program: Program, x: Rows, weight: Matrices, gelu: bool = False, groups: Groups | None = None) -> Rows:
     x = converted(program, x, weight.dtype)
     out = program.rows(groups.count if groups else x.count, weight.outputs, weight.dtype)
-    epilogue = {"row_tokens": groups.tokens if groups else x.count.word.plus(0), "gelu": gelu}
-    _multiply(program, "gated", x, weight, out, out.count, groups, epilogue)
+    epilogue = {"row_tokens": (groups.tokens if groups else x.count.word).plus(0), "gelu": gelu}
+    _multiply(program, "gated", x, weight, out, groups, epilogue)
     return out
 
 
@@ -109,14 +107,14 @@ def _multiply(
     x: Rows,
     weight: Matrices,
     out: Rows,
-    count: Count,
     groups: Groups | None,
     epilogue: dict[str, Any],
 ) -> None:
-    gpu, experts, matrices = program.memory.gpu, groups.experts if groups else 1, 2 if kernel == "gated" else 1
+    gpu, count = program.memory.gpu, groups.count if groups else x.count
+    experts, matrices = groups.experts if groups else 1, 2 if kernel == "gated" else 1
 
     def launch(rows: int) -> Launch:
-        tile = _tile(gpu, weight, rows, experts, wide_ok=matrices == 1 and not groups)
+        tile = _tile(gpu, weight, rows, experts, matrices)
         row_tiles = min(rows, (rows + experts * (tile.rows - 1)) // tile.rows)  # each expert may end in a short tile
         together = min(row_tiles, _ROW_TILES_TOGETHER)
         stage = matrices * tile.outputs * weight.values.dtype.itemsize + tile.rows * weight.dtype.itemsize
@@ -131,11 +129,11 @@ def _multiply(
             starts=(groups.starts if groups else count.word).plus(0),
             out=out.data,
             **count.arguments,
-            experts=experts,
+            experts=experts if groups else 0,
             outputs=Extent(weight.outputs),
             inputs=Extent(weight.inputs),
             **epilogue,
-            EXPERTS=max(covering(experts), 128) if groups else 0,
+            EXPERTS=covering(experts, least=128),
             OUTPUTS=tile.outputs,
             ROWS=tile.rows,
             INPUTS=tile.inputs,
@@ -144,13 +142,13 @@ def _multiply(
     program.add("experts" if groups else kernel, count, launch)
 
 
-def _tile(gpu: Gpu, weight: Matrices, rows: int, experts: int, wide_ok: bool) -> Tile:
+def _tile(gpu: Gpu, weight: Matrices, rows: int, experts: int, matrices: int) -> Tile:
     """The widest tile that the rows half fill and that keeps most of the GPU busy."""
     narrow, medium, *wide = _TENSOR_CORE_TILES if weight.dtype == BFLOAT16 else _FLOAT32_TILES
     rows_each = tiles(rows, experts)
     if rows_each <= narrow.rows:
         return narrow
-    for tile in reversed(wide if wide_ok else wide[:1]):  # a gated tile has two accumulators
+    for tile in reversed(wide if matrices == 1 else wide[:1]):  # a gated tile has two accumulators
         programs = tiles(rows, tile.rows) * tiles(weight.outputs, tile.outputs)
         if 2 * rows_each > tile.rows and 4 * programs >= 3 * gpu.processors:
             return tile

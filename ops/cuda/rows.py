@@ -6,7 +6,8 @@ from .launch import Extent, Launch, covering, tiles
 from .program import Program
 from .tensors import FLOAT32, Count, Norm, Pointer, Rows
 
-_COLUMNS = 2048
+_COLUMNS = 2048  # that a program takes of its one row at a time
+_GATHERED_ROWS, _GATHERED_COLUMNS = 16, 256
 
 
 def gather(
@@ -20,10 +21,24 @@ def gather(
 ) -> Rows:
     """Fill `out` from the rows of `source` that `index`, a first word and a stride, names; or else from its first."""
     first, stride = index or (out.count.word.plus(0), 0)
-    arguments = {"source": source, "scales": scales or source, "index": first, "index_stride": stride}
-    arguments |= {"out": out.data, "width": Extent(out.width), "scale": float(scale), **out.count.arguments}
-    parts = tiles(out.width, _COLUMNS)
-    program.add(operation, out.count, lambda rows: Launch("rows.gather", (rows, parts), **arguments, COLUMNS=_COLUMNS))
+
+    def launch(rows: int) -> Launch:
+        return Launch(
+            "rows.gather",
+            (tiles(rows, _GATHERED_ROWS), tiles(out.width, _GATHERED_COLUMNS)),
+            source=source,
+            scales=scales or source,
+            index=first,
+            index_stride=stride,
+            out=out.data,
+            **out.count.arguments,
+            width=Extent(out.width),
+            scale=float(scale),
+            ROWS=_GATHERED_ROWS,
+            COLUMNS=_GATHERED_COLUMNS,
+        )
+
+    program.add(operation, out.count, launch)
     return out
 
 
@@ -47,7 +62,7 @@ def norm(program: Program, x: Rows, weights: Norm) -> Rows:
             **x.count.arguments,
             width=Extent(x.width),
             epsilon=weights.epsilon,
-            COLUMNS=max(covering(x.width), 1024),
+            COLUMNS=covering(x.width, least=1024),
         )
 
     program.add("norm", x.count, launch)

@@ -43,7 +43,7 @@ class Sampling:
 
     def _launch(self, first: int, rows: int) -> Launch:
         width = self._width
-        block = min(max(covering(width), 512), _BLOCK)
+        block = min(covering(width, least=512), _BLOCK)
         return Launch(
             "sampling.sample",
             (rows,),

@@ -28,6 +28,7 @@ class Pointer:
     aligned: bool = True  # may kernels count on a multiple of 16 bytes? This must follow from the model's shape alone.
 
     def plus(self, elements: int, aligned: bool = False) -> "Pointer":
+        """Unless `aligned` is given, the result promises no alignment, which also keeps it out of the variant."""
         return replace(self, offset=self.offset + elements, aligned=aligned)
 
 

@@ -23,14 +23,14 @@ def linear(
     count: tl.tensor,
     skip: tl.tensor,
     limit: tl.tensor,
-    experts: tl.tensor,
+    experts: tl.tensor,  # 0 for a dense layer
     outputs: tl.tensor,
     inputs: tl.tensor,
     scale: tl.tensor,
     has_bias: tl.tensor,
     relu: tl.tensor,
     accumulate: tl.tensor,
-    EXPERTS: tl.constexpr,  # covers `experts`; 0 for a dense layer
+    EXPERTS: tl.constexpr,  # covers `experts`
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -53,7 +53,7 @@ def linear(
         sums = _add_product(sums, left + done, inside[:, None] & more[None, :], values)
 
     sums = _dequantized(sums, weight, scales + lines, inside)
-    if EXPERTS > 0:
+    if experts > 0:
         sums *= tl.load(row_weights + rows, live, 0.0)[None, :]
     else:
         sums += tl.load(bias + columns, inside & (has_bias != 0), 0.0)[:, None]
@@ -90,7 +90,7 @@ def gated(
     rows = first.to(tl.int64) + tl.arange(0, ROWS)
     columns = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     live, inside = rows < end, columns < outputs
-    tokens = tl.load(row_tokens + rows, live, 0).to(tl.int64) if EXPERTS > 0 else rows
+    tokens = tl.where(experts > 0, tl.load(row_tokens + rows, live & (experts > 0), 0).to(tl.int64), rows)
     lines = expert.to(tl.int64) * 2 * outputs + columns
     steps = tl.arange(0, INPUTS)
     left = lines[:, None] * inputs + steps[None, :]
@@ -125,7 +125,7 @@ def _rows_of_tile(
 ) -> tuple:
     """This program's expert, its first row, and the end of that expert's rows. Each expert starts a new tile."""
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
-    if EXPERTS > 0:
+    if experts > 0:
         each = tl.arange(0, EXPERTS)
         firsts = tl.load(starts + each, each < experts, 0)
         ends = tl.load(starts + each + 1, each < experts, 0)

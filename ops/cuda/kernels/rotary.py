@@ -24,36 +24,35 @@ def rotate_and_cache(
     norms: tl.tensor,
     query_epsilon: tl.tensor,
     key_epsilon: tl.tensor,
+    query_programs: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,  # covers `head_dim`
 ) -> None:
-    """One program for a token and `HEADS` of its query heads, or of its key and value heads."""
-    token = tl.program_id(0).to(tl.int64)
-    if token >= tl.load(count):
+    """A program takes `HEADS` of the batch's query heads, or else of its key heads with their values."""
+    of_queries = tl.program_id(0) < query_programs
+    first = (tl.program_id(0) - tl.where(of_queries, 0, query_programs)) * HEADS
+    per_token = tl.where(of_queries, heads, kv_heads)
+    end = tl.load(count) * per_token
+    if first >= end:
         return
-    record = tokens + token * TOKEN_WORDS
-    angles = rotary + tl.load(record + POSITION).to(tl.int64) * head_dim
-    row = qkv + token * (heads + 2 * kv_heads) * head_dim
-    part = tl.program_id(1) - tl.cdiv(heads, HEADS)
+    each = first + tl.arange(0, HEADS)[:, None]
+    token, head, live = (each // per_token).to(tl.int64), (each % per_token).to(tl.int64), each < end
     dims = tl.arange(0, DIM)[None, :]
+    inside = live & (dims < head_dim)
+    record = tokens + token * TOKEN_WORDS
+    angles = rotary + tl.load(record + POSITION, live, 0).to(tl.int64) * head_dim
+    starts = qkv + (token * (heads + 2 * kv_heads) + tl.where(of_queries, 0, heads) + head) * head_dim
 
-    if part < 0:
-        each = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-        inside = (each < heads) & (dims < head_dim)
-        query = _turned(
-            row + each * head_dim, dims, inside, head_dim, query_norm, query_epsilon, norms, angles, rotates
-        )
-        tl.store(queries + (token * heads + each) * head_dim + dims, query.to(queries.dtype.element_ty), inside)
+    if of_queries:
+        query = _turned(starts, dims, inside, head_dim, query_norm, query_epsilon, norms, angles, rotates)
+        tl.store(queries + each.to(tl.int64) * head_dim + dims, query.to(queries.dtype.element_ty), inside)
     else:
-        each = part * HEADS + tl.arange(0, HEADS)[:, None]
-        inside = (each < kv_heads) & (dims < head_dim)
-        starts = row + (heads + each) * head_dim
         key = _turned(starts, dims, inside, head_dim, key_norm, key_epsilon, norms, angles, rotates)
         value = tl.load(starts + kv_heads * head_dim + dims, inside, 0.0).to(cache.dtype.element_ty).to(tl.float32)
         # Attention gives an unseen position a weight of zero, but zero times NaN is NaN. So a value that is not finite
         # is stored as zeros under a key of NaNs, which spoils exactly the queries that see it.
         spoiled = tl.max(tl.where(tl.abs(value) < INFINITY, 0, 1), 1)[:, None] != 0
-        slot = cache + (each.to(tl.int64) * slots + tl.load(record + SLOT)) * 2 * head_dim + dims
+        slot = cache + (head * slots + tl.load(record + SLOT, live, 0)) * 2 * head_dim + dims
         tl.store(slot, tl.where(spoiled, float("nan"), key).to(cache.dtype.element_ty), inside)
         tl.store(slot + head_dim, tl.where(spoiled, 0.0, value).to(cache.dtype.element_ty), inside)
 
@@ -82,7 +81,7 @@ def _turned(
         partner = partner * inverse * tl.load(weight + opposite, exists, 0.0)
     if rotates != 0:
         pair = tl.minimum(dims, opposite)
-        cosine = tl.load(angles + pair, exists, 0.0)
-        sine = tl.load(angles + half + pair, exists, 0.0)
+        cosine = tl.load(angles + pair, inside, 0.0)
+        sine = tl.load(angles + half + pair, inside, 0.0)
         own = own * cosine + partner * tl.where(first_half, -sine, sine)
     return own

@@ -1,4 +1,4 @@
-"""Kernels that treat each row alone: one program a row."""
+"""Kernels that treat each row alone."""
 
 import triton
 import triton.language as tl
@@ -18,20 +18,22 @@ def gather(
     limit: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """out[i] = scale × source[index[i]], in the type of `out`: embeds, selects and converts."""
-    row = tl.program_id(0).to(tl.int64)
-    if row >= live_rows(count, skip, limit):
+    first, end = tl.program_id(0) * ROWS, live_rows(count, skip, limit)
+    if first >= end:
         return
-    origin = row
-    if index_stride > 0:
-        origin = tl.load(index + row * index_stride).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    values = tl.load(source + origin * width + columns, columns < width).to(tl.float32)
+    rows = first.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+    live = rows < end
+    origins = tl.where(index_stride > 0, tl.load(index + rows * index_stride, live, 0).to(tl.int64), rows)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = live & (columns < width)
+    values = tl.load(source + origins * width + columns, inside).to(tl.float32)
     if source.dtype.element_ty == tl.int8:
-        values *= tl.load(scales + origin)
-    tl.store(out + row * width + columns, (values * scale).to(out.dtype.element_ty), columns < width)
+        values *= tl.load(scales + origins, live)
+    tl.store(out + rows * width + columns, (values * scale).to(out.dtype.element_ty), inside)
 
 
 @triton.jit

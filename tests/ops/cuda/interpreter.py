@@ -33,10 +33,9 @@ _builder = interpreter.interpreter_builder
 
 
 class HostBuffer:
-    def __init__(self, size):
-        room = np.full(size + 16, 0xFF, np.uint8)
-        self.bytes = room[-room.ctypes.data % 16 :][:size]
-        self.shape = [size]
+    def __init__(self, data):
+        self.bytes = data
+        self.shape = data.shape
 
     def data_ptr(self):
         return self.bytes.ctypes.data
@@ -57,7 +56,7 @@ class InterpretedMemory(Memory):
 
     def allocate(self, size):
         self._count("allocate")
-        return HostBuffer(size)
+        return HostBuffer(np.full(size, 0xFF, np.uint8))
 
     def upload(self, buffer, data):
         self._count("upload")
@@ -108,6 +107,19 @@ class InterpretedMemory(Memory):
             for launch in launches:
                 regions[:] = [(buffer.data_ptr(), buffer.data_ptr() + buffer.shape[0]) for buffer in launch.buffers]
                 _interpret(launch)
+
+
+class IdleMemory(InterpretedMemory):
+    """Lists launches without running them, for tests of what is launched."""
+
+    def run(self, launches):
+        self.ran += launches
+
+
+def with_copies_of(real, **attributes):
+    """An interpreted memory that allocates and copies as the class `real` does, given attributes that name the CPU."""
+    borrowed = {name: getattr(real, name) for name in ("allocate", "upload", "download")}
+    return type(real.__name__, (InterpretedMemory,), borrowed | attributes)()
 
 
 def _interpret(launch):

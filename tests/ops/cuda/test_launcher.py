@@ -1,0 +1,73 @@
+"""Triton's real launcher, without torch, over a stand-in for NVIDIA's driver that prints each launch."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+triton = pytest.importorskip("triton")
+
+NVIDIA = Path(triton.__file__).parent / "backends" / "nvidia"
+ANSWERS = r"""
+#include <stdio.h>
+#include "cuda.h"
+CUresult cuCtxGetCurrent(CUcontext *context) { *context = (CUcontext)1; return 0; }
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction function) { *value = 1024; return 0; }
+CUresult cuModuleGetFunction(CUfunction *found, CUmodule module, const char *name) { *found = (CUfunction)1; return 0; }
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice device) {
+  *value = name == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 132 : 232448;
+  return 0;
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
+  printf("stream %ld, %u programs of %u threads, x %ld, out %ld, width %d, epsilon %g\n", (long)config->hStream,
+         config->gridDimX, config->blockDimX, *(long *)arguments[0], *(long *)arguments[2], *(int *)arguments[6],
+         *(float *)arguments[7]);
+  return fflush(stdout);
+}
+"""
+NORM = """
+import sys
+sys.modules["torch"] = None
+import numpy as np
+from paddlewheel.ops import Precision
+from paddlewheel.ops.cuda import CudaBackend, Gpu, Memory
+from tests.ops.cuda.interpreter import InterpretedMemory
+
+class Launching(InterpretedMemory):
+    bind = Memory.bind
+    def stream(self): return 77
+
+backend = CudaBackend(Launching(Gpu.open(0, "H100", 90, lambda: 0)))
+x = backend.put(np.ones((3, 512)))
+out = backend.norm(x, backend.load_norm(np.ones(512), 0.25, Precision()))
+print(backend._memory.gpu.processors, backend._memory.gpu.shared_bytes)
+print(x.start.lease.buffer.data_ptr(), out.start.lease.buffer.data_ptr())
+"""
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="Triton builds its launcher with a C compiler")
+def test_a_kernel_reaches_the_driver_on_the_memorys_stream_with_its_arguments_in_order(tmp_path):
+    declared = set(re.findall(r"CUDAAPI (cu\w+)\(", (NVIDIA / "include" / "cuda.h").read_text()))
+    others = (name + suffix for name in declared for suffix in ("", "_v2"))
+    (tmp_path / "others.c").write_text(
+        "".join(f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in set(others))
+    )
+    (tmp_path / "answers.c").write_text(ANSWERS)
+    build = ["gcc", "-shared", "-fPIC", "-I", NVIDIA / "include", "answers.c", "others.c", "-o", "libcuda.so.1"]
+    subprocess.run([*build, "-Wl,-soname,libcuda.so.1"], cwd=tmp_path, check=True)
+
+    # Its own cache, so that nothing linked against the stand-in outlives the test.
+    paths = dict.fromkeys(("TRITON_LIBCUDA_PATH", "LD_LIBRARY_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
+    root = Path(__file__).parents[3]
+    done = subprocess.run(
+        [sys.executable, "-c", NORM], cwd=root, env=os.environ | paths, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    launch, limits, addresses = done.stdout.splitlines()
+    x, out = addresses.split()
+    assert launch == f"stream 77, 3 programs of 256 threads, x {x}, out {out}, width 512, epsilon 0.25"
+    assert limits == "132 232448"
