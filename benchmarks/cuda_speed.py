@@ -71,10 +71,10 @@ def measure(backend, memory, work: Workload, precision) -> bool:
     rated = next((rates for name, rates in _DATASHEET.items() if memory.gpu.name.endswith(name)), (None, None))
     label = f"{work.name}, {precision.quantization or precision.dtype}"
     model = _load(backend, work, precision)
-    session = Session(backend, model, work.batch, work.prompt + 1, work.prompt, work.prompt)
+    session = Session(backend, model, sequences=1, length=work.prompt, tokens=work.prompt, picks=work.prompt)
     passed = same_bits(f"{label}, whole and in chunks", session.outputs([0, work.prompt]), session.outputs(work.chunks))
 
-    session = Session(backend, model, work.batch, work.prompt + 1, work.prompt, work.batch)
+    session = Session(backend, model, work.batch, length=work.prompt + 1, tokens=work.prompt, picks=work.batch)
     for sequence in range(work.batch):
         session.step([session.span(sequence, 0, work.prompt)])
     weight_bytes = (work.layer_weights + work.vocabulary * work.width) * (1 if precision.quantization else 2)

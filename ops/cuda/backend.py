@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..backend import Activation, Attention, Precision, Routes, Routing, Step
+from ..backend import Activation, Attention, Precision, Routing, Step
 from ..batch import PICK, TOKEN, Batch
 from ..sampling import Picks
 from ..zipping import checked_index, checked_total, piece_sizes
@@ -14,7 +14,7 @@ from . import attention as paged
 from . import products
 from . import rows as rowwise
 from .attention import Cache
-from .experts import Experts, Unzipped, route, run_experts
+from .experts import Experts, Routes, route, run_experts
 from .memory import Memory, empty, fetched, require_triton, stored
 from .paddle_memory import PaddleMemory
 from .products import Matrices
@@ -152,7 +152,6 @@ class CudaBackend:
         return route(self._program, logits, routing)
 
     def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
-        assert isinstance(routes, Unzipped)
         return run_experts(self._program, x, routes, weights)
 
     def zip_add(

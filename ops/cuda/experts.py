@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..backend import Routing
 from .launch import Launch, covering
@@ -20,21 +21,19 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Unzipped:
-    """This backend's `Routes`."""
-
+class Routes:
     groups: Groups
     ranks: Sequence[Pointer]
 
 
-def route(program: Program, logits: Rows, routing: Routing) -> Unzipped:
+def route(program: Program, logits: Rows, routing: Routing) -> Routes:
     logits = converted(program, logits, FLOAT32)
     tokens, experts, top = logits.count, logits.width, routing.top
     room = tokens.limit * top
     chosen, row_tokens = program.allocate(INT32, room), program.allocate(INT32, room)
     weights, row_weights = program.allocate(FLOAT32, room), program.allocate(FLOAT32, room)
     starts, ranks = program.allocate(INT32, experts + 1), program.allocate(INT32, top * room)
-    shared = {"chosen": chosen, "weights": weights, "top": top, **tokens.arguments}
+    shared: dict[str, Any] = {"chosen": chosen, "weights": weights, "top": top, **tokens.arguments}
 
     def choose(rows: int) -> Launch:
         return Launch(
@@ -53,17 +52,22 @@ def route(program: Program, logits: Rows, routing: Routing) -> Unzipped:
         )
 
     def unzip(rows: int) -> Launch:
-        outputs = {"starts": starts, "row_tokens": row_tokens, "row_weights": row_weights, "ranks": ranks}
+        outputs: dict[str, Any] = {
+            "starts": starts,
+            "row_tokens": row_tokens,
+            "row_weights": row_weights,
+            "ranks": ranks,
+        }
         return Launch("routing.unzip", (experts,), **outputs, rank_stride=room, **shared, CHOICES=_CHOICES)
 
     program.add("route", tokens, choose)
     program.add("route", tokens, unzip)
     count = Count(starts.plus(experts), room, lambda size: tokens.most(size) * top)
     groups = Groups(experts, count, starts, row_tokens, row_weights)
-    return Unzipped(groups, [ranks.plus(rank * room) for rank in range(top)])
+    return Routes(groups, [ranks.plus(rank * room) for rank in range(top)])
 
 
-def run_experts(program: Program, x: Rows, routes: Unzipped, weights: Experts) -> Rows:
+def run_experts(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:
     """The first product gathers its rows from `x`, so the unzipped input is never written out."""
     hidden = gated(program, x, weights.gate_and_up, groups=routes.groups)
     return linear(program, hidden, weights.down, groups=routes.groups)

@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
 # Narrowest first. The narrow ones stream weights, so they are as many and as deep as can be.
 _TENSOR_CORE_TILES = (Tile(64, 16, 128, 4, 2), Tile(64, 64, 128, 4), Tile(128, 128, 64, 8), Tile(128, 256, 64, 8))
-_FLOAT32_TILES = (Tile(32, 16, 32, 4, 4), Tile(64, 64, 32, 8, 2))
+_FLOAT32_TILES = (Tile(32, 16, 64, 4, 4), Tile(64, 64, 32, 8, 2))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Matrices:
         return cls(stored(memory, steps, INT8), stored(memory, scales, FLOAT32), outputs, inputs, dtype, offsets)
 
 
-class Groups(NamedTuple):
+@dataclass(frozen=True)
+class Groups:
     """Unzipped rows, each expert's together."""
 
     experts: int

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -46,7 +46,7 @@ class Count:
         return Count(self.word, limit, lambda tokens: min(max(self.most(tokens) - start, 0), limit), self.skip + start)
 
     @property
-    def arguments(self) -> dict[str, Pointer | int]:
+    def arguments(self) -> dict[str, Any]:
         return {"count": self.word, "skip": self.skip, "limit": self.limit}
 
 

@@ -16,7 +16,7 @@ from paddlewheel.ops.portable import PortableBackend
 from tests.ops.cuda.interpreter import HostBuffer, InterpretedMemory
 from tests.ops.definitions import Definitions
 
-# The case that fills a real GPU is too large to interpret. The test of tiles below stands in for it.
+# The cases that fill a real GPU are too large to interpret. The test of tiles below stands in for them.
 CASES = [case for case in cases() if "every GPU tile" not in case.detail]
 
 
@@ -186,3 +186,9 @@ def test_a_slot_beyond_two_billion_values_is_reached(backend, memory, monkeypatc
 
     rows, _ = through(backend, forward, [Span([0], 0, 1, [2**22 + 1])])
     np.testing.assert_allclose(backend.get(rows), row[:, 32:], rtol=2**-8)  # a lone token attends to its own value
+
+
+def test_the_interpreter_catches_a_read_past_a_buffer(backend):
+    table = backend.load_linear(normal(0, 2, 16), FLOAT32)
+    with pytest.raises(AssertionError, match="outside every buffer"):
+        through(backend, lambda batch: backend.embed(table, batch), [Span([1, 2], 0, 2, [1])])
