@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from paddlewheel.ops import Batch, Capacity, Entropy, Picks, Sampler, Span
+from paddlewheel.ops import Batch, Capacity, Entropy, Picks, Precision, Sampler, Span
 
 WIDTH = 203
 LOGITS = (2 * np.random.default_rng(0).standard_normal(WIDTH)).astype(np.float32)
@@ -42,8 +42,10 @@ def sample(backend, logits, spans):
     """Every pick reads the same row of logits."""
     count, length = sum(span.picks for span in spans), max(span.end for span in spans)
     batch = Batch(Capacity(count, len(spans), count, length, 16, len(logits)))
+    table = backend.load_linear(np.tile(logits, (spans[0].tokens[-1] + 1, 1)), Precision("float32"))
+    step = backend.capture(batch, lambda: backend.select(backend.embed(table, batch), batch))
     batch.fill(spans)
-    return Picks(*map(np.copy, backend.sample(backend.put(np.tile(logits, (count, 1))), batch)))
+    return Picks(*map(np.copy, backend.sample(step(), batch)))
 
 
 def after_history(sampler, keys=1):

@@ -135,7 +135,7 @@ def test_small_random_workloads_keep_every_rule_and_end():
     assert min(seen.values()) > 50
 
 
-@pytest.mark.parametrize(("longest_prompt", "longest_answer", "prefix"), [(7792, 400, True), (1200, 700, False)])
+@pytest.mark.parametrize(("longest_prompt", "longest_answer", "prefix"), [(7792, 400, True), (2500, 600, False)])
 def test_128_sequences_of_up_to_8192_tokens_share_1024_blocks_of_64(longest_prompt, longest_answer, prefix):
     rng = random.Random(0)
     engine = FakeEngine(1024, 64, prefix, sequences=128, prompt_tokens=8192, extra_picks=512)
