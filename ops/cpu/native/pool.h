@@ -13,6 +13,10 @@
 #include <thread>
 #include <vector>
 
+#if defined(__linux__)
+#include <sched.h>
+#endif
+
 #include "simd.h"
 
 namespace PW_ISA {
@@ -47,7 +51,8 @@ struct alignas(kCacheLine) Worker {
   struct alignas(kCacheLine) Line {
     uint8_t bytes[kCacheLine];
   };
-  std::unique_ptr<Line[]> lines;
+  std::atomic<int> processor{-1};  // where it last ran
+  alignas(kCacheLine) std::unique_ptr<Line[]> lines;
   int64_t holds = -1;  // the job's own note of what is in the scratch memory; −1 when a job starts
 
   uint8_t* scratch() { return reinterpret_cast<uint8_t*>(lines.get()); }
@@ -109,6 +114,7 @@ class Pool {
     shares_.store(shares, std::memory_order_relaxed);
     unfinished_.store(items, std::memory_order_relaxed);
     unclaimed_.store(items);
+    spread(workers_[0]);
     if (sleepers_.load()) wake();
     work(workers_[0]);
     for (int64_t turn = 0; unfinished_.load(std::memory_order_acquire); ++turn) relax(turn);
@@ -130,7 +136,27 @@ class Pool {
 
   void serve(Worker& worker) {
     const FloatMode mode;
-    while (await_job()) work(worker);
+    while (await_job()) {
+      spread(worker);
+      work(worker);
+    }
+  }
+
+  // Linux may wake a thread on its waker's processor and leave both there for seconds, beside an idle one. So a thread
+  // that finds an earlier one on its processor steps off it. It is not pinned: other programs may need the room.
+  void spread([[maybe_unused]] Worker& worker) {
+#if defined(__linux__)
+    const int here = sched_getcpu();
+    if (worker.processor.load(std::memory_order_relaxed) != here) worker.processor = here;
+    const auto is_here = [&](const Worker& other) { return other.processor.load(std::memory_order_relaxed) == here; };
+    cpu_set_t allowed;
+    if (std::none_of(workers_.data(), &worker, is_here) || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    cpu_set_t vacant = allowed;
+    for (const Worker& other : workers_) CPU_CLR(other.processor.load(), &vacant);
+    if (CPU_COUNT(&vacant) == 0 || sched_setaffinity(0, sizeof vacant, &vacant)) return;
+    sched_setaffinity(0, sizeof allowed, &allowed);
+    worker.processor = sched_getcpu();
+#endif
   }
 
   // False once the pool is stopping.

@@ -13,7 +13,7 @@ constexpr int kStreamAhead = 1024;       // bytes by which prefetching leads a p
 // Few rows take several panels at once: more independent sums, and more streams from memory.
 template <class F>
 constexpr int panels_at_once(int rows) {
-  return std::clamp(F::kSums / (rows * kPanelVectors), 1, 4) >= 4 ? 4 : F::kSums >= 2 * rows * kPanelVectors ? 2 : 1;
+  return 4 * rows <= kTileRows<F> ? 4 : 2 * rows <= kTileRows<F> ? 2 : 1;
 }
 
 struct TileOperands {
@@ -29,7 +29,7 @@ struct TileOperands {
 template <class F, int R, int P>
 PW_INLINE void run_steps(typename F::Sum (&sums)[R][P * kPanelVectors], TileOperands& at, int64_t steps) {
   _Pragma("GCC unroll 2") for (int64_t step = 0; step < steps; ++step) {
-    PW_UNROLL for (int line = 0; line < ceil_div(kStepBytes, kCacheLine); ++line) {
+    PW_UNROLL for (int line = 0; line < kStepBytes; line += kCacheLine) {
       PW_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(at.ahead + p * at.panel_bytes);
       at.ahead += at.advance;
     }

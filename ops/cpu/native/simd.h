@@ -65,16 +65,19 @@ constexpr T round_up(T x, int64_t to) {
   return ceil_div(x, to) * to;
 }
 
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class T = Floats>
 PW_INLINE T load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 PW_INLINE void store(void* to, T value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 PW_INLINE Floats splat(float x) { return x - Floats{}; }  // subtracting keeps the sign of a zero
@@ -94,7 +97,24 @@ PW_INLINE Floats load_before(const float* row, int at, int end, float fill = 0) 
   return at + kLanes <= end ? x : counting_from(at) < end ? x : splat(fill);
 }
 
-PW_INLINE Floats from_bf16(Halves x) { return (Floats)(__builtin_convertvector(x, Words) << 16); }
+PW_INLINE Floats from_bf16(Halves x) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)x) << 16);  // GCC would convert each half on its own
+#else
+  return (Floats)(__builtin_convertvector(x, Words) << 16);
+#endif
+}
+
+// The upper bfloat16 of each word, as a float32's bits.
+PW_INLINE Words upper_halves(Words x) {
+  static constexpr Words kMask = Words{} + 0xFFFF0000u;
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  asm("vpand %1, %0, %0" : "+x"(x) : "m"(kMask));  // from memory, since a tile has no register to spare
+  return x;
+#else
+  return x & kMask;
+#endif
+}
 
 // Rounds to nearest, ties to even. A NaN stays one.
 PW_INLINE Halves to_bf16(Floats x) {
@@ -141,6 +161,16 @@ PW_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// `multiply_add` for a tile's running sum. With only 16 registers, the sum must stay in the one that it has.
+PW_INLINE Floats dot_float32(Words a, Words b, Floats sum) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return multiply_add((Floats)a, (Floats)b, sum);
+#endif
+}
+
 // sum + the products of the two bfloat16 in each word.
 PW_INLINE Floats dot_bf16(Words a, Words b, Floats sum) {
 #if defined(PW_X86) && defined(PW_ISA_avx512_bf16)
@@ -149,7 +179,7 @@ PW_INLINE Floats dot_bf16(Words a, Words b, Floats sum) {
   return (Floats)vbfdotq_f32((float32x4_t)sum, vreinterpretq_bf16_u32((uint32x4_t)a),
                              vreinterpretq_bf16_u32((uint32x4_t)b));
 #else
-  sum = multiply_add((Floats)(a & 0xFFFF0000u), (Floats)(b & 0xFFFF0000u), sum);
+  sum = multiply_add((Floats)upper_halves(a), (Floats)upper_halves(b), sum);
   return multiply_add((Floats)(a << 16), (Floats)(b << 16), sum);
 #endif
 }

@@ -26,13 +26,13 @@ struct Float32 {
   using Sum = Floats;
   static constexpr int kPack = 1, kParts = 1, kSums = kMachine.sums;
   static PW_INLINE Words part(Words weights, int) { return weights; }
-  static PW_INLINE Sum dot(Words x, Words weights, Sum sum) { return multiply_add((Floats)x, (Floats)weights, sum); }
+  static PW_INLINE Sum dot(Words x, Words weights, Sum sum) { return dot_float32(x, weights, sum); }
 };
 
 struct WidenedBf16 : Float32 {
   using Stored = uint16_t;
   static constexpr int kPack = 2, kParts = 2;
-  static PW_INLINE Words part(Words weights, int part) { return part ? weights & 0xFFFF0000u : weights << 16; }
+  static PW_INLINE Words part(Words weights, int part) { return part ? upper_halves(weights) : weights << 16; }
 };
 
 struct PairedBf16 : Float32 {
