@@ -59,7 +59,9 @@ class Jobs:
             self.loads += 1
             return _Watched(load_runner(**arguments), self.requests, on_step)
 
-        launch = Launch(config, lambda: backend or cpu_backend(threads), SpeculationSettings(speculation), load)
+        launch = Launch(
+            config, lambda: backend or cpu_backend(threads), SpeculationSettings(speculation, adaptive=False), load
+        )
         return run_job(config, launch, Invocation(out or self.out, "the command"))
 
     def results(self, out=None):

@@ -14,6 +14,7 @@ from typing import get_type_hints
 import hydra
 import pytest
 import yaml
+from hydra._internal.callbacks import Callbacks
 from loguru import logger
 from omegaconf import OmegaConf
 
@@ -48,7 +49,8 @@ def main(jobs, monkeypatch, capsys):
 
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
     yield main
-    logger.add(lambda message: sys.stderr.write(message))  # the command removes loguru's default sink
+    logger.remove()
+    logger.add(sys.__stderr__)  # the command removes loguru's default sink
 
 
 @pytest.fixture
@@ -83,8 +85,15 @@ def test_failed_rows_give_status_3(main, jobs):
 
 def test_an_interrupted_job_prints_a_command_that_resumes_it(main, monkeypatch):
     step = Runner.step
+
+    def step_until_the_first_row_is_done(runner):
+        results = step(runner)
+        if any(result.id == "r0" for result in results):
+            signal.raise_signal(signal.SIGTERM)
+        return results
+
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "step", lambda self: (results := step(self), results and signal.raise_signal(15))[0])
+        patch.setattr(Runner, "step", step_until_the_first_row_is_done)
         arguments = ["input.path=rows.jsonl", 'output.dir="my ölder, job"', "scheduler.max_batch_size=1"]
         status, _, log = main(*arguments, "output.overwrite=true")
     assert status == 130
@@ -151,9 +160,8 @@ def test_a_schema_may_be_a_file_and_the_launch_can_be_sent_to_another_process(ma
 
 
 def test_a_failed_job_ends_no_sweep_and_each_job_gives_hydra_its_speed(main, monkeypatch):
-    returned, run = [], hydra.core.utils.run_job
-    launcher = "hydra._internal.core_plugins.basic_launcher.run_job"
-    monkeypatch.setattr(launcher, lambda **keys: returned.append(run(**keys)) or returned[-1])
+    returned = []
+    monkeypatch.setattr(Callbacks, "on_job_end", lambda self, config, job_return: returned.append(job_return))
     assert main("-m", "input.path=rows.jsonl", "output.dir=sweep", "cache.block_size=16,17,32")[0] == 3
     first, last = (json.loads(file.read_text()) for file in Path("sweep").glob("*/summary.json"))
     assert first["results_sha256"] == last["results_sha256"]

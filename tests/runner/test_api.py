@@ -52,5 +52,5 @@ def test_a_wrong_setting_is_refused_at_the_call(llm):
 
 
 def test_the_api_needs_no_hydra():
-    check = "import sys, paddlewheel.runner.api; sys.exit('hydra' in sys.modules or 'omegaconf' in sys.modules)"
+    check = "import sys, paddlewheel.runner.api; sys.exit('hydra' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -168,7 +168,7 @@ def test_an_encoder_decoder_runs_the_same_rows(tmp_path):
 
 def test_text_that_is_templated_already_gets_one_warning(jobs, capsys):
     jobs.run([{"prompt": "<|start|>user\nhi<|end|>\n<|start|>assistant\n"}] * 2)
-    assert capsys.readouterr().err.count("input.chat=false") == 1
+    assert capsys.readouterr().err.count("Warning: A prompt is in the model's chat format already") == 1
 
 
 def test_a_dry_run_checks_every_row_and_loads_no_weights(jobs, capsys):

@@ -71,6 +71,8 @@ def test_a_torn_shuffled_or_damaged_journal_ends_with_the_bytes_of_an_unbroken_r
 FORKER = """
 import json, os, runpy, sys
 import paddlewheel.conf.command_line, paddlewheel.ops.cpu, paddlewheel.runner.engine.load, paddlewheel.runner.job.job
+from paddlewheel.ops.paddle_import import import_paddle
+import_paddle()
 for line in sys.stdin:
     if (child := os.fork()) == 0:
         sys.argv = json.loads(line)
