@@ -14,8 +14,9 @@ function(add_kernels isa)
   target_compile_definitions(_${isa} PRIVATE PW_ISA=${isa} PW_ISA_${isa} PW_MODULE=_${isa})
   # The compiler must not fuse or reorder arithmetic: it would do so differently in different tiles.
   target_compile_options(_${isa} PRIVATE -ffp-contract=off -fno-fast-math -Wall ${ARGN})
-  # Buffers are read as several types; and vectorizing scalar code would take registers from the tiles.
-  target_compile_options(_${isa} PRIVATE -fno-strict-aliasing -fno-tree-slp-vectorize)
+  # Buffers are read as several types. The other two passes make a tile that fills every register spill.
+  target_compile_options(_${isa} PRIVATE -fno-strict-aliasing -fno-tree-slp-vectorize
+                                         $<$<CXX_COMPILER_ID:GNU>:-fno-tree-coalesce-vars>)
   target_link_libraries(_${isa} PRIVATE Threads::Threads)
   install(TARGETS _${isa} LIBRARY DESTINATION paddlewheel/ops/cpu)
 endfunction()

@@ -8,7 +8,7 @@ namespace PW_ISA {
 constexpr int kPanelVectors = kMachine.panel_vectors;
 constexpr int kStagedBytes = 320 << 10;  // a block of staged rows should stay in the second-level cache,
 constexpr int kFewestBlockRows = 36;     // but must be worth fetching the weights for
-constexpr int kStreamAhead = 1024;       // bytes by which prefetching leads a product that is bound by memory
+constexpr int kStreamAhead = 4096;       // bytes in flight, over all panels, for a product that is bound by memory
 
 // Few rows take several panels at once: more independent sums, and more streams from memory.
 template <class F>
@@ -28,7 +28,7 @@ struct TileOperands {
 // Runs `steps` steps of R rows by P panels, and moves the operands past them.
 template <class F, int R, int P>
 PW_INLINE void run_steps(typename F::Sum (&sums)[R][P * kPanelVectors], TileOperands& at, int64_t steps) {
-  _Pragma("GCC unroll 2") for (int64_t step = 0; step < steps; ++step) {
+  _Pragma("GCC unroll 4") for (int64_t step = 0; step < steps; ++step) {
     PW_UNROLL for (int line = 0; line < kStepBytes; line += kCacheLine) {
       PW_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(at.ahead + p * at.panel_bytes);
       at.ahead += at.advance;
@@ -93,7 +93,7 @@ void multiply_block(const Matrix& matrix, Block block, const uint8_t* staged, in
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = cut(block.rows, tiles, tile), rows = cut(block.rows, tiles, tile + 1) - first;
       // With several tiles, each fetches its share of the next panel, so that memory works while they compute.
-      const uint8_t* ahead = weights + (tiles == 1 ? kStreamAhead : bytes + bytes * tile / tiles);
+      const uint8_t* ahead = weights + (tiles == 1 ? kStreamAhead / panels : bytes + bytes * tile / tiles);
       const TileOperands operands{staged + first * stride, stride, weights, bytes, ahead, ceil_div(line, tiles)};
       with_constant<kTileRows<F>>(rows, [&](auto r) {
         panels == 1 ? multiply_tile<F, r, 1>(operands, out) : multiply_tile<F, r, panels_at_once<F>(r)>(operands, out);
