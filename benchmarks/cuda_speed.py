@@ -40,7 +40,7 @@ class Workload(NamedTuple):
 
 _CHUNKS = (0, 1, 17, 64, 192, 511, 512, 513, 1024, 2044, 2047, 2048)
 LLAMA_3_8B = Workload("Llama-3-8B's shape", 32, 4096, 14336, 32, 8, 128256, 2048, _CHUNKS, 32, 20, 8192)
-TINY = Workload("a tiny shape, where the times mean nothing", 1, 32, 48, 2, 1, 64, 5, (0, 1, 5), 2, 1, 16)
+TINY = Workload("A tiny shape (its times mean nothing)", 1, 32, 48, 2, 1, 64, 5, (0, 1, 5), 2, 1, 16)
 _DATASHEET = {"H100 80GB HBM3": (3.35e12, 989e12), "H200": (4.8e12, 989e12)}  # bytes, and dense bfloat16 FLOP, a second
 
 
