@@ -1,0 +1,224 @@
+// The kernels against scalar float64 definitions, without Python, so that they can run under an emulator.
+#include <array>
+#include <cfloat>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "attention.h"
+#include "products.h"
+#include "sampling.h"
+
+namespace PW_ISA {
+namespace {
+
+int failures = 0;
+std::mt19937 generator;
+
+void report(const char* what, double error, double limit) {
+  const bool passes = error <= limit;  // NaN fails
+  std::printf("%-4s %-48s error %.1e, limit %.0e\n", passes ? "ok" : "FAIL", what, error, limit);
+  failures += !passes;
+}
+
+// The largest difference so far. A NaN sticks.
+struct Error {
+  double most = 0;
+  void add(double difference) { most = std::isnan(most) || std::abs(difference) <= most ? most : std::abs(difference); }
+};
+
+// Every bit is set, which is NaN as float32 and as bfloat16.
+Memory nan_memory(size_t size) {
+  const std::shared_ptr<uint8_t> bytes(new uint8_t[size], std::default_delete<uint8_t[]>());
+  std::memset(bytes.get(), 0xFF, size);
+  return {bytes, size};
+}
+
+Rows nan_rows(int count, int width) {
+  return Rows(nan_memory(count * Rows::row_bytes(width, false)), Count::fixed(count), width);
+}
+
+std::vector<float> normal(size_t count, float deviation = 1) {
+  std::vector<float> values(count);
+  for (float& value : values) value = std::normal_distribution<float>(0, deviation)(generator);
+  return values;
+}
+
+Rows normal_rows(int count, int width, float deviation = 1) {
+  const Rows rows = nan_rows(count, width);
+  for (int r = 0; r < count; ++r) std::copy_n(normal(width, deviation).begin(), width, rows[r]);
+  return rows;
+}
+
+int differing(const float* a, const float* b, int count) { return std::memcmp(a, b, 4 * count) != 0; }
+
+void check_products(Pool& pool, Format format, const char* name, double limit) {
+  Error plain, gate;
+  int changed = 0;
+  for (const auto& [count, inputs, outputs] : {std::array{1, 72, 150}, {2, 1, 70}, {7, 200, 131}, {131, 33, 19}}) {
+    const std::vector<float> a = normal(outputs * inputs, 1 / std::sqrt(inputs)), b(a.rbegin(), a.rend());
+    const Source first{a.data(), outputs, inputs, false}, second{b.data(), outputs, inputs, false};
+    const Matrix one(nan_memory(Matrix::bytes(format, outputs, inputs, false)), format, outputs, inputs, false, 1);
+    const Matrix two(nan_memory(Matrix::bytes(format, outputs, inputs, true)), format, outputs, inputs, true, 1);
+    one.pack(pool, 0, {first}), two.pack(pool, 0, {first, second});
+    const Rows x = normal_rows(count, inputs), y = nan_rows(count, outputs), z = nan_rows(count, outputs);
+    const Rows alone = nan_rows(1, outputs);
+    linear(pool, x, one, {{}, 1, false, false}, y), gated(pool, x, two, Activation::kSilu, z);
+    for (int r = 0; r < count; ++r) {
+      for (int o = 0; o < outputs; ++o) {
+        double g = 0, u = 0;
+        for (int k = 0; k < inputs; ++k) g += 1.0 * x[r][k] * a[o * inputs + k], u += 1.0 * x[r][k] * b[o * inputs + k];
+        plain.add(y[r][o] - g), gate.add((z[r][o] - g / (1 + std::exp(-g)) * u) / (1 + std::abs(g) + std::abs(u)));
+      }
+      linear(pool, x.piece(r, 1), one, {{}, 1, false, false}, alone);
+      changed += differing(alone[0], y[r], outputs);
+      gated(pool, x.piece(r, 1), two, Activation::kSilu, alone);
+      changed += differing(alone[0], z[r], outputs);
+    }
+  }
+  std::printf("%s products\n", name);
+  report("linear", plain.most, limit), report("gated", gate.most, limit);
+  report("rows that differ alone and in company", changed, 0);
+}
+
+// Positions [start, end) of one sequence, in the layout of ops/batch.py. Each token gets a copy of `pick`, if given.
+Batch batch_of(int start, int end, const std::vector<int32_t>& table, int vocabulary = 1, const Pick* pick = nullptr) {
+  const int count = end - start;
+  std::vector<int32_t> words{count, 1, pick ? count : 0, int(table.size())};
+  for (int p = start; p < end; ++p) words.insert(words.end(), {0, p, table[p / kPage] * kPage + p % kPage, 0});
+  words.insert(words.end(), {0, start, end, 0, 0, 0});
+  for (int row = 0; row < count; ++row) {
+    Pick record = pick ? *pick : Pick{};
+    record.row = record.key_low = row;
+    words.resize(words.size() + sizeof record / 4);
+    std::memcpy(&words[words.size() - sizeof record / 4], &record, sizeof record);
+  }
+  words.insert(words.end(), table.begin(), table.end());
+  Batch batch(count, 1, count, kPage, vocabulary);
+  batch.upload(words.data(), words.size());
+  return batch;
+}
+
+void check_attention(Pool& pool, Format format, const char* name, double limit) {
+  constexpr int kLength = 53, kHeads = 6, kKvHeads = 2, kDim = 24, kWidth = kHeads * kDim;
+  const std::vector<int32_t> table{3, 1, 4, 2};
+  const Rows qkv = normal_rows(kLength, (kHeads + 2 * kKvHeads) * kDim), queries = nan_rows(kLength, kWidth);
+  const Rows whole = nan_rows(kLength, kWidth), alone = nan_rows(1, kWidth);
+  Error error;
+  int changed = 0;
+  for (const int window : {0, 11}) {
+    const Attention attention{0.2f, true, false, window, {}};
+    const Cache cache(nan_memory(5 * Cache::page_bytes(format, kKvHeads, kDim)), format, 5, kPage, kKvHeads, kDim);
+    const Cache growing(nan_memory(5 * Cache::page_bytes(format, kKvHeads, kDim)), format, 5, kPage, kKvHeads, kDim);
+    const Batch prompt = batch_of(0, kLength, table);
+    rotate_and_cache(pool, qkv, cache, prompt, {}, queries), attend(pool, queries, cache, prompt, attention, whole);
+    for (int p = 0; p < kLength; ++p) {
+      const Batch token = batch_of(p, p + 1, table);
+      rotate_and_cache(pool, qkv.piece(p, 1), growing, token, {}, queries.piece(p, 1));
+      attend(pool, queries.piece(p, 1), growing, token, attention, alone);
+      changed += differing(alone[0], whole[p], kWidth);
+      for (int head = 0; head < kHeads; ++head) {
+        const int key = kWidth + head / (kHeads / kKvHeads) * kDim, value = key + kKvHeads * kDim;
+        double mixed[kDim] = {}, total = 0;
+        for (int seen = window ? std::max(0, p + 1 - window) : 0; seen <= p; ++seen) {
+          double score = 0;
+          for (int d = 0; d < kDim; ++d) score += 1.0 * qkv[p][head * kDim + d] * qkv[seen][key + d];
+          const double weight = std::exp(attention.scale * score);
+          for (int d = 0; d < kDim; ++d) mixed[d] += weight * qkv[seen][value + d];
+          total += weight;
+        }
+        for (int d = 0; d < kDim; ++d) error.add(whole[p][head * kDim + d] - mixed[d] / total);
+      }
+    }
+  }
+  std::printf("%s attention, in caches full of NaN\n", name);
+  report("causal, with and without a window", error.most, limit);
+  report("rows that differ decoded and in a prompt", changed, 0);
+}
+
+void check_norm(Pool& pool) {
+  constexpr int kCount = 7, kWidth = 203;
+  const Rows x = normal_rows(kCount, kWidth), weight = normal_rows(1, kWidth), out = nan_rows(kCount, kWidth);
+  norm(pool, x, {weight, 0.25f}, out);
+  Error error;
+  for (int r = 0; r < kCount; ++r) {
+    double squares = 0;
+    for (int k = 0; k < kWidth; ++k) squares += 1.0 * x[r][k] * x[r][k];
+    for (int k = 0; k < kWidth; ++k) error.add(out[r][k] - x[r][k] / std::sqrt(squares / kWidth + 0.25) * weight[0][k]);
+  }
+  report("norm", error.most, 1e-5);
+}
+
+double noise(const Pick& pick, uint32_t token) {
+  const auto mix = [](uint32_t x) {
+    x = (x ^ x >> 16) * 0x85EBCA6B, x = (x ^ x >> 13) * 0xC2B2AE35;
+    return x ^ x >> 16;
+  };
+  return -std::log(-std::log(((mix(mix(token ^ pick.key_low) + pick.key_high) >> 9) + 0.5) / (1 << 23)));
+}
+
+// The definition in ops/sampling.py, without penalties or masks.
+int expected_token(const Pick& pick, const float* logits, int columns) {
+  std::vector<int> order(columns);
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return logits[a] > logits[b]; });
+  if (pick.temperature == 0) return order[0];
+  if (pick.top_k) order.resize(pick.top_k);
+  const auto z = [&](int token) { return (double{logits[token]} - logits[order[0]]) / pick.temperature; };
+  double total = 0, kept = 0;
+  for (const int token : order) total += std::exp(z(token));
+  int best = order[0];
+  for (const int token : order) {
+    if (kept >= pick.top_p * total || std::exp(z(token)) < pick.min_p) break;
+    kept += std::exp(z(token));
+    if (z(token) + noise(pick, token) > z(best) + noise(pick, best)) best = token;
+  }
+  return best;
+}
+
+void check_sampling(Pool& pool) {
+  constexpr int kCount = 32, kColumns = 1103;
+  Error error;
+  int wrong = 0;
+  for (const auto& [temperature, top_k, top_p, min_p] :
+       {std::array<float, 4>{0, 0, 1, 0}, {1.5, 0, 1, 0}, {2, 9, 0.8, 0}, {1, 0, 0.6, 0}, {1, 0, 1, 0.2}}) {
+    const Pick pick{0, kNoToken, 0, 77, 0, 0, 0, 0, -1, 0, temperature, int(top_k), top_p, min_p, 1, 0, 0, 1, 0, {}};
+    const Batch batch = batch_of(0, kCount, {1, 2}, kColumns, &pick);
+    const Rows logits = normal_rows(kCount, kColumns, 2);
+    Picked picked[kCount];
+    sample(pool, logits, batch, picked, kCount);
+    for (int r = 0; r < kCount; ++r) {
+      const int token = expected_token(batch.picks[r], logits[r], kColumns);
+      double total = 0;
+      for (int k = 0; k < kColumns; ++k) total += std::exp(double{logits[r][k]});
+      wrong += picked[r].token != token;
+      error.add(picked[r].logprob - (logits[r][token] - std::log(total)));
+    }
+  }
+  report("wrong picks", wrong, 0), report("log-probabilities", error.most, 1e-5);
+}
+
+void check_elementary() {
+  Error exponential, logarithm;
+  for (float x = -87; x < 88; x += 0.013f) exponential.add(exp(x) / std::exp(double{x}) - 1);
+  for (float x = FLT_MIN; x < FLT_MAX / 2; x *= 1.013f) logarithm.add(log(x) / std::log(double{x}) - 1);
+  logarithm.add(log(1 - 0x1p-24f) / std::log(1 - 0x1p-24) - 1);
+  report("exp, relative", exponential.most, 3e-7), report("log, relative", logarithm.most, 3e-7);
+  report("exp(0) - 1 and exp(-inf)", std::abs(exp(0.f) - 1) + exp(-kInfinity), 0);
+}
+
+}  // namespace
+}  // namespace PW_ISA
+
+int main() {
+  using namespace PW_ISA;
+  const FloatMode mode;
+  Pool pool(3);
+  check_elementary(), check_norm(pool), check_sampling(pool);
+  check_products(pool, Format::kFloat32, "float32", 1e-5);
+  check_products(pool, Format::kBfloat16, "bfloat16", 3e-2);
+  check_products(pool, Format::kInt8, "int8", 8e-2);
+  check_attention(pool, Format::kFloat32, "float32", 1e-5);
+  check_attention(pool, Format::kBfloat16, "bfloat16", 3e-2);
+  return failures != 0;
+}
