@@ -17,6 +17,7 @@ from .rows import Rows
 SYNC_SECONDS = 0.5
 _MISSING = -1
 
+_decode = json.JSONDecoder().decode
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
 
 
@@ -102,12 +103,13 @@ class Journal:
     def _recover(self) -> int:
         """Index the lines of earlier runs, and return where the last whole one ends."""
         size = 0
+        damage = suppress(ValueError, KeyError, TypeError, RecursionError)  # a power cut can damage any line
         with self._path.open("rb") as file:
             for line in file:
                 if not line.endswith(b"\n"):
                     break
-                with suppress(ValueError, KeyError, TypeError, RecursionError):  # a power cut can damage any line
-                    self._adopt(json.loads(line.decode()), size)
+                with damage:
+                    self._adopt(_decode(line.decode()), size)
                 size += len(line)
         return size
 
@@ -115,8 +117,8 @@ class Journal:
         number = self._rows.find(result["id"])
         if number is None or result["finish_reason"] == "error":
             return
-        slots = self._rows.slots(number)
-        if 0 <= result["sample"] < len(slots) and self._offsets[slots[result["sample"]]] == _MISSING:
+        first, end = self._rows.first_slots[number : number + 2]
+        if first <= (slot := first + result["sample"]) < end and self._offsets[slot] == _MISSING:
             self._keep(number, result, offset)
 
     def _keep(self, number: int, result: dict[str, Any], offset: int) -> None:

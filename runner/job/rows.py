@@ -18,6 +18,7 @@ from .table_rows import missing_column
 
 DIGEST_BYTES = 8
 _FIELDS_REMEMBERED = 100
+_OBJECT = ord("{")
 
 
 class Row(NamedTuple):
@@ -35,12 +36,13 @@ def own_id(fields: dict[str, Any], settings: InputSettings) -> Any:
 
 
 def make_row(number: int, record: Record, settings: InputSettings) -> Row:
-    given = own_id(record.fields, settings)
+    line, fields, error = record
+    given = own_id(fields, settings)
     if given is None:
-        return Row(number, record.line, number, record.fields, record.error)
-    if type(given) is int or (type(given) is str and _is_text(given)):
-        return Row(number, record.line, given, record.fields, record.error)
-    return Row(number, record.line, number, {}, f"the id is {shown(given)}: use text or a whole number")
+        return Row(number, line, number, fields, error)
+    if type(given) is int or (type(given) is str and (given.isascii() or _is_text(given))):
+        return Row(number, line, given, fields, error)
+    return Row(number, line, number, {}, f"the id is {shown(given)}: use text or a whole number")
 
 
 def count_samples(fields: dict[str, Any], settings: InputSettings, default: int) -> int:
@@ -96,18 +98,22 @@ class Rows:
         return self._numbers[place] if place < len(self._keys) and self._keys[place] == key else None
 
     def _copy(self, records: Iterable[Record], samples: int) -> tuple["array[int]", bytearray]:
-        keys, nameless = array("q"), bytearray()
+        keys, nameless, settings = array("q"), bytearray(), self._settings
+        offset = slot = 0
         for number, record in enumerate(records):
-            row = make_row(number, record, self._settings)
-            content = _serialize(row)
-            readable = content.startswith(b"{")
-            size = self._spool.write(b"[%d,%s,%s]\n" % (row.line, _encode(row.id).encode(), content))
-            self._offsets.append(self._offsets[-1] + size)
+            _, line, id, fields, error = make_row(number, record, settings)
+            content = _serialize(fields, error)
+            readable = content[0] == _OBJECT
+            name = b"%d" % id if isinstance(id, int) else _encode(id).encode()
+            offset += self._spool.write(b"[%d,%s,%s]\n" % (line, name, content))
+            slot += count_samples(fields, settings, samples)
+            self._offsets.append(offset)
+            self.first_slots.append(slot)
             self.digests += hashlib.blake2b(content if readable else b"", digest_size=DIGEST_BYTES).digest()
-            self.first_slots.append(self.first_slots[-1] + count_samples(row.fields, self._settings, samples))
-            self.has_batch_lines = self.has_batch_lines or is_batch_line(row.fields, self._settings)
-            keys.append(_key(row.id))
-            nameless.append(own_id(row.fields, self._settings) is None and not readable)
+            keys.append(_key(id))
+            nameless.append(not readable and own_id(fields, settings) is None)
+            if "custom_id" in fields and is_batch_line(fields, settings):
+                self.has_batch_lines = True
         self._spool.flush()
         return keys, nameless
 
@@ -174,12 +180,11 @@ def _key(id: object) -> int:
     return hash(repr(id))
 
 
-def _serialize(row: Row) -> bytes:
+def _serialize(fields: dict[str, Any], error: str | None) -> bytes:
     """The row's fields as a JSON object, or its error as a JSON string."""
-    error = row.error
     if error is None:
         try:
-            content = _encode(row.fields).encode()
+            content = _encode(fields).encode()
         except UnicodeEncodeError as bad:
             error = f"the text holds {bad.object[bad.start]!a}, which is half of a character; remove it"
         else:
@@ -190,7 +195,7 @@ def _serialize(row: Row) -> bytes:
 
 
 def _is_text(text: str) -> bool:
-    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
+    return not any("\ud800" <= letter <= "\udfff" for letter in text)
 
 
 def _as_text(value: Any) -> str:
