@@ -3,7 +3,7 @@ BIN := .venv/bin
 NATIVE := $(wildcard ops/cpu/native/*)
 INSTALLED := pyproject.toml CMakeLists.txt main.py $(NATIVE)
 
-.PHONY: run install test lint
+.PHONY: run install test test-neon lint
 
 run: .venv/built
 	$(BIN)/python main.py
@@ -13,6 +13,9 @@ install: .venv/built
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-neon:
+	scripts/test_neon.sh
 
 lint: .venv/built-dev build/types
 	$(BIN)/ruff check .

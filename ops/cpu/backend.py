@@ -217,6 +217,8 @@ class CpuBackend:
         in_pieces = isinstance(accumulator, list) or (accumulator is None and subbatch_rows is not None)
         pieces = [accumulator] if isinstance(accumulator, _Rows) else accumulator
         if not pieces:
+            if self._device.recording:
+                raise ValueError("a captured step needs an accumulator to add to")
             zeros = np.zeros(rows.native.width, np.float32)
             sizes = piece_sizes(total_rows, subbatch_rows)
             pieces = [self.put(np.broadcast_to(zeros, (size, len(zeros)))) for size in sizes]

@@ -95,6 +95,7 @@ void bind_operands(nb::module_& m) {
 
 void bind_control(nb::class_<Device>& device) {
   device.def("__init__", [](Device* self, int threads) { new (self) Device(dimension(threads)); })
+      .def_prop_ro("recording", [](Device& self) { return self.recording != nullptr; })
       .def("start_recording", [](Device& self) { self.recording = std::make_unique<Program>(); })
       .def("stop_recording", [](Device& self) { return std::move(self.recording); })
       .def(
@@ -204,10 +205,13 @@ void bind_operations(nb::class_<Device>& device) {
                zip_add(pool, pieces, rows, routes->ranks[rank]);
              });
            })
-      .def("zip_add", [](Device& self, std::vector<Rows> pieces, Rows rows, Array<const int32_t, nb::ndim<1>> array) {
-        const Index index(array.data(), array.data() + array.size());
-        submit(self, "zip_add", [=](Pool& pool) { zip_add(pool, pieces, rows, index); });
-      });
+      .def(
+          "zip_add",
+          [](Device& self, std::vector<Rows> pieces, Rows rows, Array<const int32_t, nb::ndim<1>> array) {
+            const Index index(array.data(), array.data() + array.size());
+            submit(self, "zip_add", [=](Pool& pool) { zip_add(pool, pieces, rows, index); });
+          },
+          "pieces"_a, "rows"_a, "index"_a.noconvert());
 }
 
 }  // namespace

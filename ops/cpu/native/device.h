@@ -1,6 +1,8 @@
 // Runs operations on the pool, at once or from a recording, and times them.
 #pragma once
 
+#include <unistd.h>
+
 #include <functional>
 #include <map>
 #include <string>
@@ -21,14 +23,18 @@ struct Program {
 
 class Device {
  public:
-  explicit Device(int threads) : pool_(threads) {}
+  explicit Device(int threads) : pool_(std::make_unique<Pool>(threads)) {}
+
+  ~Device() {
+    if (getpid() != owner_) (void)pool_.release();  // a forked child has none of the threads to wait for
+  }
 
   // Calls body() with the device to itself, in the kernels' floating-point mode.
   template <class Body>
   auto exclusively(const Body& body) {
     const std::lock_guard<std::mutex> lock(mutex_);
     const FloatMode mode;
-    return body(pool_);
+    return body(*pool_);
   }
 
   void run(const std::vector<Operation>& operations) {
@@ -47,7 +53,8 @@ class Device {
   std::unique_ptr<Program> recording;
 
  private:
-  Pool pool_;
+  std::unique_ptr<Pool> pool_;
+  const pid_t owner_ = getpid();
   std::mutex mutex_;
 };
 

@@ -109,6 +109,7 @@ inline void zip_add(Pool& pool, const std::vector<Rows>& pieces, const Rows& row
   require(!pieces.empty() && int(index.size()) == rows.live(),
           "zip_add needs an accumulator, and an index for each row");
   const int each = pieces[0].count.capacity(), width = rows.width;
+  require(each > 0, "the accumulator has no rows");
   for (const Rows& piece : pieces) piece.expect(piece.live(), width);
   std::vector<std::pair<float*, const float*>> pairs;
   for (size_t i = 0; i < index.size(); ++i) {

@@ -8,8 +8,6 @@
 //   input:  | 64 bytes | scale | −offset × their sum | next group ...
 #pragma once
 
-#include <optional>
-
 #include "elementary.h"
 #include "pool.h"
 #include "rows.h"
@@ -137,9 +135,9 @@ class Matrix {
         most = larger(magnitude(load(group + k)), most);
         poison += load(group + k) * 0.f;
       }
-      // Rounded away from zero to bfloat16, so that the largest weight still fits.
+      // Rounded away from zero to bfloat16, so that the largest weight still fits. A NaN stays one.
       const float exact = lane_max(most) / 127 + lane_sum(poison);
-      const uint32_t bits = (load<uint32_t>(&exact) + 0xFFFFu) & 0xFFFF0000u;
+      const uint32_t bits = exact == exact ? (load<uint32_t>(&exact) + 0xFFFFu) & 0xFFFF0000u : 0x7FC00000u;
       const float inverse = exact > 0 ? 1 / load<float>(&bits) : 0;
       uint8_t bytes[kGroup];
       for (int k = 0; k < kGroup; k += kLanes) {
