@@ -122,7 +122,8 @@ class Journal:
             self._keep(number, result, offset)
 
     def _keep(self, number: int, result: dict[str, Any], offset: int) -> None:
-        totals, generated = self.totals, len(result["token_ids"])
+        scored = "logprob" in result or "choice_probs" in result  # its tokens were given, not generated
+        totals, generated = self.totals, 0 if scored else len(result["token_ids"])
         if result["finish_reason"] == "error":
             totals.failed += not self._failed_rows[number]
             totals.retryable += "retry" in result

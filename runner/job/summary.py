@@ -44,9 +44,12 @@ def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
         f"Tokens   {summary['prompt_tokens']:,} in prompts ({summary['cached_prompt_tokens']:,} from the cache), "
         f"{summary['generated_tokens']:,} generated"
     )
+    speed = f"{summary['tokens_per_second']:,.1f} tokens/s"
+    if not summary["generated_in_this_run"]:  # scoring and labelling
+        speed = f"{(summary['rows'] - summary['resumed']) / summary['seconds']:,.1f} rows/s"
     yield (
-        f"Speed    {summary['tokens_per_second']:,.1f} tokens/s for {summary['seconds']:,.1f} s on "
-        f"{summary['backend']}, after {summary['load_seconds']:,.1f} s of loading"
+        f"Speed    {speed} for {summary['seconds']:,.1f} s on {summary['backend']}, "
+        f"after {summary['load_seconds']:,.1f} s of loading"
     )
     yield f"Memory   {summary['peak_memory_bytes'] / 1e6:,.0f} MB at the peak, {summary['preemptions']:,} evictions"
     if summary["drafted_tokens"]:

@@ -145,6 +145,12 @@ def test_scores_choices_and_schemas_reach_the_results(jobs):
     jsonschema.validate(json.loads(structured["text"]), schema)
 
 
+def test_a_job_that_only_scores_generates_nothing_and_gives_its_speed_in_rows(jobs, capsys):
+    summary = jobs.run([{"prompt": "x", "continuation": "y"}, {"prompt": "x", "choices": ["y", "z"]}]).summary
+    assert (summary["generated_tokens"], summary["generated_in_this_run"]) == (0, 0)
+    assert f"{2 / summary['seconds']:,.1f} rows/s" in capsys.readouterr().err
+
+
 def test_whole_numbers_that_a_data_frame_wrote_as_floats_are_whole_numbers(jobs):
     jobs.run([{"id": 7, "prompt": "x", "n": 2, "max_tokens": 3}])
     jobs.run([{"id": 7.0, "prompt": "x", "n": 2.0, "max_tokens": 3.0}], out=jobs.folder / "floats")
