@@ -4,6 +4,7 @@ defaults:
   - speculation: none
   - prefill: chunked
   - logging: default
+  - cluster: none
   - _self_
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -1,1 +1,1 @@
-"""A job's runners as Ray actors. Only `connection`, `checkpoints`, `actor` and `pool` import Ray."""
+"""A job's runners as Ray actors. Nothing here loads Ray until a job with `cluster=ray` needs its workers."""

@@ -5,12 +5,13 @@ import inspect
 import json
 import types
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ...models.settings import ModelSettings
 from ...ops import SetupError
+from ..cluster.settings import ClusterSettings
 from ..engine.request import SamplingParams
 from ..engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
 from .records import shown
@@ -41,6 +42,7 @@ class JobConfig:
     cache: CacheSettings
     prefill: PrefillSettings
     logging: LoggingSettings
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
     dry_run: bool = False
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 import gc
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import date
 from functools import cache, cached_property
 from time import perf_counter
@@ -39,7 +39,7 @@ class Launcher(Protocol):
 
     def check(self, checkpoint: Checkpoint) -> None: ...
 
-    def __call__(self) -> Worker: ...
+    def __call__(self) -> AbstractContextManager[Worker]: ...
 
 
 def run_job(config: JobConfig, launch: Launcher, invocation: Invocation) -> Outcome:
@@ -119,7 +119,7 @@ class _Job:
         prompter = self._prompter(self._manifest.start.date())
         logger.info("Loading {} for {:,} {}", self._checkpoint.name, len(rows), "row" if len(rows) == 1 else "rows")
         with self._loading():
-            worker = self._launch()
+            worker = self._resources.enter_context(self._launch())
         # Only now is the folder changed, so that a job that cannot start loses nothing.
         folder.reopen(keep_results=resuming)
         self._manifest.note_backend(worker.backend_name, worker.exact)

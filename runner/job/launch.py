@@ -1,6 +1,7 @@
 """How to make a job's runner: a small value that can be kept until it is needed, or sent to another process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,18 @@ class Launch:
         """Refuse what can be refused before any weight loads."""
         self.speculation.check(checkpoint)
 
-    def __call__(self) -> "Worker":
+    @contextmanager
+    def __call__(self) -> Iterator["Worker"]:
+        """A runner in this process, or a pool of them on Ray."""
+        if self.config.cluster.kind == "none":
+            yield self.runner()
+        else:
+            from ..cluster.connection import pool
+
+            with pool(self) as workers:
+                yield workers
+
+    def runner(self) -> "Worker":
         config = self.config
         return self.load_runner(
             backend=self.make_backend(),

@@ -1,10 +1,11 @@
 """Keeps a runner fed with tasks, and turns what it finishes into lines of results."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from ..engine.profiler import Profiler
 from ..engine.request import Request, Result
 from ..engine.statistics import Statistics
 from .rows import Row
@@ -24,6 +25,14 @@ _OPTIONAL_FIELDS = (
 )
 
 
+class Profile(Protocol):
+    def phase(self, name: str) -> AbstractContextManager[None]: ...
+
+    def table(self) -> str: ...
+
+    def write(self, path: Path) -> None: ...
+
+
 class Worker(Protocol):
     """What a job needs of a runner, or of a pool of them."""
 
@@ -41,7 +50,7 @@ class Worker(Protocol):
     def statistics(self) -> Statistics: ...
 
     @property
-    def profiler(self) -> Profiler: ...
+    def profiler(self) -> Profile: ...
 
     @property
     def backend_name(self) -> str: ...

@@ -52,6 +52,11 @@ def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
         f"after {summary['load_seconds']:,.1f} s of loading"
     )
     yield f"Memory   {summary['peak_memory_bytes'] / 1e6:,.0f} MB at the peak, {summary['preemptions']:,} evictions"
+    if "workers" in summary:
+        yield (
+            f"Workers  {summary['workers']:,}, the largest with {summary['worker_peak_memory_bytes'] / 1e6:,.0f} MB, "
+            f"{summary['worker_restarts']:,} restarts"
+        )
     if summary["drafted_tokens"]:
         yield from _acceptance_lines(summary)
     files = [folder.results, folder.batch_output, *folder.copies.values(), folder.profile]

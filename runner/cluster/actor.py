@@ -1,0 +1,132 @@
+"""What runs in a worker's process: one runner, advanced for a slice of time by each call."""
+
+import gc
+import os
+import tempfile
+from collections import deque
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import psutil
+import ray
+from loguru import logger
+
+from ...ops import Backend
+from ..engine.request import Request, Result
+from ..engine.statistics import Statistics
+from .checkpoints import Parcel
+from .shares import Share
+
+if TYPE_CHECKING:
+    from ..job.launch import Launch
+    from ..job.loop import Worker
+
+SLICE_SECONDS = 0.05  # long enough that calls cost little, and short enough that free places in a batch soon fill
+
+
+class Survey(NamedTuple):
+    version: str
+    instruction_sets: list[str]
+
+
+class Loaded(NamedTuple):
+    backend_name: str
+    exact: bool
+
+
+class Missing(NamedTuple):
+    paths: list[str]
+
+
+@dataclass
+class Report:
+    results: list[Result]
+    statistics: Statistics  # since the runner was loaded
+    memory: int  # resident bytes
+    log: list[tuple[str, str]]  # level and message
+
+
+class Actor:
+    """Ray makes it anew when its process dies, and it then has no runner until `load` is called again."""
+
+    def __init__(self) -> None:
+        self._runner: Worker | None = None
+        self._arrivals: deque[Request] = deque()
+        self._log: list[tuple[str, str]] = []
+        self._process = psutil.Process()
+
+    def survey(self) -> Survey:
+        from ...ops.cpu.isa import instruction_sets
+
+        return Survey(version("paddlewheel"), instruction_sets())
+
+    def load(self, launch: "Launch", share: Share, parcels: list[Parcel]) -> Loaded | Missing:
+        self._runner = None  # a worker that was only out of reach still has one
+        self._arrivals.clear()
+        gc.collect()
+        absent = [parcel for parcel in parcels if not parcel.is_here()]
+        if not all(parcel.pieces for parcel in absent):
+            return Missing([parcel.path for parcel in absent])
+        self._capture_log(launch.config.logging.level)
+        if devices := ray.get_gpu_ids():  # Ray sets the like for the accelerators that it knows
+            os.environ["XPU_VISIBLE_DEVICES"] = ",".join(map(str, devices))
+        if not share.accelerator:
+            make_backend = launch.make_backend
+            launch = replace(launch, make_backend=lambda: cast(Backend, _Rationed(make_backend(), share.memory)))
+        with tempfile.TemporaryDirectory() as folder:
+            copies = {parcel.path: parcel.unpack(Path(folder, str(at))) for at, parcel in enumerate(absent)}
+            self._runner = _moved(launch, copies).runner()
+        return Loaded(self._runner.backend_name, self._runner.exact)
+
+    def advance(self, requests: list[Request]) -> Report | None:
+        """None tells that this is a new process, which has lost the rows of the old one."""
+        if (runner := self._runner) is None:
+            return None
+        self._arrivals += requests
+        results: list[Result] = []
+        deadline = perf_counter() + SLICE_SECONDS
+        while (self._arrivals or runner.busy) and perf_counter() < deadline:
+            while self._arrivals and (runner.wants_more or not runner.busy):
+                runner.add(self._arrivals.popleft())
+            results += runner.step()
+        log, self._log = self._log, []
+        return Report(results, runner.statistics, self._process.memory_info().rss, log)
+
+    def profile(self) -> tuple[str, str] | None:
+        """The closing table, and the trace."""
+        if self._runner is None:
+            return None
+        with tempfile.TemporaryDirectory() as folder:
+            self._runner.profiler.write(trace := Path(folder, "trace.json"))
+            return self._runner.profiler.table(), trace.read_text("utf-8")
+
+    def _capture_log(self, level: str) -> None:
+        """The driver's `job.log` takes INFO whatever the console's level is."""
+        logger.remove()
+        logger.add(
+            lambda line: self._log.append((line.record["level"].name, line.record["message"])),
+            level=min(logger.level(level).no, logger.level("INFO").no),
+        )
+
+
+class _Rationed:
+    """A backend that counts only its worker's share of the memory as free, since the others size their caches too."""
+
+    def __init__(self, backend: Backend, share: int) -> None:
+        self._backend, self._share = backend, share
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def free_memory(self) -> int:
+        return min(self._backend.free_memory(), max(self._share - psutil.Process().memory_full_info().uss, 0))
+
+
+def _moved(launch: "Launch", copies: dict[str, str]) -> "Launch":
+    model, drafts = launch.config.model, launch.speculation.models
+    config = replace(launch.config, model=replace(model, path=copies.get(model.path, model.path)))
+    speculation = replace(launch.speculation, models=drafts and [copies.get(path, path) for path in drafts])
+    return replace(launch, config=config, speculation=speculation)

@@ -1,0 +1,222 @@
+"""Ray actors that together stand in for one runner. Ray places and restarts them; `dispatch` deals the rows."""
+
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import ray
+from loguru import logger
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+
+from ...models.checkpoint import Checkpoint
+from ...ops import SetupError
+from ..engine.request import Request, Result
+from ..engine.statistics import Statistics
+from .actor import Actor, Loaded, Missing, Report
+from .checkpoints import Parcel, is_folder
+from .dispatch import CALLS_AHEAD, Dispatcher, Hand
+from .figures import PoolProfile, PoolStatistics
+from .shares import Share, common_instruction_set, divide
+
+if TYPE_CHECKING:
+    from ..job.launch import Launch
+
+_WAIT_SECONDS = 0.2  # the longest that a step keeps the job from its progress bar and its signals
+_PATIENCE_SECONDS = 30  # before saying that a worker has not started
+_LOAD_RETRIES = 3
+_FUTILE_DEATHS = 10  # for each worker, with no result between them, after which the job stops
+_DEATHS = (RayActorError, OutOfMemoryError)
+
+
+@dataclass(eq=False)
+class _Seat:
+    """One worker, through all of its restarts."""
+
+    number: int
+    actor: Any
+    hand: Hand
+    calls: deque[Any] = field(default_factory=deque)  # under way, oldest first: a `load`, or else `advance`s
+    reported: Statistics = field(default_factory=Statistics)
+
+
+class Pool:
+    """A `Worker` on the cluster that this process is connected to."""
+
+    def __init__(self, launch: "Launch") -> None:
+        device = getattr(launch.make_backend, "keywords", {})
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        share = self._share = divide(nodes, launch.config.cluster.workers, device.get("threads"), device.get("kind"))
+        logger.info("Ray workers: {}, each with {} cores and {:.1f} GiB", share.workers, share.cores, share.memory / 2**30)
+        self.statistics = PoolStatistics(workers=share.workers)
+        self.profiler = PoolProfile(self._profiles)
+        self.backend_name, self.exact = "", True
+        self._dispatcher = Dispatcher(share.workers, launch.config.scheduler.max_batch_size)
+        self._seats = [_Seat(at, _start_actor(share), hand) for at, hand in enumerate(self._dispatcher.hands, 1)]
+        self._futile_deaths = 0
+        self._launch, self._parcels = _pinned(launch)
+
+        common = {"threads": share.cores, "isa": self._survey()}
+        chosen = {key: value for key, value in common.items() if key in device and device[key] in (None, "auto")}
+        self._launch = replace(self._launch, make_backend=partial(launch.make_backend, **chosen))
+        for seat in self._seats:
+            self._load(seat)
+        while not all(seat.hand.ready for seat in self._seats):
+            self.step()
+
+    @property
+    def wants_more(self) -> bool:
+        return self._dispatcher.wants_more
+
+    @property
+    def busy(self) -> bool:
+        return self._dispatcher.busy
+
+    def add(self, request: Request) -> None:
+        self._dispatcher.add(request)
+
+    def step(self) -> list[Result]:
+        """Send what waits, and return what has come back, which may be nothing."""
+        self._dispatcher.deal()
+        for seat in self._seats:
+            while seat.hand.rows and len(seat.calls) < CALLS_AHEAD:
+                seat.calls.append(seat.actor.advance.remote(seat.hand.unsent))
+                seat.hand.unsent = []
+        oldest = {seat.calls[0]: seat for seat in self._seats if seat.calls}
+        done, pending = ray.wait(list(oldest), timeout=_WAIT_SECONDS)
+        if done and pending:
+            done += ray.wait(pending, num_returns=len(pending), timeout=0)[0]
+        return [result for call in done for result in self._receive(oldest[call])]
+
+    def _receive(self, seat: _Seat) -> list[Result]:
+        try:
+            reply = _reply(seat.calls.popleft())
+        except _DEATHS as error:
+            if not seat.hand.ready:
+                raise _cannot_start(error) from None
+            reply = None
+        match reply:
+            case Report():
+                return self._take(seat, reply)
+            case Loaded():
+                self._admit(seat, reply)
+            case Missing():
+                for parcel in self._parcels:
+                    if parcel.path in reply.paths:
+                        parcel.pack()
+                self._load(seat)
+            case None:
+                return self._replace(seat)
+        return []
+
+    def _take(self, seat: _Seat, report: Report) -> list[Result]:
+        for level, message in report.log:
+            logger.log(level, "{}", message)
+        statistics = self.statistics
+        statistics.count(report.statistics, seat.reported)
+        statistics.worker_peak_memory_bytes = max(statistics.worker_peak_memory_bytes, report.memory)
+        seat.reported = report.statistics
+        self._dispatcher.finish(seat.hand, report.results)
+        if report.results:
+            self._futile_deaths = 0
+        return report.results
+
+    def _admit(self, seat: _Seat, loaded: Loaded) -> None:
+        if self.backend_name not in ("", loaded.backend_name):
+            raise SetupError(
+                f"One worker runs on {self.backend_name} and another on {loaded.backend_name}, so their answers would "
+                "differ. Name one kind in `device`, on a cluster whose devices of that kind are alike."
+            )
+        self.backend_name, self.exact = loaded
+        seat.hand.ready = True
+
+    def _replace(self, seat: _Seat) -> list[Result]:
+        logger.warning(
+            "Worker {} died with {:,} rows, which will be done again. It restarts when a node has room.",
+            seat.number,
+            len(seat.hand.rows),
+        )
+        self.statistics.worker_restarts += 1
+        self._futile_deaths += 1
+        if self._futile_deaths >= _FUTILE_DEATHS * len(self._seats):
+            raise SetupError(
+                f"Workers died {self._futile_deaths} times without finishing a row. If memory is short, lower "
+                "cluster.workers or cache.num_blocks. Finished rows are kept, and cluster=none shows the cause."
+            )
+        seat.calls.clear()
+        seat.reported = Statistics()
+        self._load(seat)
+        return self._dispatcher.lose(seat.hand)
+
+    def _load(self, seat: _Seat) -> None:
+        """With retries, Ray holds the call until the actor is back."""
+        load = seat.actor.load.options(max_task_retries=_LOAD_RETRIES)
+        seat.calls.append(load.remote(self._launch, self._share, self._parcels))
+
+    def _survey(self) -> str:
+        """Wait until every actor has started, and return the instruction set that they will share."""
+        calls = [seat.actor.survey.options(max_task_retries=_LOAD_RETRIES).remote() for seat in self._seats]
+        while pending := ray.wait(calls, num_returns=len(calls), timeout=_PATIENCE_SECONDS)[1]:
+            logger.warning("Waiting for {} of the workers. Other jobs may hold the cluster's resources.", len(pending))
+        try:
+            surveys = [_reply(call) for call in calls]
+        except _DEATHS as error:
+            raise _cannot_start(error) from None
+        if others := {survey.version for survey in surveys} - {own := version("paddlewheel")}:
+            raise SetupError(f"A worker has paddlewheel {min(others)}, and this is {own}. Install one on every node.")
+        return common_instruction_set([survey.instruction_sets for survey in surveys])
+
+    def _profiles(self) -> dict[int, tuple[str, str]]:
+        profiles = {}
+        for seat in self._seats:
+            with suppress(*_DEATHS):
+                if seat.hand.ready and (profile := _reply(seat.actor.profile.remote())):
+                    profiles[seat.number] = profile
+        return profiles
+
+
+def _start_actor(share: Share) -> Any:
+    return (
+        ray.remote(Actor)
+        .options(
+            num_cpus=share.cores,
+            memory=share.memory,
+            num_gpus=int(share.accelerator == "GPU"),
+            resources={} if share.accelerator in (None, "GPU") else {share.accelerator: 1},
+            max_restarts=-1,
+            scheduling_strategy="SPREAD",
+            enable_task_events=False,
+        )
+        .remote()
+    )
+
+
+def _pinned(launch: "Launch") -> tuple["Launch", list[Parcel]]:
+    """Every worker must load the very checkpoints that the driver sees: a hub model's commit, or a folder's bytes."""
+    model = launch.config.model
+    if not is_folder(model.path):
+        model = replace(model, revision=model.open().fingerprint)
+    drafts = launch.speculation.models if launch.speculation.method in ("draft", "cascade") else None
+    folders = filter(is_folder, dict.fromkeys([model.path, *(drafts or ())]))
+    parcels = [Parcel(path, Checkpoint.open(path).fingerprint) for path in folders]
+    return replace(launch, config=replace(launch.config, model=model)), parcels
+
+
+def _reply(call: Any) -> Any:
+    """What a worker raises for the user to read is raised here as it was there. A fault keeps Ray's traceback."""
+    try:
+        return ray.get(call)
+    except RayTaskError as error:
+        if isinstance(error.cause, SetupError):
+            raise error.cause from None
+        raise
+
+
+def _cannot_start(error: Exception) -> SetupError:
+    return SetupError(
+        f"A worker keeps dying as it starts:\n{str(error).strip()}\n"
+        "Check that every node has paddlewheel, and memory for its workers' copies of the model, or lower "
+        "cluster.workers."
+    )
