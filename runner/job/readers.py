@@ -14,11 +14,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, cast
 
+from loguru import logger
+
 from ...ops import SetupError
 from .json_rows import read_json_document, read_json_lines
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, bounded_lines
-from .settings import InputSettings
-from .table_rows import HEADER_SEARCH_LINES, find_header, read_delimited, read_parquet
+from .settings import PROMPT_FIELDS, InputSettings
+from .table_rows import HEADER_SEARCH_LINES, read_delimited, read_parquet, starts_as_table
 
 STANDARD_INPUT = "-"
 EXAMPLE_PROMPTS = Path(__file__).with_name("example_prompts.jsonl")
@@ -32,6 +34,12 @@ _FORMAT_OF_SUFFIX = {
     ".parquet": "parquet",
     ".txt": "text",
 }
+_UNREAD_FORMATS = {  # by their first bytes
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",
+    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "compressed, but not with gzip. Unpack it into input.path=-",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file. Save it as Parquet",
+}
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 _HEAD_BYTES = 1 << 16
 
 
@@ -45,8 +53,11 @@ def read_records(settings: InputSettings) -> Generator[Record, None, None]:
         with ExitStack() as stack:
             file = sys.stdin.buffer if settings.path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
             yield from islice(_read(file, path, settings, stack), settings.limit)
+    except UnicodeDecodeError as error:
+        around = error.object[max(error.start - 30, 0) : error.end + 10]
+        raise _wrong_encoding(settings, f"{error.reason} in {repr(around)[1:]}") from None
     except UnicodeError as error:
-        raise _wrong_encoding(settings, str(getattr(error, "reason", error))) from None
+        raise _wrong_encoding(settings, str(error)) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise SetupError(f"input.path is {settings.path}, a damaged gzip file: {error}.") from None
     except OSError as error:
@@ -63,8 +74,9 @@ def _read(file: IO[bytes], path: Path, settings: InputSettings, stack: ExitStack
         file = cast(IO[bytes], gzip.GzipFile(fileobj=stream))
         head = file.read(_HEAD_BYTES)
         stream = io.BufferedReader(_Rejoined(head, file), _HEAD_BYTES)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise SetupError(f"input.path is {settings.path}, a workbook or a zip archive. Save it as CSV, or unpack it.")
+    for marks, what in _UNREAD_FORMATS.items():
+        if head.startswith(marks):
+            raise SetupError(f"input.path is {settings.path}, which is {what}.")
 
     kind: str | None = settings.format
     if kind == "auto":
@@ -81,6 +93,8 @@ def _read(file: IO[bytes], path: Path, settings: InputSettings, stack: ExitStack
 def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSettings) -> Iterator[Record]:
     if "\0" in head[:4]:
         raise _wrong_encoding(settings, "it starts with zero bytes")
+    if kind == "text" and settings.format == "auto":
+        _refuse_rows_called_text(head, settings)
     kind = _json_layout(head, kind) if kind in ("json", "jsonl") else kind or _format_of_text(head, settings)
     if kind == "jsonl":
         text = io.TextIOWrapper(stream, settings.encoding, errors="surrogateescape", newline="\n")
@@ -105,11 +119,32 @@ def _read_prompt_lines(lines: Iterator[str], field: str) -> Iterator[Record]:
 
 def _format_of_text(head: str, settings: InputSettings) -> str:
     """For standard input, and for a name that says nothing."""
-    if re.match(r'\s*(\{\s*"|\[\s*[{"])', head):
+    if _JSON_START.match(head):
         return _json_layout(head, "json")
-    header = find_header(head.splitlines(keepends=True)[:HEADER_SEARCH_LINES], settings)
     needs_header = settings.column is not None or len(settings.prompt_columns) > 1
-    return "csv" if needs_header or (header is not None and header.index == 0) else "text"
+    if needs_header or _is_table(head, settings):
+        return "csv"
+    logger.info("The input is read as text, with a prompt on each line. If it is not, set input.format.")
+    return "text"
+
+
+def _refuse_rows_called_text(head: str, settings: InputSettings) -> None:
+    """Excel saves tables as `.txt`, and Notepad anything. As text, each line would be a prompt, and none would fail."""
+    if _JSON_START.match(head) and any(f'"{name}"' in head for name in settings.prompt_columns or PROMPT_FIELDS):
+        kind = "json"
+    elif _is_table(head, settings):
+        kind = "csv"
+    else:
+        return
+    raise SetupError(
+        f"{settings.path} is named like text, but starts like {'JSON' if kind == 'json' else 'a table'}.\n"
+        f"Set input.format={kind}, or input.format=text to make each whole line a prompt."
+    )
+
+
+def _is_table(head: str, settings: InputSettings) -> bool:
+    lines = head.splitlines(keepends=True)[:HEADER_SEARCH_LINES]
+    return settings.header_line is not None or starts_as_table(lines, settings)
 
 
 def _json_layout(head: str, named: str) -> str:

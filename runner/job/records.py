@@ -49,7 +49,7 @@ def as_whole(value: Any) -> Any:
 
 def shown(value: Any) -> str:
     """A value as a message quotes it: short, and on one line."""
-    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = json.dumps(value, ensure_ascii=False, default=str).encode("utf-8", "backslashreplace").decode()
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 

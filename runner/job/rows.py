@@ -148,7 +148,9 @@ class Rows:
     def _index(self, keys: "array[int]", nameless: bytearray) -> None:
         self._sort(keys)
         # A damaged line's number may be another row's id. That must not stop the job, so it goes by its line.
+        # Ids that came as text count too, since a CSV copy and a batch output write 1 and "1" alike.
         self._renamed = {number for pair in self._repeats() for number in pair if nameless[number]}
+        self._renamed.update(n for n in np.flatnonzero(nameless).tolist() if self.find(str(n)) is not None)
         if self._renamed:
             for number in self._renamed:
                 keys[number] = _key(self[number].id)

@@ -6,12 +6,13 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
-from typing import IO, Any, NamedTuple
+from itertools import chain, islice, takewhile
+from typing import IO, Any, NamedTuple, get_type_hints
 
 from loguru import logger
 
 from ...ops import SetupError
+from ..engine.request import SamplingParams
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, listed, shown
 from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
 
@@ -19,6 +20,7 @@ HEADER_SEARCH_LINES = 50
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\udfff"  # half a character, which decoded text never holds
 _TYPED_FIELDS = {"messages", "prompt_token_ids", "response_format", *SAMPLING_KEYS}
+_SETTING_TYPES = get_type_hints(SamplingParams)
 
 
 class Header(NamedTuple):
@@ -32,17 +34,10 @@ class Header(NamedTuple):
 def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Record]:
     """The rows under the header. Cells stay text, except under a name such as `max_tokens` or `messages`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    head = list(islice(lines, HEADER_SEARCH_LINES))
+    head = list(islice(lines, HEADER_SEARCH_LINES + (settings.header_line or 0)))
     if not any(line.strip() for line in head):
         return
-    header = find_header(head, settings)
-    if header is None:
-        rows = (_split(head, index, separator).cells for index in range(len(head)) for separator in _SEPARATORS)
-        widest = max(islice((row for row in rows if any(row)), 5 * len(_SEPARATORS)), key=_filled, default=[])
-        raise missing_column(settings, [cell.strip() for cell in widest if cell.strip()])
-    if any(line.strip(_SEPARATORS + " \n") for line in head[: header.index]):
-        logger.warning("The header is on line {}, so the text above it is taken for a title.", header.index + 1)
-
+    header = _find_header(head, settings)
     names = _column_names(header.cells, settings)
     unnamed = [name for name, cell in zip(names, header.cells, strict=True) if not cell.strip()]
     typed = [] if settings.prompt_columns else [name for name in names if name in _TYPED_FIELDS]
@@ -53,7 +48,7 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
         elif len(cells) > len(names) and _filled(cells[len(names) :]):
             cause = f"the row has {len(cells)} cells and the header {len(names)}"
             yield Record(line, {}, f"{cause}; put quotes around text that holds {shown(header.separator)}")
-        elif any(map(str.strip, cells)):
+        elif any(map(str.strip, cells)) and not _repeats(header, cells):
             row: dict[str, Any] = dict(zip(names, chain(cells, [""] * (len(names) - len(cells))), strict=False))
             for name in unnamed:
                 if not row[name]:
@@ -65,25 +60,13 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
             yield Record(line, row)
 
 
-def find_header(head: Sequence[str], settings: InputSettings) -> Header | None:
-    """The first line that, split at some separator, names the columns from which prompts are made."""
-    wanted = {_folded(name) for name in settings.prompt_columns}
-    found = []
-    index = 0
-    while index < len(head):
-        splits = [split for separator in _SEPARATORS if len((split := _split(head, index, separator)).cells) > 1]
-        for split in [*splits, _split(head, index, _NO_SEPARATOR)]:
-            names = {_folded(cell) for cell in split.cells}
-            if wanted <= names if wanted else not names.isdisjoint(PROMPT_FIELDS):
-                found.append(split)
-                break
-        index = found[-1].end if found and found[-1].index == index else index + 1
-    if len(found) > 1 and _filled(found[0].cells) < _filled(found[1].cells):
-        raise SetupError(
-            f"Both line {found[0].index + 1} and line {found[1].index + 1} of the input could be the header.\n"
-            "Remove the title, or put quotes around the row that is no header."
-        )
-    return found[0] if found else None
+def starts_as_table(head: Sequence[str], settings: InputSettings) -> bool:
+    """Whether the first line names the prompt's columns, or a later one does and has a row of its width under it."""
+    for header in _possible_headers(head, settings):
+        below = _split(head, header.end, header.separator).cells if header.end < len(head) else []
+        if header.index == 0 or len(below) == len(header.cells) > 1:
+            return True
+    return False
 
 
 def read_parquet(file: IO[bytes], settings: InputSettings) -> Iterator[Record]:
@@ -92,7 +75,9 @@ def read_parquet(file: IO[bytes], settings: InputSettings) -> Iterator[Record]:
 
     number = 0
     try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        table = pyarrow.parquet.ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
         names = _column_names(table.schema_arrow.names, settings)
         for batch in table.iter_batches(batch_size=256, use_threads=False):
             for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
@@ -112,6 +97,67 @@ def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
     present = {_folded(name) for name in found}
     absent = [name for name in settings.prompt_columns if _folded(name) not in present] or settings.prompt_columns
     return SetupError(f"{setting} names {listed(absent)}, which the input lacks. Found: {listed(found)}.")
+
+
+def _find_header(head: Sequence[str], settings: InputSettings) -> Header:
+    """The line that `input.header_line` gives, or else the first possible one, if nothing speaks against it."""
+    found = list(islice(_possible_headers(head, settings), 2))
+    if not found:
+        searched = _searched(head, settings)
+        rows = (_split(head, index, separator).cells for index in searched for separator in _SEPARATORS)
+        widest = max(islice((row for row in rows if any(row)), 5 * len(_SEPARATORS)), key=_filled, default=[])
+        raise missing_column(settings, [cell.strip() for cell in widest if cell.strip()])
+    header = found[0]
+    if settings.header_line is not None:
+        return header
+    unnamed_first = not header.cells[0].strip()  # as a data frame's index is
+    if len(found) > 1 and _filled(header.cells) + unnamed_first < _filled(found[1].cells):
+        raise SetupError(
+            f"Both line {header.index + 1} and line {found[1].index + 1} of the input could be the header.\n"
+            "Say which with input.header_line."
+        )
+    if rival := _table_above(head, header):
+        raise SetupError(
+            f"{missing_column(settings, rival)}\nLine {header.index + 1} has what is missing, but looks like a row of "
+            f"the table. If it is the header, set input.header_line={header.index + 1}."
+        )
+    if any(line.strip(_SEPARATORS + " \n") for line in head[: header.index]):
+        logger.warning("The header is on line {}, so the text above it is taken for a title.", header.index + 1)
+    return header
+
+
+def _searched(head: Sequence[str], settings: InputSettings) -> range:
+    line = settings.header_line
+    return range(len(head)) if line is None else range(line - 1, min(line, len(head)))
+
+
+def _possible_headers(head: Sequence[str], settings: InputSettings) -> Iterator[Header]:
+    """The lines that, split at some separator, name the columns from which prompts are made."""
+    wanted = {_folded(name) for name in settings.prompt_columns}
+    end = 0
+    for index in _searched(head, settings):
+        if index < end:
+            continue
+        splits = [split for separator in _SEPARATORS if len((split := _split(head, index, separator)).cells) > 1]
+        for split in [*splits, _split(head, index, _NO_SEPARATOR)]:
+            names = {_folded(cell) for cell in split.cells}
+            if wanted <= names if wanted else not names.isdisjoint(map(_folded, PROMPT_FIELDS)):
+                end = split.end
+                yield split
+                break
+
+
+def _table_above(head: Sequence[str], header: Header) -> list[str]:
+    """The top row of a table that runs into the header, which is then a row whose cell reads like a column's name."""
+    rows = [_split(head, index, header.separator).cells for index in range(header.index)]
+    adjoining = takewhile(_filled, reversed(rows))
+    as_wide = [row for row in adjoining if len(row) == len(header.cells) > 1 and all(map(str.strip, row[1:]))]
+    return [cell.strip() for cell in as_wide[-1] if cell.strip()] if as_wide else []
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    """Files that were joined each bring their header, and their byte-order mark."""
+    return len(cells) > 1 and cells[1:] == header.cells[1:] and cells[0].strip('\ufeff"') == header.cells[0]
 
 
 def _cells(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
@@ -168,7 +214,10 @@ def _typed(name: str, cell: str) -> Any:
         return cell if cell.strip() else None
     if name == "stop" and not cell.startswith("["):
         return cell
-    if re.fullmatch(r"-?\d+,(\d\d?|\d{4,})", cell):  # a decimal comma; 1,000 is ambiguous, and fails its row
+    kind = _SETTING_TYPES.get(name)
+    if kind is int and re.fullmatch(r"\s*-?\d+[.,]\d{3}\s*", cell):  # 1.000 is one or a thousand, so it fails its row
+        return cell
+    if kind in (int, float) and re.fullmatch(r"\s*-?\d*[.,]\d+\s*", cell):
         return float(cell.replace(",", "."))
     with suppress(ValueError, RecursionError):
         return json.loads(cell.lower() if cell.strip().isalpha() else cell)  # spreadsheets write TRUE

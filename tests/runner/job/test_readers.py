@@ -1,8 +1,10 @@
+import bz2
 import csv
 import datetime
 import gzip
 import io
 import json
+import lzma
 import random
 import sys
 import tempfile
@@ -58,6 +60,8 @@ SAVED = {
     "blank.csv": "\n" + delimited().replace("\nb,", "\n,,\n\nb,") + ",,\n",
     "case.csv": delimited(header=[" ID", "Question ", " note "]),
     "spare.csv": delimited(header=[*TABLE[0], "", ""]),
+    "details.csv": "Exported,today,noon\n\n" + delimited(),
+    "joined.csv": delimited().replace("\nc,", "\n\ufeffid,question,note\nc,"),
     "clean.tsv": delimited("\t"),
     "tabs.csv": delimited("\t"),
     "lines.jsonl.gz": gzip.compress(LINES.encode()),
@@ -130,8 +134,26 @@ def test_a_table_typed_by_hand_or_saved_in_another_locale_gives_its_settings(rea
     expected = {"prompt": "a, b", "max_tokens": 4, "top_p": 0.5}
     assert read("p.csv", 'Max Tokens, Prompt, Top P\n4, "a, b", 0.5\n')[0].fields == expected
     assert read("p.csv", "prompt;max_tokens;top_p\na, b;4;0,5\n")[0].fields == expected
-    assert read("p.csv", "prompt;max_tokens\na;1,000\n")[0].fields["max_tokens"] == "1,000"
     assert read("p.csv", "prompt,continuation\nIt is, here\n")[0].fields["continuation"] == " here"
+
+
+@pytest.mark.parametrize(
+    ("name", "cell", "value"),
+    [
+        ("top_p", "0,125", 0.125),
+        ("top_p", ".5", 0.5),
+        ("temperature", "1.250", 1.25),
+        ("max_tokens", "12,0", 12),
+        ("max_tokens", "1,000", "1,000"),
+        ("max_tokens", "1.000", "1.000"),
+    ],
+)
+def test_a_number_is_read_with_either_decimal_sign_unless_that_could_mark_thousands(read, name, cell, value):
+    assert read("p.csv", f"prompt;{name}\na;{cell}\n")[0].fields[name] == value
+
+
+def test_a_table_may_give_its_prompts_as_token_ids(read):
+    assert read("p.csv", 'id,prompt_token_ids\na,"[5, 6]"\n')[0].fields["prompt_token_ids"] == [5, 6]
 
 
 def test_a_stray_quote_or_comma_fails_its_own_row_and_swallows_no_other(read):
@@ -147,9 +169,35 @@ def test_plain_tsv_may_start_a_cell_with_a_quote(read):
     assert read("p.tsv", 'id\tprompt\n1\t"Hi" she said\n')[0].fields["prompt"] == '"Hi" she said'
 
 
-def test_a_header_that_could_be_either_of_two_lines_is_refused(read):
-    with pytest.raises(SetupError, match="line 1 and line 2"):
-        read("p.csv", "Prompt\nid,prompt\n1,hi\n")
+def test_a_header_that_could_be_either_of_two_lines_is_refused_until_one_is_named(read):
+    content = "Prompt\nid,prompt\n1,hi\n"
+    with pytest.raises(SetupError, match=r"(?s)line 1 and line 2.*input\.header_line"):
+        read("p.csv", content)
+    assert [row.fields for row in read("p.csv", content, header_line=2)] == [{"id": "1", "prompt": "hi"}]
+    assert [row.line for row in read("p.csv", "title\n" * 70 + content, header_line=72)] == [73]
+    with pytest.raises(SetupError, match='Found: "1", "hi"'):
+        read("p.csv", content, header_line=3)
+
+
+def test_a_cell_that_reads_like_the_column_is_not_taken_for_the_header(read):
+    content = ",text,kind\n0,Fine.,answer\n1,Why?,question\n2,Hm,text\n"
+    with pytest.raises(SetupError, match=r'(?s)Found: "text", "kind".*input\.header_line=3'):
+        read("p.csv", content, column="question")
+    assert [row.fields["text"] for row in read("p.csv", content, column="text")] == ["Fine.", "Why?", "Hm"]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("clean.tsv", "csv"), ("title.csv", "csv"), ("clean.jsonl", "json")])
+def test_rows_in_a_file_named_like_text_are_not_taken_for_prompts(read, name, kind):
+    with pytest.raises(SetupError, match=f"input.format={kind}"):
+        read("p.txt", SAVED[name], template="Answer {question}")
+    for file, keys in (("p.txt", {"format": kind}), ("unnamed", {})):
+        assert [row.fields for row in read(file, SAVED[name], template="Answer {question}", **keys)] == TABLE
+    assert read("p.txt", SAVED[name], format="text")[0].fields == {"prompt": SAVED[name].split("\n")[0]}
+
+
+def test_text_may_look_like_json_or_mention_a_prompt(read):
+    lines = ['{"a": 1} is what?', "Be quick, prompt, and kind", "Why?"]
+    assert [row.fields["prompt"] for row in read("p.txt", "\n".join(lines))] == lines
 
 
 def test_parquet_values_that_json_lacks_become_text(read):
@@ -173,6 +221,11 @@ def test_text_in_another_encoding_names_the_setting_that_reads_it(read, name, en
     with pytest.raises(SetupError, match=r"input\.encoding"):
         read(name, content)
     assert [row.fields for row in read(name, content, encoding=encoding)] == [{"prompt": "café"}]
+
+
+def test_one_wrong_byte_in_a_long_table_is_shown_with_the_text_around_it(read):
+    with pytest.raises(SetupError, match=r"au caf\\xe9 noir"):
+        read("p.csv", b"prompt\n" + b"fine\n" * 50_000 + b"au caf\xe9 noir\n")
 
 
 @pytest.mark.parametrize(
@@ -206,6 +259,7 @@ def test_duplicate_ids_are_named_with_their_lines(read):
 def test_a_damaged_line_whose_number_is_another_rows_id_goes_by_its_line(read):
     rows = read("p.jsonl", '{"id": 1, "prompt": "a"}\n{"id": 2, "pro\n{"id": 3, "prompt": "a"}\n')
     assert [row.id for row in rows] == [1, "line 2", 3]
+    assert [row.id for row in read("p.csv", "id,prompt\n1,a\n2,b,c\n3,d\n")] == ["1", "line 3", "3"]
 
 
 def test_an_array_longer_than_the_readers_window_keeps_every_row_and_its_line(read):
@@ -224,6 +278,9 @@ def test_an_array_longer_than_the_readers_window_keeps_every_row_and_its_line(re
         ("p.jsonl.gz", gzip.compress(LINES.encode())[:-12], "gzip"),
         ("p.parquet", parquet(TABLE)[:-9], "damaged"),
         ("p.xlsx", b"PK\x03\x04...", "Save it as CSV"),
+        ("p.jsonl.bz2", bz2.compress(LINES.encode()), "not with gzip"),
+        ("p.jsonl.xz", lzma.compress(LINES.encode()), "not with gzip"),
+        ("p.jsonl.zst", pyarrow.compress(LINES.encode(), "zstd", asbytes=True), "not with gzip"),
         ("p.csv", "prompt,a,a\n1,2,3\n", 'more than one column called "a"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -231,6 +288,14 @@ def test_an_array_longer_than_the_readers_window_keeps_every_row_and_its_line(re
 def test_a_file_that_cannot_be_used_is_refused_with_the_cause(read, name, content, cause):
     with pytest.raises(SetupError, match=cause):
         read(name, content)
+
+
+def test_a_changed_byte_in_a_parquet_file_with_checksums_is_noticed(read):
+    file = io.BytesIO()
+    options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["river"]}), file, **options)
+    with pytest.raises(SetupError, match="damaged"):
+        read("p.parquet", file.getvalue().replace(b"river", b"rover"))
 
 
 def test_the_limit_stops_reading(read):
