@@ -4,13 +4,16 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
+from loguru import logger
+
 from .journal import json_line
 from .openai_batch import response_line
+from .records import listed
 from .rows import Row, Rows
 
 _RESULT_COLUMNS = (
@@ -19,8 +22,10 @@ _RESULT_COLUMNS = (
     "entropy",
 )
 _MAX_INPUT_COLUMNS = 16_000  # Excel opens 16,384 columns
+_EXCEL_ROWS = 1_048_576
+_EXCEL_CELL_CHARACTERS = 32_767
 _PARQUET_GROUP_ROWS = 4096
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")  # East Asian versions of Excel run the wide signs too
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 
@@ -35,6 +40,19 @@ def write_batch_output(
 ) -> None:
     for row, samples in results_by_row(rows, results):
         target.write(json_line(response_line(row.number, row.fields.get("url"), samples, model, created, spell)))
+
+
+def write_csv(target: IO[bytes], lines: Iterable[Iterable[Any]]) -> list[int]:
+    """A table that a spreadsheet opens safely. Returns the length of each column's longest cell."""
+    text = io.TextIOWrapper(target, "utf-8-sig", "backslashreplace", newline="")  # Excel needs the mark
+    writer = csv.writer(text)
+    widths: list[int] = []
+    for line in lines:
+        cells = list(map(_spreadsheet_cell, line))
+        writer.writerow(cells)
+        widths = list(map(max, zip_longest(widths, map(len, cells), fillvalue=0)))
+    text.detach()
+    return widths
 
 
 class Table:
@@ -60,11 +78,15 @@ class Table:
         self.header = [self._free_name(name) for name in self._inputs] + self._outputs
 
     def write_csv(self, target: IO[bytes]) -> None:
-        text = io.TextIOWrapper(target, "utf-8-sig", "backslashreplace", newline="")  # Excel needs the mark
-        writer = csv.writer(text)
-        writer.writerow(map(_spreadsheet_cell, self.header))
-        writer.writerows(map(_spreadsheet_cell, line) for line in self._lines())
-        text.detach()
+        widths = write_csv(target, chain([self.header], self._lines()))
+        overlong = [name for name, width in zip(self.header, widths, strict=True) if width > _EXCEL_CELL_CHARACTERS]
+        cure = "The CSV copy is whole, but Excel will not show it so. output.format=parquet has no such limit."
+        if overlong:
+            logger.warning(
+                "Some cells of {} exceed {:,} characters. {}", listed(overlong), _EXCEL_CELL_CHARACTERS, cure
+            )
+        if self._rows.first_slots[-1] >= _EXCEL_ROWS:
+            logger.warning("The table exceeds {:,} lines. {}", _EXCEL_ROWS, cure)
 
     def write_parquet(self, target: IO[bytes]) -> None:
         import pyarrow as pa

@@ -27,10 +27,11 @@ class Folder:
         self.manifest = path / "job.json"
         self.digests = path / "rows.digests"
         self.profile = path / "profile.json"
+        self.report = path / "report.html"
         self.log = path / "job.log"
         self.batch_output = path / "batch_output.jsonl"
         self.copies = {"csv": path / "results.csv", "parquet": path / "results.parquet"}
-        self._derived = [self.summary, self.batch_output, self.profile, *self.copies.values()]
+        self._derived = [self.summary, self.batch_output, self.profile, self.report, *self.copies.values()]
         self._lock = path / ".lock"
 
     def refuse_to_hold(self, input_path: str | None) -> None:

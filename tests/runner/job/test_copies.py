@@ -28,7 +28,7 @@ def test_the_csv_has_the_inputs_columns_and_then_the_results(jobs):
 
 
 def test_text_that_a_spreadsheet_would_run_stays_text(jobs):
-    texts = ["=1+1", "+A1", "-2+A1", "@SUM(A1)", "\t=1", " =1"]
+    texts = ["=1+1", "+A1", "-2+A1", "@SUM(A1)", "\t=1", " =1", "＝1+1"]
     rows = [{"id": text, "prompt": text, "choices": [text], "=name": "-5", "score": -0.5} for text in texts]
     jobs.run(rows, output__format="csv")
     for text, line in zip(texts, read_csv(jobs), strict=True):
@@ -60,3 +60,16 @@ def test_the_parquet_copy_is_typed_whatever_the_rows_hold(jobs, ids):
     for name in ("text", "token_ids", "top_logprobs", "prompt_logprobs", "confidence", "error"):
         assert table[name] == [result.get(name) for result in results]
     assert dict(table["choice_probs"][1]) == results[1]["choice_probs"]
+
+
+def test_an_error_that_quotes_half_a_character_is_still_text(jobs):
+    rows = [{"prompt": "a"}, {"id": "\ud83d", "prompt": "b"}, ["\ud83d"]]
+    assert jobs.run(rows, output__format="parquet").status == Status.ROWS_FAILED
+    errors = pyarrow.parquet.read_table(jobs.out / "results.parquet").to_pydict()["error"]
+    assert all(r"\ud83d" in error for error in errors[1:])
+
+
+def test_a_cell_that_is_too_long_for_excel_is_kept_whole_with_a_warning(jobs, capsys):
+    jobs.run([{"prompt": "a", "fits": "x" * 32_767, "page": "x" * 32_768}], output__format="csv")
+    assert 'cells of "page" exceed 32,767' in capsys.readouterr().err
+    assert len(read_csv(jobs)[0]["page"]) == 32_768
