@@ -91,7 +91,9 @@ class Fitter:
         # The two are tokenized as one text. A token that spans the join counts with the continuation.
         context, whole = encode(text, False), encode(text + continuation, False)
         shared = next((place for place, id in enumerate(context) if whole[place : place + 1] != [id]), len(context))
-        return Fitted((self._start_tokens if special_tokens else []) + whole[:shared], whole[shared:])
+        prompt = (self._start_tokens if special_tokens else []) + whole[:shared]
+        # Unless that token is the very first, which nothing could predict.
+        return Fitted(prompt, whole[shared:]) if prompt else Fitted(context, encode(continuation, False))
 
     @cached_property
     def _start_tokens(self) -> list[int]:

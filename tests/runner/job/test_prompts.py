@@ -133,6 +133,11 @@ def test_a_token_that_spans_the_join_is_scored_with_the_continuation(llama):
     assert (llama.text(request.prompt), llama.text(request.continuation)) == ("in", " the x")
 
 
+def test_a_prompt_that_would_merge_wholly_into_its_continuation_is_tokenized_apart(llama):
+    request = llama.task({"prompt": "th", "continuation": "e"}, chat=False).request
+    assert (llama.text(request.prompt), llama.text(request.continuation)) == ("th", "e")
+
+
 def test_a_scored_prompt_gets_the_tokenizers_start_token_but_not_its_end_token(llama):
     around = tokenizers.processors.TemplateProcessing(
         single="<|start|> $A <|end|>", special_tokens=[("<|start|>", START), ("<|end|>", END)]
