@@ -5,6 +5,8 @@ from dataclasses import fields
 from datetime import date
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..models.settings import ModelSettings
 from ..ops import Backend, SetupError
 from ..ops.devices import open_device
@@ -69,6 +71,8 @@ class LLM:
         `settings` are the keys of the config's sampling section, and those of its input section that shape a prompt.
         One call runs at a time: reading from a new one drops what an earlier one had not finished.
         """
+        if hasattr(rows, "columns"):  # iterating over it would give the columns, and their names would be the prompts
+            raise SetupError('rows is a table. Give its rows, as in frame.to_dict("records").')
         keywords = _Keywords(settings)
         sampling = keywords.section(SamplingParams, "sampling")
         shaping = build(InputSettings, keywords.take(SHAPING_KEYS), "input")
@@ -109,8 +113,7 @@ class _Keywords:
     def take(self, names: Iterable[str]) -> dict[str, Any]:
         names = list(names)
         self._known += names
-        taken = {name: self._given[name] for name in names if name in self._given}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in taken.items()}
+        return {name: _plain(self._given[name]) for name in names if name in self._given}
 
     def section(self, kind: type[T], name: str) -> T:
         return build(kind, self.take(kind.__annotations__), name)
@@ -125,5 +128,12 @@ def _record(place: int, given: object, settings: InputSettings) -> Record:
     if isinstance(given, str):
         return Record(place, {settings.text_field: given})
     if isinstance(given, Mapping):
-        return Record(place, dict(given))
+        return Record(place, {name: _plain(value) for name, value in given.items()})
     return Record(place, {}, f"a row is a prompt or a mapping of fields, but this is {shown(given)}")
+
+
+def _plain(value: Any) -> Any:
+    """A notebook's tuples, arrays and NumPy numbers, as the lists and numbers that a file would bring."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value

@@ -2,6 +2,8 @@ import itertools
 import subprocess
 import sys
 
+import numpy as np
+import pyarrow
 import pytest
 
 from paddlewheel.ops import SetupError
@@ -40,6 +42,19 @@ def test_a_bad_row_gets_an_error_and_the_others_an_answer(llm):
     rows = [{"id": "a", "prompt": "x"}, 7, {"id": "a", "prompt": "y"}, "\ud83d"]
     errors = sorted(result.get("error", "")[:6] for result in llm.generate(rows, max_tokens=2))
     assert errors == ["", "line 2", "line 3", "line 4"]
+
+
+def test_numpys_numbers_and_arrays_count_as_plain_ones(llm):
+    plain = {"id": 3, "prompt_token_ids": [5, 6], "stop_token_ids": [7], "top_k": 9}
+    row = {"id": np.int64(3), "prompt_token_ids": np.array([5, 6]), "stop_token_ids": (np.int32(7),), "top_k": 9}
+    (result,) = llm.generate([row], temperature=np.float64(0.5), max_tokens=np.int64(4))
+    assert "error" not in result
+    assert [result] == list(llm.generate([plain], temperature=0.5, max_tokens=4))
+
+
+def test_a_table_is_refused_since_its_columns_would_pass_for_rows(llm):
+    with pytest.raises(SetupError, match="records"):
+        llm.generate(pyarrow.table({"prompt": ["hi"]}))
 
 
 def test_a_wrong_setting_is_refused_at_the_call(llm):
