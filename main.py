@@ -2,7 +2,7 @@
 
 from omegaconf import DictConfig
 
-from paddlewheel.conf.command_line import command, invocation, plain_values, target_of
+from paddlewheel.conf.command_line import command, in_sweep, invocation, plain_values, target_of
 from paddlewheel.runner.job.config import JobConfig, build
 from paddlewheel.runner.job.launch import Launch
 from paddlewheel.runner.job.outcome import Outcome
@@ -23,7 +23,13 @@ def main(composed: DictConfig) -> Outcome:
         load_runner=target_of(runner, "runner"),
     )
 
-    from paddlewheel.runner.job.job import run_job  # late, so that --help and a config error answer at once
+    # Imported late, so that --help and a config error answer at once.
+    if in_sweep():
+        from paddlewheel.runner.sweep.process import run_apart
+
+        return run_apart(config, launch, invocation(composed))
+
+    from paddlewheel.runner.job.job import run_job
 
     return run_job(config, launch, invocation(composed))
 

@@ -1,6 +1,7 @@
 """The edge between Hydra and the program: plain values go in, and an exit status comes out."""
 
 import functools
+import hashlib
 import io
 import os
 import re
@@ -32,6 +33,20 @@ _QUOTING = (
 # In these texts, typed on the command line, \n is a line break. In a stop string \t and \r count too.
 _ESCAPED_KEYS = ("input.prompt", "input.template", "input.system")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
+# Jobs of a sweep that differ only in these share a folder.
+_COSMETIC = re.compile(r"output\..*|logging\.(level|progress)|dry_run")
+
+
+class Speed(float):
+    """What a job gives Hydra: a number for a sweeper to raise, with the outcome attached for a callback."""
+
+    outcome: Outcome
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "Speed":
+        speed = cls(outcome.tokens_per_second)
+        speed.outcome = outcome
+        return speed
 
 
 def _job_folder(given: object) -> str:
@@ -41,7 +56,25 @@ def _job_folder(given: object) -> str:
     return str(Path(str(given)).expanduser())
 
 
+def _settings_hash(*, _root_: DictConfig) -> str:
+    """Not the job's number, so that a grid can be widened and keep its finished jobs."""
+    sections: Any = OmegaConf.to_container(
+        OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"])
+    )
+    settings = sorted(f"{key}={value!r}" for key, value in _leaves(sections) if not _COSMETIC.fullmatch(key))
+    return hashlib.sha256(ascii(settings).encode()).hexdigest()[:8]
+
+
+def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and not prefix:
+            yield from _leaves(value, f"{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
 OmegaConf.register_new_resolver("job_folder", _job_folder, use_cache=True, replace=True)
+OmegaConf.register_new_resolver("settings_hash", _settings_hash, replace=True)
 
 
 def command(config_path: str, config_name: str) -> Callable[[Callable[[DictConfig], Outcome]], Callable[[], NoReturn]]:
@@ -50,40 +83,53 @@ def command(config_path: str, config_name: str) -> Callable[[Callable[[DictConfi
     def decorate(job: Callable[[DictConfig], Outcome]) -> Callable[[], NoReturn]:
         @functools.wraps(job)
         def run_all() -> NoReturn:
-            statuses: list[Status] = []
+            outcomes: dict[str, Outcome] = {}  # by their overrides, which a search may come to twice
 
             @hydra.main(config_path=config_path, config_name=config_name, version_base="1.3")
             @functools.wraps(job)
             def run_one(composed: DictConfig) -> float:
-                outcome = _outcome_of(job, composed)
-                if outcome.status == Status.INTERRUPTED:
+                overrides = str(HydraConfig.get().overrides.task)
+                outcome = outcomes[overrides] = outcomes.get(overrides) or _outcome_of(job, composed)
+                if outcome.status == Status.INTERRUPTED or (outcome.status and not in_sweep()):
                     sys.exit(int(outcome.status))
-                in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
-                statuses.append(Status.ROWS_FAILED if in_sweep and outcome.status else outcome.status)
-                return outcome.tokens_per_second
+                return Speed.of(outcome)
 
             with _own_process():
                 run_one()
-            sys.exit(int(max(statuses, default=Status.DONE)))
+            sys.exit(int(Status.ROWS_FAILED if any(one.status for one in outcomes.values()) else Status.DONE))
 
         return run_all
 
     return decorate
 
 
+def in_sweep() -> bool:
+    return HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 def plain_values(composed: DictConfig) -> dict[str, Any]:
     """The config with its interpolations resolved, once: from here on, text is only text."""
-    values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    typed = {override.partition("=")[0].lstrip("+") for override in HydraConfig.get().overrides.task}
-    for key in typed.intersection(_ESCAPED_KEYS):
-        name = key.removeprefix("input.")
-        values["input"][name] = _unescape(values["input"][name], "n")
+    values = with_typed_line_breaks(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     with suppress(KeyError, TypeError):  # a section that is gone is named by the checks that follow
         values["sampling"]["stop"] = _unescape(values["sampling"]["stop"], "ntr")
     for section in ("device", "speculation", "runner"):
         if not isinstance(values.get(section), dict) or "_target_" not in values[section]:
             raise SetupError(f"The config's {section} section names no _target_. See --help for the choices.")
     return values
+
+
+def with_typed_line_breaks(values: Any) -> dict[str, Any]:
+    typed = {override.partition("=")[0].lstrip("+") for override in task_overrides(HydraConfig.get())}
+    for key in typed.intersection(_ESCAPED_KEYS):
+        name = key.removeprefix("input.")
+        values["input"][name] = _unescape(values["input"][name], "n")
+    return dict(values)
+
+
+def task_overrides(settings: Any) -> list[str]:
+    """As they were typed, from Hydra's own section."""
+    words: Any = OmegaConf.to_container(settings.overrides.task)
+    return list(words)
 
 
 def target_of(section: dict[str, Any], name: str) -> Callable[..., Any]:
@@ -102,20 +148,23 @@ def invocation(composed: DictConfig) -> Invocation:
     folder = Path(settings.runtime.output_dir)
     records = {"config": composed, "hydra": HydraConfig.instance().cfg, "overrides": settings.overrides.task}
     files = {f".hydra/{name}.yaml": OmegaConf.to_yaml(record) for name, record in records.items()}
-    top = Path(settings.sweep.dir).absolute() if settings.mode == RunMode.MULTIRUN else folder
-    return Invocation(_near(folder), _resume_command(_near(top)), files)
+    top = Path(settings.sweep.dir).absolute() if in_sweep() else folder
+    return Invocation(near(folder), _resume_command(near(top)), files)
 
 
 def _outcome_of(job: Callable[[DictConfig], Outcome], composed: DictConfig) -> Outcome:
     try:
         return job(composed)
+    except KeyboardInterrupt:  # one that the job did not see, and so has not answered
+        print(f"Interrupted. To go on, run:\n  {invocation(composed).resume_command}", file=sys.stderr)
+        return Outcome(Status.INTERRUPTED)
     except (SetupError, OmegaConfBaseException) as error:
         message = str(error) if isinstance(error, SetupError) else _config_mistake(error)
-        _complain(message)
+        complain(message)
         return Outcome(Status.UNUSABLE, error=message)
     finally:
-        with suppress(OSError, OmegaConfBaseException):  # Hydra made a dated folder: keep it only if it was used
-            if OmegaConf.select(composed, "output.dir") is None:
+        with suppress(OSError, OmegaConfBaseException):  # Hydra named this folder: keep it only if it was used
+            if in_sweep() or OmegaConf.select(composed, "output.dir") is None:
                 Path(HydraConfig.get().runtime.output_dir).rmdir()
 
 
@@ -131,15 +180,17 @@ def _own_process() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit(int(Status.INTERRUPTED))
     except OverrideParseException as error:
-        _complain(f"The override {error.override} cannot be parsed.\n{_QUOTING}", PARSE_ERROR)
+        complain(f"The override {error.override} cannot be parsed.\n{_QUOTING}", PARSE_ERROR)
     except (HydraException, OmegaConfBaseException) as error:
-        _complain(_config_mistake(error), Status.UNUSABLE)
+        complain(_config_mistake(error), Status.UNUSABLE)
     except OSError as error:
-        _complain(f"{error.filename} cannot be used: {error.strerror}. Choose another output.dir.", Status.UNUSABLE)
+        complain(f"{error.filename} cannot be used: {error.strerror}. Choose another output.dir.", Status.UNUSABLE)
 
 
 def _config_mistake(error: Exception) -> str:
     text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file == "hydra/sweeper/optuna":
+        return "Tuning needs Hydra's Optuna sweeper: pip install 'paddlewheel[sweep]'"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
         other = " For any other checkpoint, set model.path to its hub name or folder." if "model" in text else ""
@@ -163,7 +214,7 @@ def _known_keys() -> list[str]:
     return [*map(str, composed), *(f"{name}.{key!s}" for name, section in sections.items() for key in section)]
 
 
-def _complain(message: str, status: int | None = None) -> None:
+def complain(message: str, status: int | None = None) -> None:
     sink = logger.add(sys.stderr, format="Error: {message}", colorize=False)
     logger.error("{}", message)
     logger.remove(sink)
@@ -189,9 +240,13 @@ def _resume_command(folder: Path) -> str:
         (at + 1 for at, word in enumerate(words) if "=" in word and not word.startswith("-")), default=len(words)
     )
     words.insert(place, f"output.dir={folder}" if plain else f'output.dir="{escaped}"')
-    program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
-    return shlex.join(program + words)
+    return shlex.join(program() + words)
 
 
-def _near(path: Path) -> Path:
+def program() -> list[str]:
+    """How the user calls this program."""
+    return ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
+
+
+def near(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

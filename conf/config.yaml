@@ -13,6 +13,7 @@ input:
   path: null # a file of rows, or - for standard input; with neither this nor prompt, the example prompts
   prompt: null # one prompt, whose answer is printed
   format: auto # jsonl, json, csv, tsv, parquet or text; auto goes by the file's name, or else by how it starts
+  header_line: null # the line of a table's header, from 1; null: the first that names the prompt's columns
   column: null # the field that holds the prompt
   template: null # the prompt, with fields in braces: "Summarise: {text}"
   id_column: null # the field that holds each row's id; null: id, or else the row's number
@@ -21,6 +22,7 @@ input:
   template_args: {} # variables for the chat template: +input.template_args.enable_thinking=false
   encoding: utf-8 # of a text file
   limit: null # do only this many rows from the start
+  sample: null # do only this many rows, drawn from all over the input, and the same ones each time
   overlong: error # for a row that does not fit the context: error, or truncate its longest field
 
 sampling:
@@ -49,6 +51,7 @@ output:
   dir: null # the job's folder, where the same command resumes; null: a new dated one under outputs/
   overwrite: false # start again, and replace what the folder holds
   format: jsonl # csv or parquet adds a copy beside results.jsonl
+  report: false # write report.html: speed, lengths, acceptance, and the most and least certain answers
 
 scheduler:
   max_batch_size: 32 # the most sequences that run together
@@ -69,6 +72,10 @@ hydra:
     dir: ${job_folder:${output.dir}}
   sweep:
     dir: ${job_folder:${output.dir}}
+    subdir: ${settings_hash:}
+  callbacks:
+    sweep:
+      _target_: paddlewheel.conf.sweep.SweepReport # ends a sweep with a table, sweep.csv and sweep.html
   output_subdir: null # the job writes .hydra/ itself, once it knows that the folder is its own
   job:
     name: paddlewheel
@@ -79,5 +86,7 @@ hydra:
         paddlewheel input.path=prompts.jsonl output.dir=out sampling.temperature=0.7
         paddlewheel model=smollm2-1.7b input.path=questions.csv input.column=question
         paddlewheel 'input.prompt="Hello, who are you?"'
+        paddlewheel -m speculation=none,suffix prefill.chunk_size=128,512 output.dir=sweep
+        paddlewheel -m +experiment=tune input.path=prompts.jsonl
     footer: |
       The same command with the same output.dir resumes a job. --hydra-help lists Hydra's own flags.

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import runpy
 import shlex
 import signal
 import subprocess
@@ -14,8 +13,6 @@ from typing import get_type_hints
 import hydra
 import pytest
 import yaml
-from hydra._internal.callbacks import Callbacks
-from loguru import logger
 from omegaconf import OmegaConf
 
 from paddlewheel.conf.command_line import target_of
@@ -23,34 +20,9 @@ from paddlewheel.runner.engine.runner import Runner
 from paddlewheel.runner.job import job
 from paddlewheel.runner.job.config import JobConfig, build
 from paddlewheel.runner.job.outcome import Outcome, Status
-from tests.jobs import MAIN, Jobs, prompts, read_lines, write_rows
+from tests.jobs import MAIN, read_lines, write_rows
 
 CONF = MAIN.with_name("conf")
-
-
-@pytest.fixture
-def jobs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    write_rows(tmp_path / "rows.jsonl", prompts(4))
-    return Jobs(tmp_path)
-
-
-@pytest.fixture
-def main(jobs, monkeypatch, capsys):
-    """Gives the exit status, standard output and standard error."""
-
-    def main(*arguments, tiny=True):
-        defaults = ["model.path=model", "device=cpu", "device.threads=1", "sampling.max_tokens=4"] if tiny else []
-        flags = [word for word in arguments if word.startswith("-")]
-        monkeypatch.setattr(sys, "argv", [str(MAIN), *flags, *defaults, *(w for w in arguments if w not in flags)])
-        with pytest.raises(SystemExit) as exit:
-            runpy.run_path(str(MAIN), run_name="__main__")
-        return exit.value.code, *capsys.readouterr()
-
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
-    yield main
-    logger.remove()
-    logger.add(sys.__stderr__)  # the command removes loguru's default sink
 
 
 @pytest.fixture
@@ -78,8 +50,8 @@ def test_one_prompt_prints_only_its_answer_and_runs_never_share_a_dated_folder(m
     assert len(list(Path("outputs").iterdir())) == 2
 
 
-def test_failed_rows_give_status_3(main, jobs):
-    write_rows(jobs.input, [{"prompt": "hi"}, "{"])
+def test_failed_rows_give_status_3(main):
+    write_rows(Path("rows.jsonl"), [{"prompt": "hi"}, "{"])
     assert main("input.path=rows.jsonl")[0] == 3
 
 
@@ -159,17 +131,7 @@ def test_a_schema_may_be_a_file_and_the_launch_can_be_sent_to_another_process(ma
     assert isinstance(launch(), Runner)
 
 
-def test_a_failed_job_ends_no_sweep_and_each_job_gives_hydra_its_speed(main, monkeypatch):
-    returned = []
-    monkeypatch.setattr(Callbacks, "on_job_end", lambda self, config, job_return: returned.append(job_return))
-    assert main("-m", "input.path=rows.jsonl", "output.dir=sweep", "cache.block_size=16,17,32")[0] == 3
-    first, last = (json.loads(file.read_text()) for file in Path("sweep").glob("*/summary.json"))
-    assert first["results_sha256"] == last["results_sha256"]
-    assert first["cached_prompt_tokens"] < first["prompt_tokens"] / 2
-    assert {one.return_value for one in returned} == {first["tokens_per_second"], 0, last["tokens_per_second"]}
-
-
-def test_help_and_config_errors_import_nothing_heavy(jobs):
+def test_help_and_config_errors_import_nothing_heavy(main):
     command = [sys.executable, "-X", "importtime", str(MAIN), "+sampling.temprature=1"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

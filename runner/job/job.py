@@ -13,6 +13,8 @@ from loguru import logger
 
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
+from ..report.job import job_page
+from ..report.timeline import Timeline
 from ..text.tokenizer import Tokenizer
 from .config import JobConfig
 from .console import JobLog, Pace, progress
@@ -29,7 +31,8 @@ from .prompts import Prompter
 from .readers import read_records
 from .records import shown
 from .rows import Rows
-from .summary import closing_lines, summarize
+from .sample import sampled
+from .summary import closing_lines, mean_entropy, summarize
 
 _FAILURES_LOGGED = 10
 
@@ -76,12 +79,15 @@ class _Job:
         self._load_seconds = 0.0
         self._config, self._launch, self._invocation, self._log = config, launch, invocation, log
         self._resources = resources
+        self._timeline: Timeline | None = None
         self._folder = Folder(invocation.folder)
         self._folder.refuse_to_hold(config.input.path)
         self._folder.path.mkdir(parents=True, exist_ok=True)
         spool = resources.enter_context(tempfile.TemporaryFile(dir=self._folder.path))  # noqa: SIM115
         with closing(read_records(config.input)) as records:
-            self._rows = Rows(records, config.input, config.sampling.n, spool)
+            with self._loading():  # drawing a sample reads the whole input, which says nothing of the job's speed
+                chosen = sampled(records, config.input)
+            self._rows = Rows(chosen, config.input, config.sampling.n, spool)
         with self._loading():
             self._checkpoint = config.model.open()
             self._context = config.model.context_length(self._checkpoint)
@@ -107,6 +113,8 @@ class _Job:
             self._write_copies()
         else:
             summary = self._complete(resuming)
+        if config.output.report and not folder.report.exists():
+            self._write_report(summary)
         if config.input.path is None:
             self._show_answers()
         logger.info("{}", "\n".join(closing_lines(summary, folder)))
@@ -141,6 +149,8 @@ class _Job:
             logger.info("{}\n", worker.profiler.table())
         seconds = perf_counter() - self._start - self._load_seconds
         summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256)
+        if self._config.logging.entropy:
+            summary["mean_entropy"] = mean_entropy(folder.results)
         write_json(folder.summary, summary)
         folder.journal.unlink()
         return summary
@@ -150,6 +160,7 @@ class _Job:
         pace = Pace(totals.results, rows.first_slots[-1])
         tasks = (pace.watch(prompter.task(rows[number], samples)) for number, samples in journal.missing())
         shown_failures: set[int] = set()
+        timeline = self._timeline = Timeline()
         with (
             interruptible(deferred=True) as interrupted,
             progress(pace, self._config.logging.progress) as update,
@@ -162,7 +173,9 @@ class _Job:
                     if "error" in line and number not in shown_failures and len(shown_failures) < _FAILURES_LOGGED:
                         shown_failures.add(number)
                         logger.warning("Row {} failed at {}", shown(line["id"]), line["error"])
-                update(totals.results, worker.statistics.generated_tokens)
+                tokens = worker.statistics.generated_tokens
+                update(totals.results, tokens)
+                timeline.note(totals.results - pace.done_before, tokens)
                 if interrupted.is_set():
                     raise KeyboardInterrupt
 
@@ -178,6 +191,11 @@ class _Job:
             table = Table(rows, folder.results)
             with replacing(folder.copies[form]) as file:
                 (table.write_csv if form == "csv" else table.write_parquet)(file)
+
+    def _write_report(self, summary: dict[str, Any]) -> None:
+        name, settings, tokenizer = self._checkpoint.name, self._config.input, Tokenizer(self._checkpoint)
+        with replacing(self._folder.report) as file:
+            file.write(job_page(name, summary, self._rows, self._folder.results, settings, tokenizer, self._timeline))
 
     def _show_answers(self) -> None:
         """With no input file, the answers are what was asked for, so they go to standard output."""

@@ -32,4 +32,9 @@ class Outcome:
 
     @property
     def tokens_per_second(self) -> float:
-        return float(self.summary.get("tokens_per_second", 0.0))
+        """Generated ones, or the prompts' where none are. 0 if the job failed, or a speed setting failed a row."""
+        summary = self.summary
+        if not summary or summary["retryable"]:
+            return 0.0
+        read = summary["prompt_tokens"] * (1 - summary["resumed"] / summary["rows"])
+        return float(summary["tokens_per_second"] or read / summary["seconds"])

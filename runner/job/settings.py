@@ -22,6 +22,7 @@ class InputSettings:
     path: str | None = None
     prompt: str | None = None
     format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "text"] = "auto"
+    header_line: int | None = None
     column: str | None = None
     template: str | None = None
     id_column: str | None = None
@@ -30,6 +31,7 @@ class InputSettings:
     template_args: dict[str, Any] = field(default_factory=dict)
     encoding: str = "utf-8"
     limit: int | None = None
+    sample: int | None = None
     overlong: Literal["error", "truncate"] = "error"
 
     def __post_init__(self) -> None:
@@ -41,8 +43,11 @@ class InputSettings:
             )
         if self.system is not None and not self.chat:
             raise SetupError("input.system needs input.chat=true. Without chat, put that text in input.template.")
-        if self.limit is not None and self.limit < 1:
-            raise SetupError(f"input.limit is {self.limit}. Use 1 or more, or null for every row.")
+        for key, count in (("limit", self.limit), ("sample", self.sample)):
+            if count is not None and count < 1:
+                raise SetupError(f"input.{key} is {count}. Use 1 or more, or null for every row.")
+        if self.header_line is not None and self.header_line < 1:
+            raise SetupError(f"input.header_line is {self.header_line}. Lines count from 1; null finds the header.")
         if self.template is not None and not self.prompt_columns:
             raise SetupError(f"input.template is {self.template!r}, which names no field. Add one, such as {{text}}.")
         try:
@@ -88,3 +93,4 @@ class OutputSettings:
     dir: str | None = None
     overwrite: bool = False
     format: Literal["jsonl", "csv", "parquet"] = "jsonl"
+    report: bool = False

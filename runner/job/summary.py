@@ -1,8 +1,10 @@
 """`summary.json`, and the closing lines that are made from it."""
 
+import json
 import resource
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from .folder import Folder
@@ -31,9 +33,19 @@ def summarize(
         "tokens_per_second": engine["generated_tokens"] / seconds,
         **{key: value for key, value in engine.items() if key not in whole_job},
         "backend": worker.backend_name,
+        "exact": worker.exact,
         "peak_memory_bytes": _peak_memory(),
         "results_sha256": sha256,
     }
+
+
+def mean_entropy(results: Path) -> float | None:
+    """Over all the generated tokens."""
+    total, tokens = 0.0, 0
+    with results.open("rb") as file:
+        for entropies in (json.loads(line).get("entropy", ()) for line in file):
+            total, tokens = total + sum(entropies), tokens + len(entropies)
+    return total / tokens if tokens else None
 
 
 def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
@@ -59,7 +71,7 @@ def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
         )
     if summary["drafted_tokens"]:
         yield from _acceptance_lines(summary)
-    files = [folder.results, folder.batch_output, *folder.copies.values(), folder.profile]
+    files = [folder.results, folder.batch_output, *folder.copies.values(), folder.profile, folder.report]
     for place, file in enumerate(file for file in files if file.exists()):
         yield f"{'' if place else 'Results':<9}{file}"
 

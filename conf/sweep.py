@@ -1,0 +1,117 @@
+"""The Hydra callback that ends every sweep with a table, `sweep.csv` and `sweep.html`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from ..runner.job.config import build
+from ..runner.job.outcome import Status
+from ..runner.job.settings import InputSettings
+from ..runner.sweep.table import Job, Table, overrides_of, results_of
+from .command_line import complain, near, plain_values, task_overrides
+from .tuned import TUNED, is_shipped, tuned_command, tuned_config
+
+_CSV, _PAGE = "sweep.csv", "sweep.html"
+
+
+class SweepReport(Callback):
+    """Hydra makes a warning of any exception from a callback, so a mistake here ends in `complain`."""
+
+    def __init__(self, tune: bool = False) -> None:
+        self._tune = tune
+        self._folder: Path | None = None  # None outside a sweep
+        self._typed: list[str] = []
+        self._jobs: dict[Path, Job] = {}  # a search may come to the same settings twice
+        self._tuned: dict[Path, str] = {}
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._folder = near(Path(config.hydra.sweep.dir).absolute())
+        self._typed = task_overrides(config.hydra)
+        for override in OverridesParser.create().parse_overrides(self._typed):
+            if override.key_or_group == "output.dir" and override.is_sweep_override():
+                complain("output.dir cannot be swept. Give one folder: each job gets its own inside.", Status.UNUSABLE)
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        if self._folder is None:
+            return
+        _refuse_unrepeatable(OmegaConf.select(config, "input.path", throw_on_resolution_failure=False), self._folder)
+        if OmegaConf.select(config, "logging.progress", throw_on_resolution_failure=False):
+            own = [word for word in task_overrides(config.hydra) if word not in self._typed]
+            print(f"\nJob {int(config.hydra.job.num) + 1}:", *own, file=sys.stderr, flush=True)
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        if self._folder is None or job_return.cfg is None:
+            return
+        folder, outcome = Path(config.hydra.runtime.output_dir), job_return.return_value.outcome
+        if not outcome.summary and outcome.error is None:  # a dry run
+            return
+        pairs = (word.partition("=")[::2] for word in job_return.overrides or ())
+        overrides = {key: value for key, value in pairs if _reproduces(key, value)}
+        input = build(InputSettings, plain_values(job_return.cfg)["input"]) if outcome.summary else None
+        self._jobs[folder] = Job(folder, overrides, outcome, input)
+        if self._tune and outcome.summary:
+            self._tuned[folder] = tuned_config(job_return.cfg)
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        if self._folder is None or not self._jobs:
+            return
+        table = Table(list(self._jobs.values()))
+        print("", *(line.rstrip() for line in table.text_lines()), sep="\n", flush=True)
+        try:
+            _save(table, self._folder)
+            if self._tune:
+                self._save_winner(table, self._folder)
+            else:
+                for winner in table.winners:
+                    print(f"Fastest with the results {results_of(winner)}:\n  {overrides_of(winner)}")
+        except OSError as error:
+            where = error.filename or self._folder
+            complain(f"{where} cannot be written: {error.strerror}. Fix that, and run this again.", Status.UNUSABLE)
+
+    def _save_winner(self, table: Table, folder: Path) -> None:
+        from ..runner.job.folder import replacing
+
+        trials = [job for job in table.jobs if job.competes and job.summary["failed"] < job.summary["rows"]]
+        if not trials:
+            complain(f"No trial answered its rows in one run, so there is no {TUNED}.", Status.ROWS_FAILED)
+            return
+        best = min(trials, key=lambda job: job.summary["seconds"])
+        if not best.summary.get("exact", True):
+            print(f"Warning: {best.summary['backend']} is not exact, so speed settings may change its answers.")
+        elif len({results_of(job) for job in trials}) > 1:
+            print("Warning: the trials' results differ, so the search varied more than speed settings.")
+        with replacing(folder / TUNED) as file:
+            file.write(self._tuned[best.folder].encode())
+        print(f"Fastest: {table.label(best)}\nThat is in {folder / TUNED}. For the whole input, run:")
+        print(f"  {tuned_command(folder, best.overrides.get('input.path'))}")
+
+
+def _save(table: Table, folder: Path) -> None:
+    from ..runner.job.copies import write_csv  # late, as Hydra makes this callback for a single job too
+    from ..runner.job.folder import replacing
+    from ..runner.report.sweep import sweep_page
+
+    with replacing(folder / _CSV) as file:
+        write_csv(file, table.csv_lines())
+    with replacing(folder / _PAGE) as file:
+        file.write(sweep_page(table, folder.resolve().name))
+    print(f"Saved as {folder / _CSV} and {folder / _PAGE}")
+
+
+def _reproduces(key: str, value: str) -> bool:
+    """Whether an override belongs in a command for the one job. A shipped experiment would sweep again."""
+    key = key.lstrip("+")
+    return key not in ("output.dir", "output.overwrite") and not (key == "experiment" and is_shipped(key, value))
+
+
+def _refuse_unrepeatable(input_path: object, folder: Path) -> None:
+    path = Path(str(input_path)).expanduser()
+    if input_path == "-" or path.is_fifo():
+        complain("Each job of a sweep reads the input anew, so it cannot be a pipe. Save it first.", Status.UNUSABLE)
+    if path.resolve() in [(folder / name).resolve() for name in (_CSV, _PAGE, TUNED)]:
+        complain(f"The input is {path}, which this sweep would overwrite. Choose another output.dir.", Status.UNUSABLE)

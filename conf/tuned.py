@@ -1,0 +1,46 @@
+"""`tuned.yaml`: a job's config as a file that stands alone, and the command that uses it."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from .command_line import program, with_typed_line_breaks
+
+TUNED = "tuned.yaml"
+_OF_THE_SEARCH = (("input", "sample"), ("output", "dir"), ("output", "overwrite"))
+
+
+def tuned_config(composed: DictConfig) -> str:
+    """The running job's shipped choices, and each value that differs from theirs. It needs no folder of the user's."""
+    choices = {
+        group: choice
+        for group, choice in HydraConfig.get().runtime.choices.items()
+        if group in composed and is_shipped(group, choice)
+    }
+    shipped: Any = OmegaConf.to_container(hydra.compose("config", [f"{g}={choice}" for g, choice in choices.items()]))
+    values = with_typed_line_breaks(OmegaConf.to_container(composed))
+    for section, key in _OF_THE_SEARCH:
+        values[section][key] = shipped[section][key]
+    defaults = ["config", *({f"override {group}": choice} for group, choice in choices.items()), "_self_"]
+    return OmegaConf.to_yaml({"defaults": defaults, **_changes(shipped, values)})
+
+
+def tuned_command(folder: Path, input_path: str | None) -> str:
+    flags = [f"--config-dir={folder}", f"--config-name={Path(TUNED).stem}"]
+    return shlex.join([*program(), *flags, *([f"input.path={input_path}"] if input_path else [])])
+
+
+def is_shipped(group: str, choice: object) -> bool:
+    return any(file.stem == choice for file in (Path(__file__).parent / group).glob("*.yaml"))
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _changes(old[key], value) if isinstance(value, dict) and isinstance(old.get(key), dict) else value
+        for key, value in new.items()
+        if key not in old or old[key] != value
+    }

@@ -1,0 +1,44 @@
+"""A run's progress over time, in a bounded number of points."""
+
+from bisect import bisect_right
+from itertools import pairwise
+from time import perf_counter
+from typing import NamedTuple
+
+_MOST_POINTS = 2048
+
+
+class Point(NamedTuple):
+    seconds: float
+    results: int
+    tokens: int
+
+
+class Timeline:
+    """Both counts are this run's. When it is full it drops every other point, and waits longer between them."""
+
+    def __init__(self) -> None:
+        self.points = [Point(0.0, 0, 0)]
+        self._start = perf_counter()
+        self._pause = 0.0
+
+    def note(self, results: int, tokens: int) -> None:
+        points, point = self.points, Point(perf_counter() - self._start, results, tokens)
+        if len(points) > 1 and points[-1].seconds - points[-2].seconds < self._pause:
+            points.pop()
+        if len(points) == _MOST_POINTS:
+            del points[1::2]
+            self._pause = point.seconds / len(points)
+        points.append(point)
+
+    def rates(self, of: str, spans: int) -> list[tuple[float, float]]:
+        """For equal spans of time: where each starts, and the count `of` per second in it."""
+        width = self.points[-1].seconds / spans
+        counts = [self._count_at(width * edge, of) for edge in range(spans + 1)]
+        return [(width * span, (end - start) / width) for span, (start, end) in enumerate(pairwise(counts))]
+
+    def _count_at(self, seconds: float, of: str) -> float:
+        place = min(bisect_right(self.points, seconds, key=lambda point: point.seconds), len(self.points) - 1)
+        before, after = self.points[place - 1 : place + 1]
+        share = (seconds - before.seconds) / (after.seconds - before.seconds)
+        return float(getattr(before, of) + share * (getattr(after, of) - getattr(before, of)))

@@ -1,0 +1,80 @@
+"""Runs a job in a new process, so that it inherits no cache, counter or memory, and its death ends no sweep."""
+
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from loguru import logger
+
+from ..job.config import JobConfig
+from ..job.interrupts import interruptible
+from ..job.launch import Launch
+from ..job.outcome import Invocation, Outcome, Status
+
+
+def run_apart(config: JobConfig, launch: Launch, invocation: Invocation) -> Outcome:
+    """Like `run_job`. Each SIGINT or SIGTERM that this process gets is passed on to the job, once."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_work, args=(config, launch, invocation, sender))
+    outcome, interrupted = None, False
+    with receiver, interruptible():
+        with sender:
+            _start_deaf_to_ctrl_c(process)
+        while process.is_alive() or (outcome is None and receiver.poll()):
+            try:
+                if outcome is None and receiver in wait([receiver, process.sentinel]):
+                    outcome = receiver.recv()
+                process.join()
+            except EOFError:
+                process.join()
+                break
+            except KeyboardInterrupt:
+                interrupted = True
+                process.terminate()
+    if interrupted and (outcome is None or outcome.status != Status.INTERRUPTED):
+        raise KeyboardInterrupt
+    return outcome or Outcome(Status.CRASHED, error=_cause_of_death(process.exitcode or 0))
+
+
+def _start_deaf_to_ctrl_c(process: BaseProcess) -> None:
+    """A terminal signals both processes, and a job takes a second signal as the order to drop its step."""
+    resource_tracker.ensure_running()  # starting it would unblock the signal
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def _work(config: JobConfig, launch: Launch, invocation: Invocation, sender: Connection) -> None:
+    from ..job.job import run_job
+
+    logger.remove()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    outcome = run_job(config, launch, invocation)
+    with suppress(BrokenPipeError):
+        sender.send(outcome)
+
+
+def _stop_with_parent() -> None:
+    """Or the job of a killed sweep would keep its folder locked."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _cause_of_death(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"The job's process ended early, with status {exit_code}."
+    hint = " Memory may have run out: lower scheduler.max_batch_size or cache.num_blocks."
+    return f"The job's process was ended by signal {-exit_code}.{hint * (-exit_code == signal.SIGKILL)}"

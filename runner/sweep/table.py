@@ -1,0 +1,134 @@
+"""The jobs of a sweep side by side: what varied, which gave identical results, and which of those was fastest."""
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..job.outcome import Outcome
+from ..job.settings import InputSettings
+
+TIE = 1.03  # times the fastest job's seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    folder: Path
+    overrides: Mapping[str, str]  # values as the command line spells them
+    outcome: Outcome
+    input: InputSettings | None = None  # None if the job failed
+
+    @property
+    def summary(self) -> Mapping[str, Any]:
+        return self.outcome.summary
+
+    @property
+    def competes(self) -> bool:
+        """A resumed job's seconds cover only a part of its rows, and so do those of one whose pool was too small."""
+        return bool(self.summary) and not self.summary["resumed"] and not self.summary["retryable"]
+
+
+class Figure(NamedTuple):
+    name: str  # in sweep.csv
+    heading: str
+    form: str
+    of: Callable[[Mapping[str, Any]], Any]  # from a summary
+
+
+def _plain(name: str, heading: str, form: str) -> Figure:
+    return Figure(name, heading, form, lambda summary: summary.get(name))
+
+
+def _acceptance(summary: Mapping[str, Any]) -> float | None:
+    return summary["accepted_tokens"] / summary["drafted_tokens"] if summary["drafted_tokens"] else None
+
+
+FIGURES = (
+    _plain("seconds", "seconds", ",.2f"),
+    _plain("tokens_per_second", "tokens/s", ",.1f"),
+    Figure("rows_per_second", "rows/s", ",.2f", lambda it: (it["rows"] - it["resumed"]) / it["seconds"]),
+    Figure("peak_memory_mb", "MB", ",.0f", lambda it: it["peak_memory_bytes"] / 1e6),
+    Figure("acceptance", "accepted", ".0%", _acceptance),
+    _plain("preemptions", "evictions", ","),
+    _plain("mean_entropy", "entropy", ".3f"),
+    _plain("failed", "failed rows", ","),
+)
+
+
+class Table:
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        keys = dict.fromkeys(key for job in jobs for key in job.overrides)
+        self.varied = [key for key in keys if len({job.overrides.get(key) for job in jobs}) > 1]
+        self.finished = [job for job in jobs if job.summary]
+        self.failed = [job for job in jobs if not job.summary]
+        self.groups: dict[str, list[Job]] = {}  # by the hash of their results
+        for job in self.finished:
+            self.groups.setdefault(job.summary["results_sha256"], []).append(job)
+        races = ([job for job in group if job.competes] for group in self.groups.values())
+        self.winners = [min(race, key=lambda job: job.summary["seconds"]) for race in races if len(race) > 1]
+        self.figures = [
+            figure for figure in FIGURES if any(figure.of(job.summary) is not None for job in self.finished)
+        ]
+
+    def mark(self, job: Job) -> str:
+        if not job.summary:
+            return "failed"
+        if not job.competes:
+            return "resumed" if job.summary["resumed"] else ""
+        for winner in self.winners:
+            if results_of(winner) == results_of(job) and job.summary["seconds"] <= TIE * winner.summary["seconds"]:
+                return "fastest" if job is winner else "tie"
+        return ""
+
+    def settings(self, job: Job) -> list[str]:
+        return [job.overrides.get(key, "") for key in self.varied]
+
+    def label(self, job: Job) -> str:
+        return " ".join(f"{key}={job.overrides[key]}" for key in self.varied if key in job.overrides)
+
+    def cells(self, job: Job) -> list[str]:
+        """The job's figures, for people."""
+        values = ((figure.of(job.summary) if job.summary else None, figure.form) for figure in self.figures)
+        return ["" if value is None else format(value, form) for value, form in values]
+
+    @property
+    def verdict(self) -> str:
+        finished, hashes = len(self.finished), len(self.groups)
+        sameness = "all with identical results" if hashes == 1 else f"with {hashes} different results"
+        return f"{finished} of {len(self.jobs)} jobs finished" + (f", {sameness}." if finished > 1 else ".")
+
+    def csv_lines(self) -> Iterator[list[Any]]:
+        yield ["folder", *self.varied, *(figure.name for figure in FIGURES), "results_sha256", "mark", "error"]
+        for job in self.jobs:
+            figures = [figure.of(job.summary) if job.summary else None for figure in FIGURES]
+            ending = [job.summary.get("results_sha256"), self.mark(job), job.outcome.error]
+            yield [job.folder.name, *self.settings(job), *figures, *ending]
+
+    def text_lines(self) -> Iterator[str]:
+        """A key's section stands above its name, which keeps the table narrow."""
+        headings = [("", "folder"), *(key.rpartition(".")[::2] for key in self.varied)]
+        headings += [figure.heading.rpartition(" ")[::2] for figure in self.figures] + [("", "results"), ("", "")]
+        lines = [list(line) for line in zip(*headings, strict=True)]
+        for job in self.jobs:
+            settings = [value if len(value) <= 40 else f"…{value[-39:]}" for value in self.settings(job)]
+            lines.append([job.folder.name, *settings, *self.cells(job), results_of(job), self.mark(job)])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        sides = "<" * (1 + len(self.varied)) + ">" * len(self.figures) + "<<"
+        for line in lines:
+            yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True))
+        yield f"\n{self.verdict}"
+        for job in self.failed:
+            yield f"Failed: {self.label(job) or job.folder.name}"
+            yield from (f"  {line}" for line in str(job.outcome.error).splitlines())
+
+
+def results_of(job: Job) -> str:
+    """Jobs with identical results share this."""
+    return str(job.summary.get("results_sha256", ""))[:8]
+
+
+def overrides_of(job: Job) -> str:
+    """For a shell."""
+    return shlex.join(f"{key}={value}" for key, value in job.overrides.items())

@@ -1,0 +1,30 @@
+import runpy
+import sys
+
+import pytest
+from loguru import logger
+
+from tests.checkpoints import tiny_checkpoint
+from tests.jobs import MAIN, prompts, write_rows
+
+
+@pytest.fixture
+def main(tmp_path, monkeypatch, capfd):
+    """The checkout's main.py, run beside a tiny `model` and `rows.jsonl`. Gives the status, output and error stream."""
+
+    def main(*arguments, tiny=True):
+        defaults = ["model.path=model", "device=cpu", "device.threads=1", "sampling.max_tokens=4"] if tiny else []
+        flags = [word for word in arguments if word.startswith("-")]
+        monkeypatch.setattr(sys, "argv", [str(MAIN), *flags, *defaults, *(w for w in arguments if w not in flags)])
+        with pytest.raises(SystemExit) as exit:
+            runpy.run_path(str(MAIN), run_name="__main__")
+        return exit.value.code, *capfd.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
+    tiny_checkpoint(tmp_path / "model", "llama")
+    write_rows(tmp_path / "rows.jsonl", prompts(4))
+    capfd.readouterr()
+    yield main
+    logger.remove()
+    logger.add(sys.__stderr__)  # the command removes loguru's default sink

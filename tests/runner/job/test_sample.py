@@ -1,0 +1,16 @@
+from collections import Counter
+
+from paddlewheel.runner.job.records import Record
+from paddlewheel.runner.job.sample import sampled
+from paddlewheel.runner.job.settings import InputSettings
+
+
+def test_a_sample_comes_from_all_over_the_input_in_order_and_with_the_whole_jobs_ids():
+    records = [Record(n + 1, {"prompt": str(n)} | ({"id": f"own {n}"} if n % 2 else {})) for n in range(10_000)]
+    sample = sampled(iter(records), InputSettings(sample=400))
+    numbers = [int(record.fields["prompt"]) for record in sample]
+    assert (len(sample), numbers) == (400, sorted(set(numbers)))
+    assert [record.fields["id"] for record in sample] == [f"own {n}" if n % 2 else n for n in numbers]
+    quarters = Counter(n // 2500 for n in numbers)
+    assert all(70 < quarters[quarter] < 130 for quarter in range(4))  # 100 ± 3.5 standard deviations
+    assert sampled(iter(records), InputSettings(sample=400)) == sample

@@ -1,0 +1,187 @@
+"""Sweeps, experiments and tuning, through the checkout's main.py."""
+
+import csv
+import gc
+import json
+import shlex
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import yaml
+
+from paddlewheel.runner.engine.runner import Runner
+from paddlewheel.runner.job.job import run_job
+from paddlewheel.runner.sweep import process
+from tests.jobs import MAIN, prompts, read_lines, write_rows
+from tests.pages import MARKUP, Page
+
+SWEEP = ("-m", "input.path=rows.jsonl", "output.dir=sweep")
+FEW_TRIALS = ("hydra.sweeper.n_trials=3",)
+
+
+@pytest.fixture(autouse=True)
+def ran(monkeypatch):
+    """The folders of the jobs that ran. They run in this process, which spares each the import of Paddle."""
+    folders = []
+
+    def run_here(config, launch, invocation):
+        folders.append(invocation.folder)
+        return run_job(config, launch, invocation)
+
+    monkeypatch.setattr(process, "run_apart", run_here)
+    gc.freeze()  # a job ends with a collection, which need not go through all that other tests have imported
+    yield folders
+    gc.unfreeze()
+
+
+def table():
+    with Path("sweep/sweep.csv").open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def summary_of(folder):
+    return json.loads(Path("sweep", folder, "summary.json").read_text())
+
+
+def test_of_twelve_jobs_with_one_bad_value_eleven_finish_with_one_hash_and_the_table_names_the_failure(main):
+    status, shown, _ = main(*SWEEP, "prefill.chunk_size=1,2,3,0,5,8,13,21,34,55,89,144")
+    lines = table()
+    failed = lines.pop(3)
+    assert (status, failed["prefill.chunk_size"], failed["mark"]) == (3, "0", "failed")
+    assert "prefill.chunk_size is 0" in failed["error"]
+    assert "11 of 12 jobs finished, all with identical results" in shown
+    assert all(failed["error"] in text for text in (shown, Page(Path("sweep/sweep.html")).text))
+    assert {path.name for path in Path("sweep").glob("*/")} >= {line["folder"] for line in lines}
+    assert len({line["folder"] for line in lines}) == 11
+    assert len({Path("sweep", line["folder"], "results.jsonl").read_bytes() for line in lines}) == 1
+
+    fastest = min(lines, key=lambda line: summary_of(line["folder"])["seconds"])
+    assert [line for line in lines if line["mark"] == "fastest"] == [fastest]
+    assert main(*shlex.split(shown.splitlines()[-1]), "output.dir=again", tiny=False)[0] == 0
+    config = Path("again/.hydra/config.yaml").read_text()
+    assert yaml.safe_load(config)["prefill"]["chunk_size"] == int(fastest["prefill.chunk_size"])
+
+
+def test_a_sweep_goes_on_where_it_was_interrupted_and_can_be_widened(main, monkeypatch, ran):
+    step = Runner.step
+
+    def step_until_the_second_job_has_a_result(runner):
+        results = step(runner)
+        if len(ran) == 2 and any(result.id == "r0" for result in results):
+            signal.raise_signal(signal.SIGTERM)
+        return results
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "step", step_until_the_second_job_has_a_result)
+        status, _, log = main(*SWEEP, "scheduler.max_batch_size=4,1,2")
+    assert (status, len(ran)) == (130, 2)
+    before = summary_of(ran[0].name)
+
+    assert main(*shlex.split(log.splitlines()[-1])[2:], tiny=False)[0] == 0
+    first, second, third = table()
+    assert (float(first["seconds"]), summary_of(first["folder"])) == (before["seconds"], before)
+    assert (second["mark"], summary_of(second["folder"])["resumed"]) == ("resumed", 1)
+
+    assert main(*SWEEP, "logging=quiet", "scheduler.max_batch_size=3,2,4")[0] == 0
+    assert [line["seconds"] for line in table()[1:]] == [third["seconds"], first["seconds"]]
+
+
+def test_the_page_shows_differing_answers_side_by_side_and_text_stays_text(main):
+    rows = [{"id": MARKUP, "prompt": f"say {MARKUP}"}, {"id": "agreed", "prompt": "hi", "regex": "ok"}]
+    write_rows(Path("rows.jsonl"), rows)
+    assert main(*SWEEP, "sampling.max_tokens=40", "sampling.regex='<b>left','<i>right'", "input.system=@a,@b")[0] == 0
+    page = Page(Path("sweep/sweep.html"))
+    assert page.is_inert
+    assert f"{MARKUP}  say {MARKUP}\n<b>left<i>right" in page.text.replace("\n  ", "\n")
+    assert "agreed" not in page.text
+    assert [line["input.system"] for line in table()] == ["'@a", "'@b"] * 2
+    assert len([dot for dot in page.find("i") if "style" in dot]) == 2 * 4  # each job, in the plot of each setting
+
+
+@pytest.mark.parametrize(
+    ("argument", "cure"),
+    [
+        ("input.path=-", "cannot be a pipe"),
+        ("input.path=sweep/sweep.csv", "would overwrite"),
+        ("output.dir=a,b", "cannot be swept"),
+    ],
+)
+def test_what_cannot_be_swept_is_refused_before_any_job(main, ran, argument, cure):
+    status, _, log = main(*SWEEP, argument, "sampling.seed=1,2")
+    assert (status, ran) == (2, [])
+    assert cure in log
+
+
+def test_a_dry_run_leaves_the_table_as_it_is(main):
+    main(*SWEEP, "sampling.seed=1")
+    before = table()
+    assert (main(*SWEEP, "sampling.seed=1,2", "dry_run=true")[0], table()) == (0, before)
+
+
+def test_the_speculation_experiment_gives_one_result_from_every_method(main):
+    shutil.copytree("model", "drafter")
+    assert main(*SWEEP, "+experiment=speculation", "speculation.models=[drafter]", "scheduler.max_batch_size=1")[0] == 0
+    lines = {line["speculation"]: line for line in table()}
+    assert lines.keys() == {file.stem for file in MAIN.parent.glob("conf/speculation/*.yaml")}
+    assert len({line["results_sha256"] for line in lines.values()}) == 1
+    assert lines["none"]["acceptance"] == ""
+
+
+def test_the_chunks_experiment_takes_fewer_steps_with_larger_chunks(main):
+    assert main(*SWEEP[1:], "+experiment=chunks")[0] == 0  # an experiment needs no -m
+    steps = [summary_of(line["folder"])["steps"] for line in table()]
+    assert steps[0] > steps[-1]
+
+
+def test_the_temperature_experiment_gives_each_jobs_mean_entropy(main):
+    assert main(*SWEEP, "+experiment=temperature")[0] == 0
+    means = [float(line["mean_entropy"]) for line in table()]
+    results = read_lines(Path("sweep", table()[0]["folder"], "results.jsonl"))
+    entropies = [entropy for result in results for entropy in result["entropy"]]
+    assert means[0] == pytest.approx(sum(entropies) / len(entropies))
+    assert means == sorted(set(means))
+    assert "entropy by sampling.temperature" in Page(Path("sweep/sweep.html")).text
+
+
+def test_tuning_from_a_users_folder_prints_a_command_that_does_the_whole_input_with_the_winner(main):
+    Path("mine/model").mkdir(parents=True)
+    Path("mine/model/tiny.yaml").write_text("defaults: [smollm2-360m, _self_]\npath: model")
+    Path("mine/job.yaml").write_text(
+        "defaults: [config, {override model: tiny}, _self_]\n"
+        "sampling: {max_tokens: 4, temperature: 1}\ndevice: {threads: 1}\nscheduler: {max_batch_size: 1}"
+    )
+    write_rows(Path("my rows.jsonl"), [{"q": row["prompt"]} for row in prompts(70)])
+    own = ("--config-dir=mine", "--config-name=job", "input.path='my rows.jsonl'", r'input.template="\${{x}}\n{q}"')
+    status, shown, _ = main("-m", *own, "+experiment=tune", "output.dir=sweep", *FEW_TRIALS, tiny=False)
+    assert (status, main(*own, "output.dir=plain", tiny=False)[0]) == (0, 0)
+
+    shutil.rmtree("mine")
+    assert main(*shlex.split(shown.splitlines()[-1])[2:], "output.dir=tuned", tiny=False)[0] == 0
+    whole = read_lines(Path("tuned/results.jsonl"))
+    assert whole == read_lines(Path("plain/results.jsonl"))
+    best = min(table(), key=lambda line: float(line["seconds"]))
+    used, won = (
+        yaml.safe_load(Path(it, ".hydra/config.yaml").read_text()) for it in ("tuned", f"sweep/{best['folder']}")
+    )
+    assert all(used[section] == won[section] for section in ("speculation", "scheduler", "prefill", "device"))
+    sample = read_lines(Path("sweep", best["folder"], "results.jsonl"))
+    assert (len(sample), len(whole)) == (64, 70)
+    assert all(result in whole for result in sample)
+
+
+@pytest.mark.parametrize("row", [{"continuation": " in"}, {"choices": ["yes", "no"]}])
+def test_tuning_ranks_jobs_that_generate_nothing_by_their_seconds(main, row):
+    write_rows(Path("rows.jsonl"), [prompt | row for prompt in prompts(4)])
+    assert main(*SWEEP, "+experiment=tune", *FEW_TRIALS)[0] == 0
+    best = summary_of(min(table(), key=lambda line: float(line["seconds"]))["folder"])
+    found = yaml.safe_load(Path("sweep/optimization_results.yaml").read_text())
+    assert (best["generated_tokens"], found["best_value"]) == (0, best["prompt_tokens"] / best["seconds"])
+
+
+def test_a_search_outlives_failed_trials_and_runs_no_settings_twice(main, ran):
+    held = ("speculation=none", "scheduler.max_batch_size=4", "hydra.sweeper.n_trials=5")
+    assert main(*SWEEP, "+experiment=tune", *held, "prefill.chunk_size=0,7")[0] == 3
+    assert (len(table()), len(ran)) == (2, 1)
+    assert yaml.safe_load(Path("sweep/tuned.yaml").read_text())["prefill"] == {"chunk_size": 7}
