@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections import deque
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -25,11 +24,6 @@ if TYPE_CHECKING:
     from ..job.loop import Worker
 
 SLICE_SECONDS = 0.05  # long enough that calls cost little, and short enough that free places in a batch soon fill
-
-
-class Survey(NamedTuple):
-    version: str
-    instruction_sets: list[str]
 
 
 class Loaded(NamedTuple):
@@ -57,11 +51,6 @@ class Actor:
         self._arrivals: deque[Request] = deque()
         self._log: list[tuple[str, str]] = []
         self._process = psutil.Process()
-
-    def survey(self) -> Survey:
-        from ...ops.cpu.isa import instruction_sets
-
-        return Survey(version("paddlewheel"), instruction_sets())
 
     def load(self, launch: "Launch", share: Share, parcels: list[Parcel]) -> Loaded | Missing:
         self._runner = None  # a worker that was only out of reach still has one

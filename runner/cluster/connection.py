@@ -1,17 +1,16 @@
 """Connects this process to a Ray cluster, which it first starts if no address is given."""
 
 import logging
-import signal
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from ...ops import SetupError
 from ...ops.host import usable_cores
+from ..job.interrupts import interruptible
 from .node import private_node
 from .settings import ClusterSettings
 
@@ -20,6 +19,11 @@ if TYPE_CHECKING:
     from .pool import Pool
 
 _CONNECT_SECONDS = 10
+_DRIVER_SWITCHES: dict[str, Any] = {
+    "ENABLE_RAY_CLUSTER": False,  # or Ray looks up this machine's outward address, to put in place of a loopback one
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # or under `uv run` each worker installs the packages anew
+    "NUM_REDIS_GET_RETRIES": 3,  # of reaching the head, some seconds each
+}
 
 
 @contextmanager
@@ -43,13 +47,10 @@ def connected(settings: ClusterSettings) -> Iterator[None]:
         import ray  # only now, as it reads the private node's token when it loads
         from ray._private import ray_constants
 
-        if address.startswith(("127.", "localhost:", "[::1]:")):  # or Ray would swap in this machine's outward address
-            stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        # Under `uv run`, Ray would upload the working directory and install its packages anew for each worker.
-        stack.enter_context(patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        stack.enter_context(patch.multiple(ray_constants, **_DRIVER_SWITCHES))
         stack.callback(ray.shutdown)
         try:
-            with _own_signals():
+            with interruptible():  # puts back the handler of SIGTERM, which Ray takes
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
             raise SetupError(
@@ -68,14 +69,3 @@ def _knock(host: str, port: int) -> None:
             f"cluster.address: nothing answers at {host}:{port} ({error.strerror or error}). "
             "Start the cluster with `ray start --head`, or set it to null to start one here."
         ) from None
-
-
-@contextmanager
-def _own_signals() -> Iterator[None]:
-    """Ray takes SIGTERM, which a job needs in order to end in a way that it can go on from."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler or signal.SIG_DFL)

@@ -1,8 +1,10 @@
 """Which worker does which row, and what becomes of the rows of one that dies. It knows nothing of Ray."""
 
+import heapq
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from math import ceil
 
 from ..engine.request import Request, Result
 from ..engine.row import samples_of
@@ -39,20 +41,18 @@ class Dispatcher:
         self._batch_size = batch_size
         self._waiting: deque[_Row] = deque()
         self._suspects: deque[_Row] = deque()
-        self._waiting_samples = 0
 
     @property
     def wants_more(self) -> bool:
-        return self._waiting_samples < sum(map(self._room, self.hands))
+        """Rows wait here, ready for whichever worker has room first."""
+        return len(self._waiting) < CALLS_AHEAD * self._batch_size * len(self.hands)
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._suspects) or any(hand.rows for hand in self.hands)
 
     def add(self, request: Request) -> None:
-        row = _Row(request, set(samples_of(request)))
-        self._waiting.append(row)
-        self._waiting_samples += len(row.missing)
+        self._waiting.append(_Row(request, set(samples_of(request))))
 
     def deal(self) -> None:
         """Move waiting rows to the `unsent` of the workers with the most room."""
@@ -63,10 +63,11 @@ class Dispatcher:
         takers = [hand for hand in self.hands if hand.ready and not hand.isolating]
         if self._suspects and takers and not any(hand.isolating for hand in self.hands):
             takers.remove(min(takers, key=lambda hand: hand.load))  # it runs empty, to take a suspect
-        while self._waiting and takers and self._room(hand := max(takers, key=self._room)):
-            row = self._waiting.popleft()
-            self._waiting_samples -= len(row.missing)
-            self._give(hand, row)
+        roomiest = sorted((-self._room(hand), at) for at, hand in enumerate(takers))  # a heap
+        while self._waiting and roomiest and roomiest[0][0] < 0:
+            at = roomiest[0][1]
+            self._give(takers[at], self._waiting.popleft())
+            heapq.heapreplace(roomiest, (-self._room(takers[at]), at))
 
     def finish(self, hand: Hand, results: list[Result]) -> None:
         """Take note of what one call brought."""
@@ -93,12 +94,10 @@ class Dispatcher:
                 self._suspects.appendleft(row)
             else:
                 self._waiting.appendleft(row)
-                self._waiting_samples += len(row.missing)
         return failures
 
     def _room(self, hand: Hand) -> int:
-        limit = self._batch_size + int(CALLS_AHEAD * hand.pace)
-        return max(limit - hand.load, 0) if hand.ready and not hand.isolating else 0
+        return self._batch_size + ceil(CALLS_AHEAD * hand.pace) - hand.load
 
     def _give(self, hand: Hand, row: _Row) -> None:
         hand.rows[row.request.id] = row

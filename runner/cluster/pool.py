@@ -4,7 +4,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.metadata import version
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -19,13 +19,14 @@ from .actor import Actor, Loaded, Missing, Report
 from .checkpoints import Parcel, is_folder
 from .dispatch import CALLS_AHEAD, Dispatcher, Hand
 from .figures import PoolProfile, PoolStatistics
-from .shares import Share, common_instruction_set, divide
+from .shares import Share, divide
+from .survey import common_instruction_set, survey
 
 if TYPE_CHECKING:
     from ..job.launch import Launch
 
 _WAIT_SECONDS = 0.2  # the longest that a step keeps the job from its progress bar and its signals
-_PATIENCE_SECONDS = 30  # before saying that a worker has not started
+_PATIENCE_SECONDS = 30  # at the start, between two looks at whether to go on without the workers that are late
 _LOAD_RETRIES = 3
 _FUTILE_DEATHS = 10  # for each worker, with no result between them, after which the job stops
 _DEATHS = (RayActorError, OutOfMemoryError)
@@ -47,24 +48,29 @@ class Pool:
 
     def __init__(self, launch: "Launch") -> None:
         device = getattr(launch.make_backend, "keywords", {})
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        share = self._share = divide(nodes, launch.config.cluster.workers, device.get("threads"), device.get("kind"))
-        logger.info("Ray workers: {}, each with {} cores and {:.1f} GiB", share.workers, share.cores, share.memory / 2**30)
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        resources = [node["Resources"] for node in nodes]
+        share = self._share = divide(
+            resources, launch.config.cluster.workers, device.get("threads"), device.get("kind")
+        )
+        logger.info(
+            "Ray workers: {}. Cores each: {}. Memory each: {:.1f} GiB", share.workers, share.cores, share.memory / 2**30
+        )
+        # Any node with a seat counts, since a worker may restart on it.
+        isa = common_instruction_set(survey([node for node in nodes if share.fits(node["Resources"])]))
+        shared = {"threads": share.cores, "isa": isa}
+        chosen = {key: value for key, value in shared.items() if key in device and device[key] in (None, "auto")}
+        self._launch, self._parcels = _pinned(replace(launch, make_backend=partial(launch.make_backend, **chosen)))
+
         self.statistics = PoolStatistics(workers=share.workers)
         self.profiler = PoolProfile(self._profiles)
         self.backend_name, self.exact = "", True
         self._dispatcher = Dispatcher(share.workers, launch.config.scheduler.max_batch_size)
         self._seats = [_Seat(at, _start_actor(share), hand) for at, hand in enumerate(self._dispatcher.hands, 1)]
         self._futile_deaths = 0
-        self._launch, self._parcels = _pinned(launch)
-
-        common = {"threads": share.cores, "isa": self._survey()}
-        chosen = {key: value for key, value in common.items() if key in device and device[key] in (None, "auto")}
-        self._launch = replace(self._launch, make_backend=partial(launch.make_backend, **chosen))
         for seat in self._seats:
             self._load(seat)
-        while not all(seat.hand.ready for seat in self._seats):
-            self.step()
+        self._await_workers()
 
     @property
     def wants_more(self) -> bool:
@@ -89,6 +95,17 @@ class Pool:
         if done and pending:
             done += ray.wait(pending, num_returns=len(pending), timeout=0)[0]
         return [result for call in done for result in self._receive(oldest[call])]
+
+    def _await_workers(self) -> None:
+        """Late ones join the running job. Two jobs that each waited for all of theirs could wait for ever."""
+        deadline = monotonic() + _PATIENCE_SECONDS
+        while late := sum(not seat.hand.ready for seat in self._seats):
+            if monotonic() > deadline:
+                logger.info("Workers still loading, or waiting for resources that other jobs hold: {}", late)
+                if late < len(self._seats):
+                    return
+                deadline += _PATIENCE_SECONDS
+            self.step()
 
     def _receive(self, seat: _Seat) -> list[Result]:
         try:
@@ -155,19 +172,6 @@ class Pool:
         load = seat.actor.load.options(max_task_retries=_LOAD_RETRIES)
         seat.calls.append(load.remote(self._launch, self._share, self._parcels))
 
-    def _survey(self) -> str:
-        """Wait until every actor has started, and return the instruction set that they will share."""
-        calls = [seat.actor.survey.options(max_task_retries=_LOAD_RETRIES).remote() for seat in self._seats]
-        while pending := ray.wait(calls, num_returns=len(calls), timeout=_PATIENCE_SECONDS)[1]:
-            logger.warning("Waiting for {} of the workers. Other jobs may hold the cluster's resources.", len(pending))
-        try:
-            surveys = [_reply(call) for call in calls]
-        except _DEATHS as error:
-            raise _cannot_start(error) from None
-        if others := {survey.version for survey in surveys} - {own := version("paddlewheel")}:
-            raise SetupError(f"A worker has paddlewheel {min(others)}, and this is {own}. Install one on every node.")
-        return common_instruction_set([survey.instruction_sets for survey in surveys])
-
     def _profiles(self) -> dict[int, tuple[str, str]]:
         profiles = {}
         for seat in self._seats:
@@ -217,6 +221,5 @@ def _reply(call: Any) -> Any:
 def _cannot_start(error: Exception) -> SetupError:
     return SetupError(
         f"A worker keeps dying as it starts:\n{str(error).strip()}\n"
-        "Check that every node has paddlewheel, and memory for its workers' copies of the model, or lower "
-        "cluster.workers."
+        "Check that every node has memory for its workers' copies of the model, or lower cluster.workers."
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ...ops import SetupError
 
@@ -18,14 +19,16 @@ class Share:
     memory: int  # bytes of the host's
     accelerator: str | None  # the resource of which each worker gets one
 
+    def fits(self, node: Resources) -> bool:
+        return _seats(node, self.cores, self.accelerator) > 0
+
 
 def divide(nodes: Sequence[Resources], workers: int | None, threads: int | None, device: str | None) -> Share:
     """Equal shares, as large as lets every worker fit."""
+    if threads is not None and threads < 1:
+        raise SetupError(f"device.threads={threads}: it must be a positive count or null.")
     accelerator = _accelerator(nodes, device)
-
-    def seats(node: Resources, cores: int) -> int:
-        by_cores = int(node.get("CPU", 0)) // cores
-        return min(by_cores, int(node.get(accelerator, 0))) if accelerator else by_cores
+    seats = partial(_seats, accelerator=accelerator)
 
     def room(cores: int) -> int:
         return sum(seats(node, cores) for node in nodes)
@@ -45,9 +48,9 @@ def divide(nodes: Sequence[Resources], workers: int | None, threads: int | None,
     return Share(count, cores, memory, accelerator)
 
 
-def common_instruction_set(offers: Sequence[Sequence[str]]) -> str:
-    """The best that every worker has. Each lists its own, best first, and the last is always `generic`."""
-    return next(isa for isa in offers[0] if all(isa in offer for offer in offers))
+def _seats(node: Resources, cores: int, accelerator: str | None) -> int:
+    by_cores = int(node.get("CPU", 0)) // cores
+    return min(by_cores, int(node.get(accelerator, 0))) if accelerator else by_cores
 
 
 def _accelerator(nodes: Sequence[Resources], device: str | None) -> str | None:

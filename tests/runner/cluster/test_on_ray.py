@@ -1,0 +1,207 @@
+"""Real jobs on real Ray clusters, against the same job in one process."""
+
+import ipaddress
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from unittest.mock import patch
+
+import psutil
+import pytest
+
+from paddlewheel.ops import SetupError
+from paddlewheel.ops.host import usable_cores
+from paddlewheel.runner.cluster.connection import connected
+from paddlewheel.runner.cluster.node import private_node
+from paddlewheel.runner.cluster.settings import ClusterSettings
+from tests.jobs import MAIN, Jobs, prompts, read_lines
+
+ROWS = 40
+PATIENCE_SECONDS = 600  # only a hang takes so long
+SETTINGS = {
+    "sampling.max_tokens": 12,
+    "sampling.temperature": 0.8,
+    "sampling.n": 2,
+    "sampling.logprobs": True,
+    "logging.entropy": True,
+    "scheduler.max_batch_size": 4,
+}
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    jobs = Jobs(tmp_path_factory.mktemp("alone"))
+    assert jobs.run(prompts(ROWS), **{key.replace(".", "__"): value for key, value in SETTINGS.items()}).status == 0
+    return jobs
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    """Each has one core, and so room for one worker."""
+    with patch.dict(os.environ), private_node(1) as address, private_node(1, join=address):
+        yield f"cluster.address='{address}'"
+        family = psutil.Process().children(recursive=True)
+    wait_until(lambda: not [process for process in running(family) if "ray" in process.name()])
+
+
+class Driver:
+    def __init__(self, alone, folder):
+        self.alone, self.stage, self.out = alone, folder, folder / "out"
+        self.journal = self.out / "results.partial.jsonl"
+        self.process = None
+
+    def start(self, *overrides):
+        words = [
+            *(f"model.path={self.alone.model}", f"input.path={self.alone.input}", f"output.dir={self.out}"),
+            *("cluster=ray", "device=cpu", *(f"{key}={value}" for key, value in SETTINGS.items())),
+            *("runner._target_=tests.clusters.staged_runner", f"+runner.stage={self.stage}", *overrides),
+        ]
+        with (self.stage / "stderr").open("w") as errors:
+            self.process = subprocess.Popen([sys.executable, MAIN, *words], cwd=self.alone.folder, stderr=errors)
+        return self
+
+    def wait_for(self, condition):
+        wait_until(lambda: condition() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+
+    def ends_with(self, status):
+        assert self.process.wait(PATIENCE_SECONDS) == status, self.log
+
+    def saved_all_but_one_batch(self):
+        """Which is as far as a job gets while one worker is held at its first row."""
+        saved = self.journal.read_bytes().count(b"\n") if self.journal.exists() else 0
+        return saved == 2 * ROWS - SETTINGS["scheduler.max_batch_size"]
+
+    @property
+    def log(self):
+        return (self.stage / "stderr").read_text()
+
+    @property
+    def summary(self):
+        return json.loads((self.out / "summary.json").read_text())
+
+
+@pytest.fixture
+def driver(alone, tmp_path):
+    driver = Driver(alone, tmp_path)
+    yield driver
+    if driver.process:
+        driver.process.kill()
+        driver.process.wait()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            alive += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return alive
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="two workers need two cores")
+def test_a_cluster_of_our_own_stays_on_loopback_gives_the_same_bytes_and_leaves_nothing(driver, alone):
+    driver.start("cluster.workers=2", "+runner.held=r0", "logging.profile=true", "speculation=suffix")
+    driver.wait_for(driver.saved_all_but_one_batch)
+    family = psutil.Process(driver.process.pid).children(recursive=True)
+    sockets, commands = [], []
+    for process in [psutil.Process(driver.process.pid), *family]:
+        with suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections("inet")
+            commands.append(process.cmdline())
+    (driver.stage / "go").touch()
+    driver.ends_with(0)
+
+    assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 5  # head, node, driver and two workers
+    assert [each for each in sockets if not all(is_loopback(end.ip) for end in (each.laddr, each.raddr) if end)] == []
+    assert not [word for command in commands for word in command if word.endswith("dashboard.py")]
+    wait_until(lambda: not running(family))
+
+    assert alone.bytes(driver.out) == alone.bytes()
+    summary = driver.summary
+    assert (summary["workers"], summary["worker_restarts"]) == (2, 0)
+    assert summary["generated_in_this_run"] == sum(len(result["token_ids"]) for result in alone.results())
+    assert (driver.out / "job.log").read_text().count("req_id: ") == 2 * ROWS
+    assert {event["pid"] for event in json.loads((driver.out / "profile.json").read_text())["traceEvents"]} == {1, 2}
+
+
+def test_two_nodes_without_the_model_give_the_same_bytes_though_a_worker_is_killed(driver, alone, two_nodes):
+    driver.start(two_nodes, "model.path=model", "+runner.fatal_once=r17").ends_with(0)  # they run in another folder
+
+    assert alone.bytes(driver.out) == alone.bytes()
+    assert "Sending model to the workers" in driver.log
+    assert (driver.summary["workers"], driver.summary["worker_restarts"]) == (2, 1)
+    assert len({file.read_text() for file in driver.stage.glob("worker-*")}) == 2
+
+
+def test_a_row_that_keeps_killing_workers_fails_alone(driver, alone, two_nodes):
+    driver.start(two_nodes, "+runner.fatal=r17").ends_with(3)
+
+    results = read_lines(driver.out / "results.jsonl")
+    assert [each for each in results if each["id"] != "r17"] == [
+        each for each in alone.results() if each["id"] != "r17"
+    ]
+    failures = [each for each in results if each["id"] == "r17"]
+    assert [(each["sample"], each["retry"]) for each in failures] == [(0, True), (1, True)]
+    assert "3 workers died with this row" in failures[0]["error"]
+
+
+def test_a_stalled_worker_holds_only_its_own_rows_and_a_killed_driver_resumes_to_the_same_bytes(
+    driver, alone, two_nodes
+):
+    driver.start(two_nodes, "+runner.held=r0")
+    driver.wait_for(driver.saved_all_but_one_batch)
+    driver.process.kill()
+    driver.process.wait()
+    driver.start(two_nodes).ends_with(0)
+
+    assert alone.bytes(driver.out) == alone.bytes()
+    assert driver.summary["resumed"] == ROWS - 2
+
+
+def test_what_a_worker_refuses_reaches_the_user_as_it_would_without_ray(driver, two_nodes):
+    driver.start(two_nodes, "cluster.workers=1", "cache.num_blocks=2000000000").ends_with(2)
+
+    assert "Error: cache.num_blocks is 2000000000" in driver.log
+    assert "Traceback" not in driver.log
+
+
+def test_a_cluster_of_our_own_ends_when_its_driver_is_killed():
+    script = "from paddlewheel.runner.cluster.node import private_node\nwith private_node(1): input('up\\n')"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"up\n"
+        family = psutil.Process(parent.pid).children(recursive=True)
+        assert {"gcs_server", "raylet"} <= {process.name() for process in family}
+        parent.kill()
+    wait_until(lambda: not running(family))
+
+
+def test_an_address_where_nothing_listens_is_named_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(SetupError, match=f"nothing answers at {address}"):
+            connected(ClusterSettings("ray", address=address)).__enter__()
+
+
+def test_a_job_without_a_cluster_never_imports_ray(alone, tmp_path):
+    words = [f"model.path={alone.model}", "input.prompt=hello", "sampling.max_tokens=1", f"output.dir={tmp_path}/out"]
+    run = subprocess.run([sys.executable, "-X", "importtime", MAIN, *words], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "hydra" in imported
+    assert "ray" not in imported
