@@ -36,8 +36,7 @@ class Fitter:
         sampling: SamplingParams,
     ) -> Fitted:
         """Tokenize `render(parts)`. To truncate is to cut the end off the longest part."""
-        if isinstance(continuation, str) and self._far_too_long(continuation):
-            raise self._overlong("continuation")
+        self._refuse_huge_answers(continuation, sampling)
 
         def tokenize(parts: Sequence[str]) -> Fitted | None:
             text = render(parts)
@@ -71,9 +70,8 @@ class Fitter:
         return best._replace(truncated=True)
 
     def fit_tokens(self, prompt: list[int], continuation: str | list[int] | None, sampling: SamplingParams) -> Fitted:
+        self._refuse_huge_answers(continuation, sampling)
         if isinstance(continuation, str):
-            if self._far_too_long(continuation):
-                raise self._overlong("continuation")
             continuation = self.tokenizer.encode(continuation, False)
         whole = Fitted(prompt, continuation)
         if not self._truncate or (excess := self._excess(whole, sampling)) <= 0:
@@ -112,6 +110,12 @@ class Fitter:
         else:
             answer = sampling.max_tokens
         return len(fitted.prompt) + answer - self._context
+
+    def _refuse_huge_answers(self, continuation: str | list[int] | None, sampling: SamplingParams) -> None:
+        if isinstance(continuation, str) and self._far_too_long(continuation):
+            raise self._overlong("continuation")
+        if any(map(self._far_too_long, sampling.choices or ())):
+            raise self._overlong("longest choice")
 
     def _far_too_long(self, text: str) -> bool:
         """Whether a start of the text is well past the context. It spares tokenizing megabytes to refuse them."""

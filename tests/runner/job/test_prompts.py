@@ -181,4 +181,6 @@ def test_megabytes_of_text_are_refused_without_being_tokenized(llama, monkeypatc
     lengths, encode = [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda self, text, *rest: lengths.append(len(text)) or encode(self, text))
     assert "input.overlong=truncate" in llama.task({"prompt": json.dumps([0] * 1_000_000)}).request
-    assert 0 < sum(lengths) < 20_000
+    assert "continuation is far longer" in llama.task({"prompt": "a", "continuation": "0, " * 1_000_000}).request
+    assert "choice is far longer" in llama.task({"prompt_token_ids": [5], "choices": ["a", "0, " * 1_000_000]}).request
+    assert 0 < sum(lengths) < 60_000
