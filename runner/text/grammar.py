@@ -1,5 +1,6 @@
 """Structured output: which tokens a JSON schema or a regular expression allows next, through llguidance."""
 
+import json
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -15,6 +16,12 @@ Kind: TypeAlias = Literal["json_schema", "regex"]
 
 MAX_WHITESPACE = 32  # characters between two JSON tokens: left unbounded, a model may emit nothing else
 _KEPT_GRAMMARS = 64
+_CONSTRAINING_KEYWORDS = {
+    *("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if"),
+    *("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "pattern", "format"),
+    *("minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
 
 
 class Grammar:
@@ -95,7 +102,7 @@ class Grammars:
             return self._trie
         try:
             grammar = _json_grammar(text) if kind == "json_schema" else LLMatcher.grammar_from_regex(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             return str(error)
         matcher = LLMatcher(self._trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         return _reason(matcher) if matcher.is_error() else matcher
@@ -113,6 +120,13 @@ class Grammars:
 
 
 def _json_grammar(schema: str) -> str:
+    """JSON Schema ignores the keys that it does not know, so a sample answer would pass for a schema of anything."""
+    keys = json.loads(schema)
+    if isinstance(keys, dict) and keys and _CONSTRAINING_KEYWORDS.isdisjoint(keys):
+        raise ValueError(
+            'it has no keyword such as "type" or "properties", so it would allow any JSON. Give the schema itself, '
+            "not a sample answer or an object that wraps it. For any JSON, use {}."
+        )
     whitespace = rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}"
     return LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": whitespace})
 

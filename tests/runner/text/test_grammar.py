@@ -47,3 +47,10 @@ def test_whitespace_in_json_is_bounded_even_if_the_schema_asks_otherwise(grammar
 def test_a_tokenizer_of_t5s_kind_is_refused_in_so_many_words(tmp_path):
     with pytest.raises(ValueError, match="byte-level or byte-fallback tokenizer"):
         Grammars(unigram(tmp_path), 9, [END]).start("regex", "a")
+
+
+@pytest.mark.parametrize("schema", [{"city": "string"}, {"name": "answer", "schema": {"type": "integer"}}])
+def test_what_is_no_schema_is_refused_instead_of_allowing_anything(grammars, schema):
+    with pytest.raises(ValueError, match="would allow any JSON"):
+        grammars.start("json_schema", json.dumps(schema))
+    assert allowed(grammars.start("json_schema", "{}").masks((), held=0))[0] >= set(byte_tokens('{["1'))
