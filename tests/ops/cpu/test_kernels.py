@@ -1,13 +1,41 @@
+"""Every build that this processor can run, and the AVX-512 BF16 build in emulation where it cannot."""
+
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 
+from paddlewheel.ops import Attention, Batch, Capacity, Routing, Sampler, Span
 from paddlewheel.ops.check import cases
+from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
 from paddlewheel.ops.cpu import CpuBackend, instruction_sets
+from paddlewheel.ops.cpu import backend as backend_module
 from paddlewheel.ops.portable import PortableBackend
+from tests.ops.cpu.emulation import emulated_kernels
+
+EMULATED = [] if "avx512_bf16" in instruction_sets() else ["emulated avx512_bf16"]
+each_format = pytest.mark.parametrize("precision", [FLOAT32, BFLOAT16, INT8], ids=["float32", "bfloat16", "int8"])
 
 
-@pytest.fixture(scope="module", params=instruction_sets())
-def backend(request):
-    return CpuBackend(isa=request.param)
+@pytest.fixture(scope="module", params=instruction_sets() + EMULATED)
+def open_backend(request, tmp_path_factory):
+    """Makes backends with as many threads as are asked for, however few cores there are."""
+    isa = request.param
+    if isa in EMULATED:
+        build = isa, emulated_kernels("avx512_bf16", tmp_path_factory.mktemp("emulated"))
+    else:
+        build = backend_module.import_kernels(isa)
+
+    def make(threads):
+        with patch.multiple(backend_module, import_kernels=lambda _: build, usable_cores=lambda: threads):
+            return CpuBackend()
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def backend(open_backend):
+    return open_backend(2)
 
 
 @pytest.fixture(scope="module")
@@ -15,6 +43,117 @@ def twin():
     return PortableBackend(threads=1)
 
 
+def product(backend, x, weight, precision):
+    return backend.get(backend.linear(backend.put(x), backend.load_linear(weight, precision)))
+
+
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_each_kernel_matches_its_portable_twin_and_keeps_the_promise(case, backend, twin):
     case.check(backend, twin)
+
+
+def layer_and_picks(backend, precision):
+    """Attention, experts and sampling, on a prompt and then a decode. Every kernel has enough work to share out."""
+    width, vocabulary = 192, 301
+    table = backend.load_linear(normal(0, vocabulary, width), precision)
+    norm = backend.load_norm(1 + normal(1, width) / 4, 1e-5, precision)
+    qkv = backend.load_linear(matrix(2, width + 4 * 48, width), precision)
+    router = backend.load_linear(matrix(3, 4, width), FLOAT32)
+    experts = backend.load_experts(*matrix(4, 2, 4, 40, width), matrix(5, 4, width, 40), precision)
+    cache = backend.new_cache(11, 16, 2, 48, precision)
+    batch = Batch(Capacity(140, 2, 12, 144, 16, vocabulary))
+
+    def forward():
+        x = backend.norm(backend.embed(table, batch), norm)
+        queries = backend.rotate_and_cache(backend.linear(x, qkv), cache, batch)
+        x = backend.attend(queries, cache, batch, Attention(0.15))
+        routes = backend.route(backend.linear(x, router), Routing(2))
+        rows = backend.experts(x, routes, experts)
+        for index in routes.ranks:
+            x = backend.zip_add(x, rows, index)
+        return backend.linear(backend.select(x, batch), table)
+
+    step, results = backend.capture(batch, forward), []
+    sampler, text = Sampler(temperature=3, top_p=0.9, key=5, logprobs=True), list(range(132))
+    for start, end in ((0, 131), (131, 132)):
+        long = Span(text, start, end, range(1, 10), min(end - start, 9), sampler)
+        batch.fill([long, Span(text[::-1], 0, 3, [10], 3, sampler)])
+        logits = step()
+        results += [backend.get(logits), *backend.sample(logits, batch)[:2]]
+    assert all(np.isfinite(result).all() for result in results)
+    return [result.tobytes() for result in results]
+
+
+@each_format
+def test_the_number_of_threads_changes_no_bit(open_backend, precision):
+    alone = layer_and_picks(open_backend(1), precision)
+    for threads in (2, 3, 64):
+        backend = open_backend(threads)
+        assert backend.threads == threads
+        assert layer_and_picks(backend, precision) == alone
+
+
+def test_an_outlier_costs_int8_nothing_outside_its_own_row_and_group(backend):
+    x, weight = normal(0, 5, 256), matrix(1, 40, 256)
+    weight[:, :64] = 0  # silences the outliers' group, whose other inputs they do drown
+    loud = x.copy()
+    loud[:3, 7], loud[1, 8] = (3e4, -1e7, 2e30), -1e7
+    np.testing.assert_array_equal(product(backend, loud, weight, INT8), product(backend, x, weight, INT8))
+
+
+def test_int8_stays_within_its_rounding_next_to_large_outliers(backend):
+    x, weight = normal(0, 9, 192), matrix(1, 40, 192)
+    x[:, [5, 70, 71]] *= 3000
+    error = np.abs(product(backend, x, weight, INT8) - x.astype(float) @ weight.T)
+    assert (error.max(axis=1) < 0.03 * np.abs(x).max(axis=1) * np.abs(weight).max()).all()
+
+
+def test_int8_does_not_overflow_where_inputs_and_weights_are_parallel(backend):
+    """Some builds add a group's products in 16 bits. Equal vectors reach the bound that they rely on."""
+    random = np.random.default_rng(0)
+    sparse = [random.permutation(64) < count for count in range(1, 65)]
+    neighbours = [np.arange(64) < count for count in range(1, 9)]
+    shapes = np.array(sparse + neighbours, np.float32)
+    x = np.concatenate([shapes, -shapes, shapes * random.choice([-1, 1], shapes.shape), shapes * normal(0, 72, 64)])
+    x, lengths = x.astype(np.float32), np.linalg.norm(x, axis=1)
+    error = np.abs(product(backend, x, x, INT8) - x.astype(float) @ x.T)
+    assert (error < 0.04 * np.outer(lengths, lengths)).all()
+
+
+@each_format
+@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7F800000, 0xFF800000], ids=hex)
+def test_a_nan_or_an_infinity_reaches_its_own_outputs_and_no_others(backend, precision, bits):
+    x, weight = normal(0, 8, 131), matrix(1, 19, 131)
+    clean, touched = product(backend, x, weight, precision), np.zeros((8, 19), bool)
+    x.view(np.uint32)[[2, 7], [0, 130]] = weight.view(np.uint32)[11, 77] = bits
+    touched[[2, 7]] = touched[:, 11] = True
+    result = product(backend, x, weight, precision)
+    np.testing.assert_array_equal(~np.isfinite(result), touched)
+    np.testing.assert_array_equal(result[~touched], clean[~touched])
+    gated = backend.get(backend.gated(backend.put(x), backend.load_gated(weight, weight, precision)))
+    np.testing.assert_array_equal(~np.isfinite(gated), touched)
+
+
+@pytest.mark.parametrize(("precision", "limit"), [(FLOAT32, 1e-4), (BFLOAT16, 3e-2)], ids=["float32", "bfloat16"])
+def test_attention_over_8000_positions_is_right_and_the_same_in_any_chunk(backend, precision, limit):
+    length, dim = 8000, 16
+    qkv = normal(0, length, 4, dim)  # two query heads, a key and a value
+    table, cache = backend.load_linear(qkv.reshape(length, -1), FLOAT32), backend.new_cache(501, 16, 1, dim, precision)
+    batch = Batch(Capacity(length, 1, 1, length, 16, length))
+    blocks = (1 + np.random.default_rng(0).permutation(500)).tolist()
+
+    def write():
+        return backend.rotate_and_cache(backend.embed(table, batch), cache, batch)
+
+    def run(step, start):
+        batch.fill([Span(range(length), start, length, blocks)])
+        return backend.get(step())
+
+    run(backend.capture(batch, write), 0)
+    step = backend.capture(batch, lambda: backend.attend(write(), cache, batch, Attention(0.5)))
+    chunk = run(step, length - 37)
+    np.testing.assert_array_equal(run(step, length - 1), chunk[-1:])
+    for position, row in enumerate(chunk, length - 37):
+        weights = np.exp(0.5 * qkv[position, :2].astype(float) @ qkv[: position + 1, 2].T)
+        expected = weights @ qkv[: position + 1, 3] / weights.sum(axis=1, keepdims=True)
+        np.testing.assert_allclose(row, expected.ravel(), atol=limit * np.abs(expected).max())
