@@ -24,7 +24,7 @@ struct Query {
 template <class F>
 class QueryTile {
  public:
-  static constexpr int kRows = kTileRows<F>;
+  static constexpr int kRows = std::min(kTileRows, 6);  // more would run out of registers for their addresses
 
   static size_t scratch_bytes(const Cache& cache, int length) {
     return 4 * ((2 * kRows + 1) * size_t(cache.padded_dim) + 2 * kRows * row_floats(length)) +
@@ -78,7 +78,7 @@ class QueryTile {
   static constexpr int kWidest = 4;  // vectors in a tile
   static constexpr int kKeyStepBytes = 4 * kPage;
 
-  static constexpr int vectors_for(int rows) { return rows * kWidest <= F::kSums ? kWidest : kWidest / 2; }
+  static constexpr int vectors_for(int rows) { return rows * kWidest <= kMachine.sums ? kWidest : kWidest / 2; }
 
   // Room for a last tile's overhang, and an odd number of lines.
   static size_t row_floats(int length) { return (ceil_div<size_t>(length + kWidest * kLanes, 16) | 1) * 16; }

@@ -5,8 +5,14 @@
 // In int8, every `kGroup` inputs have their own scales, on both sides:
 //
 //   panel:  | a bfloat16 scale for each column | 16 steps of words | next group ...
-//   input:  | 64 bytes | scale | −offset × their sum | next group ...
+//   input:  | 64 bytes | scale | −offset × their sum |
+//
+// Inputs are staged a group at a time in every format, so that a tile finds all of its rows from one address:
+//
+//   | row 0, group 0 | row 1, group 0 | ... | row 0, group 1 | ...
 #pragma once
+
+#include <cmath>
 
 #include "elementary.h"
 #include "pool.h"
@@ -47,6 +53,30 @@ struct Source {
     std::fill(to + count, to + round_up(inputs, kGroup), 0.f);
   }
 };
+
+constexpr int kGroupVectors = kGroup / kLanes;
+using Group = Floats[kGroupVectors];
+
+// The least scale at which a group fits int8. It is finite only if the whole group is.
+//
+// Without a dot-product instruction, it is fastest to add up a whole group's products in the halves of each word, 32
+// terms to a half. So both sides keep the Euclidean length of those terms within 178, which rounding can raise by
+// √32 / 2, and by Cauchy–Schwarz a sum stays under 181² < 2¹⁵. On the way it may wrap, but the instruction saturates
+// the sum of two neighbouring products, so two neighbouring inputs must together fit 8 bits too.
+template <bool kInputs>
+PW_INLINE float scale_for(const Group& x) {
+  Ints most{};  // as integers, infinity and NaN are the largest
+  PW_UNROLL for (const Floats& each : x) {
+    most = larger((Ints)magnitude(each), most);
+    if (kInputs && kMachine.narrow_sums) most = larger((Ints)magnitude(each + swapped<1>(each)), most);
+  }
+  const float scale = ((Floats)largest_of_every<1>(most))[0] * (1.f / 127);
+  if (!kMachine.narrow_sums || scale == 0) return scale;
+  Floats squares{};
+  PW_UNROLL for (const Floats& each : x) squares = multiply_add(each * (1 / scale), each * (1 / scale), squares);
+  squares = sum_every<4>(squares + swapped<1>(squares));
+  return scale * std::max(1.f, std::sqrt(larger(squares, swapped<2>(squares))[0]) * (1.f / 178));
+}
 
 // Stores the nearest integers, plus `offset`, as bytes.
 PW_INLINE Ints round_to_bytes(void* to, Floats x, int offset = 0) {
@@ -130,19 +160,14 @@ class Matrix {
 
   void pack_column(Int8, float* weights, uint8_t* panel, int column) const {
     for (float* group = weights; group < weights + inputs; group += kGroup, panel += kGroupBytes) {
-      Floats most{}, poison{};
-      for (int k = 0; k < kGroup; k += kLanes) {
-        most = larger(magnitude(load(group + k)), most);
-        poison += load(group + k) * 0.f;
-      }
+      Group x;
+      std::memcpy(x, group, sizeof x);
       // Rounded away from zero to bfloat16, so that the largest weight still fits. A NaN stays one.
-      const float exact = lane_max(most) / 127 + lane_sum(poison);
+      const float exact = scale_for<false>(x);
       const uint32_t bits = exact == exact ? (load<uint32_t>(&exact) + 0xFFFFu) & 0xFFFF0000u : 0x7FC00000u;
       const float inverse = exact > 0 ? 1 / load<float>(&bits) : 0;
       uint8_t bytes[kGroup];
-      for (int k = 0; k < kGroup; k += kLanes) {
-        round_to_bytes(bytes + k, load(group + k) * inverse, kMachine.int8_offset);
-      }
+      for (int v = 0; v < kGroupVectors; ++v) round_to_bytes(bytes + v * kLanes, x[v] * inverse, kMachine.int8_offset);
       store(panel + 2 * column, uint16_t(bits >> 16));
       scatter(bytes, kGroupSteps, panel + kScaleBytes + 4 * column);
     }
@@ -167,40 +192,48 @@ class Matrix {
   uint8_t* data_;
 };
 
-// Bytes from one staged row to the next: an odd number of lines, so that a tile's rows fall in different cache sets.
 template <class F>
-size_t staged_stride(int inputs) {
-  const size_t group_bytes = std::is_same_v<F, Int8> ? sizeof(StagedGroup) : kGroup * sizeof(typename F::Staged);
-  return (ceil_div(ceil_div(inputs, kGroup) * group_bytes, kCacheLine) | 1) * kCacheLine;
+constexpr int kStagedGroupBytes = std::is_same_v<F, Int8> ? sizeof(StagedGroup) : kGroup * sizeof(typename F::Staged);
+
+// Bytes from one group of a block's staged rows to the next: an odd number of lines, to use all of the cache's sets.
+template <class F>
+size_t staged_stride(int rows) {
+  return (ceil_div(rows * kStagedGroupBytes<F>, kCacheLine) | 1) * kCacheLine;
+}
+
+// Calls body(values, place) for each group of a row.
+template <class Body>
+PW_INLINE void for_groups(const float* row, int inputs, uint8_t* to, size_t stride, const Body& body) {
+  for (int first = 0; first < inputs; first += kGroup, to += stride) {
+    Group x;
+    PW_UNROLL for (int v = 0; v < kGroupVectors; ++v) x[v] = load_before(row, first + v * kLanes, inputs);
+    body(x, to);
+  }
 }
 
 template <class F>
-PW_INLINE void stage(F, const float* row, int inputs, uint8_t* to) {
-  for (int k = 0; k < inputs; k += kLanes)
-    put(reinterpret_cast<typename F::Staged*>(to) + k, load_before(row, k, inputs));
+PW_INLINE void stage(F, const float* row, int inputs, uint8_t* to, size_t stride) {
+  for_groups(row, inputs, to, stride, [](const Group& x, uint8_t* place) PW_LAMBDA {
+    typename F::Staged* values = reinterpret_cast<typename F::Staged*>(place);
+    PW_UNROLL for (int v = 0; v < kGroupVectors; ++v) put(values + v * kLanes, x[v]);
+  });
 }
 
-PW_INLINE void stage(Int8, const float* row, int inputs, uint8_t* to) {
-  StagedGroup* group = reinterpret_cast<StagedGroup*>(to);
-  for (int first = 0; first < inputs; first += kGroup, ++group) {
-    Floats x[kGroup / kLanes], most{}, poison{};  // poison is 0, or NaN if any input is not finite
-    PW_UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
-      x[v] = load_before(row, first + v * kLanes, inputs);
-      most = larger(magnitude(x[v]), most);
-      // Two neighbouring products fit 16 bits if the inputs' sum fits 8. Next to an outlier, that costs nothing.
-      if (kMachine.saturates) most = larger(magnitude(x[v] + (Floats)((WordPairs)x[v] >> 32)), most);
-      poison = multiply_add(x[v], Floats{}, poison);
-    }
-    const float scale = lane_max(most) / 127, inverse = scale > 0 ? 1 / scale : 0;
+// Each group is a long chain of dependent instructions. In two passes, the processor can overlap several.
+inline void stage(Int8, const float* row, int inputs, uint8_t* to, size_t stride) {
+  for_groups(row, inputs, to, stride, [](const Group& x, uint8_t* place) PW_LAMBDA {
+    reinterpret_cast<StagedGroup*>(place)->scale = scale_for<true>(x);
+  });
+  for_groups(row, inputs, to, stride, [](const Group& x, uint8_t* place) PW_LAMBDA {
+    StagedGroup* group = reinterpret_cast<StagedGroup*>(place);
+    const float inverse = group->scale > 0 ? 1 / group->scale : 0;
     Words sums{};
-    PW_UNROLL for (int v = 0; v < kGroup / kLanes; ++v) {
+    PW_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
       sums += (Words)round_to_bytes(group->values + v * kLanes, x[v] * inverse);
     }
-    uint32_t sum = 0;
-    PW_UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    group->scale = lane_bits(poison != poison) ? std::numeric_limits<float>::quiet_NaN() : scale;
-    group->correction = -kMachine.int8_offset * sum;
-  }
+    const Words halves = sum_every<4>(sums + swapped<1>(sums)) * uint32_t(-kMachine.int8_offset);
+    group->correction = kMachine.narrow_sums ? (halves[0] & 0xFFFF) | halves[2] << 16 : halves[0] + halves[2];
+  });
 }
 
 }  // namespace PW_ISA

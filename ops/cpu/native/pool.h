@@ -80,6 +80,15 @@ class Pool {
     reserved_ = 2 * bytes;
   }
 
+  // Scratch memory that all threads share.
+  uint8_t* common(size_t bytes) {
+    if (bytes > common_bytes_) {
+      common_.reset(new Worker::Line[ceil_div(2 * bytes, kCacheLine)]);
+      common_bytes_ = 2 * bytes;
+    }
+    return reinterpret_cast<uint8_t*>(common_.get());
+  }
+
   // Calls body(begin, end, worker) on ranges of items of equal cost. Ranges start long, which suits prefetching, and
   // shrink to `grain` items, so that any number of threads finish together.
   template <class Body>
@@ -196,7 +205,8 @@ class Pool {
 
   std::vector<Worker> workers_;  // the first is the caller's
   std::vector<std::thread> threads_;
-  size_t reserved_ = 0;
+  std::unique_ptr<Worker::Line[]> common_;
+  size_t reserved_ = 0, common_bytes_ = 0;
   std::mutex mutex_;
   std::condition_variable woken_;
   std::atomic<int> sleepers_{0};

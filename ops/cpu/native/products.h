@@ -11,66 +11,65 @@ constexpr int kFewestBlockRows = 36;     // but must be worth fetching the weigh
 constexpr int kStreamAhead = 4096;       // bytes in flight, over all panels, for a product that is bound by memory
 
 // Few rows take several panels at once: more independent sums, and more streams from memory.
-template <class F>
-constexpr int panels_at_once(int rows) {
-  return 4 * rows <= kTileRows<F> ? 4 : 2 * rows <= kTileRows<F> ? 2 : 1;
-}
+constexpr int panels_at_once(int rows) { return 4 * rows <= kTileRows ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
 struct TileOperands {
-  const uint8_t* inputs;  // staged rows
-  size_t stride;
+  const uint8_t* inputs;  // the first group of the first staged row
+  size_t stride;          // to its next group
   const uint8_t* panels;
   size_t panel_bytes;
   const uint8_t* ahead;  // what to prefetch, for the first panel,
   int advance;           // and how far that moves for each line of weights read
 };
 
-// Runs `steps` steps of R rows by P panels, and moves the operands past them.
+// Runs the steps of one group for R rows by P panels, and moves the operands past them.
 template <class F, int R, int P>
-PW_INLINE void run_steps(typename F::Sum (&sums)[R][P * kPanelVectors], TileOperands& at, int64_t steps) {
-  _Pragma("GCC unroll 4") for (int64_t step = 0; step < steps; ++step) {
+PW_INLINE void run_group(typename F::Sum (&sums)[R][P * kPanelVectors], TileOperands& at, int steps) {
+  const uint8_t* inputs = at.inputs;
+  _Pragma("GCC unroll 2") for (const uint8_t* end = inputs + 4 * F::kParts * steps; inputs != end;) {
     PW_UNROLL for (int line = 0; line < kStepBytes; line += kCacheLine) {
       PW_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(at.ahead + p * at.panel_bytes);
       at.ahead += at.advance;
     }
     tile_step<F>(
-        sums, [&](int r) PW_LAMBDA { return at.inputs + r * at.stride; },
+        sums, [&](int r) PW_LAMBDA { return inputs + r * kStagedGroupBytes<F>; },
         [&](int v)
             PW_LAMBDA { return at.panels + v / kPanelVectors * at.panel_bytes + v % kPanelVectors * sizeof(Words); });
-    at.inputs += 4 * F::kParts;
+    inputs += 4 * F::kParts;
     at.panels += kStepBytes;
   }
+  at.inputs += at.stride;
 }
 
 // out[r × P × kPanelVectors + v] = the whole products.
 template <class F, int R, int P>
 __attribute__((noinline)) void multiply_tile(const TileOperands& operands, Floats* __restrict out) {
-  constexpr int V = P * kPanelVectors;
+  constexpr int V = P * kPanelVectors, kSteps = kGroup / F::kPack;
   TileOperands at = operands;
   typename F::Sum sums[R][V];
   if constexpr (std::is_same_v<F, Int8>) {
-    std::fill_n(out, R * V, Floats{});
+    for_tile<R, V>([&](int r, int v) PW_LAMBDA { out[r * V + v] = Floats{}; });
     for (size_t groups = at.panel_bytes / kGroupBytes; groups > 0; --groups) {
-      const auto group = [inputs = at.inputs, &at](int r)
-                             PW_LAMBDA { return reinterpret_cast<const StagedGroup*>(inputs + r * at.stride); };
+      const StagedGroup* group = reinterpret_cast<const StagedGroup*>(at.inputs);
       const uint8_t* scales = at.panels;
-      for_tile<R, V>([&](int r, int v) PW_LAMBDA { sums[r][v] = Ints{} + group(r)->correction; });
+      for_tile<R, V>([&](int r, int v) PW_LAMBDA { sums[r][v] = Ints{} + afresh(group)[r].correction; });
       at.panels += kScaleBytes;
       at.ahead += at.advance * kScaleBytes / std::min(kStepBytes, kCacheLine);
-      run_steps<F, R, P>(sums, at, kGroupSteps);
-      at.inputs += sizeof(StagedGroup) - kGroup;
+      run_group<F, R, P>(sums, at, kSteps);
       Floats* totals = afresh(out);
       PW_UNROLL for (int v = 0; v < V; ++v) {
         const uint8_t* from = scales + v / kPanelVectors * at.panel_bytes + v % kPanelVectors * sizeof(Halves);
         const Floats scale = from_bf16(load<Halves>(from));
         PW_UNROLL for (int r = 0; r < R; ++r) {
-          totals[r * V + v] = multiply_add(to_floats(sums[r][v]), scale * group(r)->scale, totals[r * V + v]);
+          totals[r * V + v] = multiply_add(int8_total(sums[r][v]), scale * group[r].scale, totals[r * V + v]);
         }
       }
     }
   } else {
     for_tile<R, V>([&](int r, int v) PW_LAMBDA { sums[r][v] = Floats{}; });
-    run_steps<F, R, P>(sums, at, at.panel_bytes / kStepBytes);
+    for (int steps = at.panel_bytes / kStepBytes; steps > 0; steps -= kSteps) {
+      run_group<F, R, P>(sums, at, std::min(steps, kSteps));
+    }
     for_tile<R, V>([&](int r, int v) PW_LAMBDA { out[r * V + v] = sums[r][v]; });
   }
 }
@@ -78,25 +77,27 @@ __attribute__((noinline)) void multiply_tile(const TileOperands& operands, Float
 // Consecutive rows that go through one of a matrix's copies.
 struct Block {
   int copy, first, rows;
+  size_t offset, bytes;  // when staged, after the blocks before it
 };
 
 // Multiplies a block's staged rows by panels [begin, end), and hands each row of each panel to `finish`.
 template <class F, class Finish>
 void multiply_block(const Matrix& matrix, Block block, const uint8_t* staged, int begin, int end,
                     const Finish& finish) {
-  const int tiles = ceil_div(block.rows, kTileRows<F>), line = std::min(kStepBytes, kCacheLine);
-  const size_t stride = staged_stride<F>(matrix.inputs), bytes = matrix.panel_bytes;
-  Floats out[F::kSums];
+  const int tiles = ceil_div(block.rows, kTileRows), line = std::min(kStepBytes, kCacheLine);
+  const size_t stride = staged_stride<F>(block.rows), bytes = matrix.panel_bytes;
+  Floats out[kMachine.sums];
   for (int panel = begin; panel < end;) {
-    const int wide = panels_at_once<F>(block.rows), panels = end - panel >= wide ? wide : 1;
+    const int wide = panels_at_once(block.rows), panels = end - panel >= wide ? wide : 1;
     const uint8_t* weights = matrix.panel(block.copy, panel);
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = cut(block.rows, tiles, tile), rows = cut(block.rows, tiles, tile + 1) - first;
       // With several tiles, each fetches its share of the next panel, so that memory works while they compute.
       const uint8_t* ahead = weights + (tiles == 1 ? kStreamAhead / panels : bytes + bytes * tile / tiles);
-      const TileOperands operands{staged + first * stride, stride, weights, bytes, ahead, ceil_div(line, tiles)};
-      with_constant<kTileRows<F>>(rows, [&](auto r) {
-        panels == 1 ? multiply_tile<F, r, 1>(operands, out) : multiply_tile<F, r, panels_at_once<F>(r)>(operands, out);
+      const uint8_t* inputs = staged + first * kStagedGroupBytes<F>;
+      const TileOperands operands{inputs, stride, weights, bytes, ahead, ceil_div(line, tiles)};
+      with_constant<kTileRows>(rows, [&](auto r) {
+        panels == 1 ? multiply_tile<F, r, 1>(operands, out) : multiply_tile<F, r, panels_at_once(r)>(operands, out);
       });
       for (int r = 0; r < rows; ++r) {
         for (int p = 0; p < panels; ++p)
@@ -107,38 +108,63 @@ void multiply_block(const Matrix& matrix, Block block, const uint8_t* staged, in
   }
 }
 
-// Rows starts[c] to starts[c + 1] go through copy c. `input(row)` says where a row is: staging also unzips it.
+// Rows starts[c] to starts[c + 1] go through copy c.
+template <class F>
+std::vector<Block> blocks_of(const Matrix& matrix, const int* starts) {
+  const int groups = ceil_div(matrix.inputs, kGroup);
+  const int most = round_up(std::clamp(kStagedBytes / kStagedGroupBytes<F> / groups, kFewestBlockRows, 120), kTileRows);
+  std::vector<Block> blocks;
+  for (int copy = 0; copy < matrix.copies; ++copy) {
+    const int rows = starts[copy + 1] - starts[copy], parts = ceil_div(rows, most);
+    for (int part = 0; part < parts; ++part) {
+      const int first = cut(rows, parts, part), count = cut(rows, parts, part + 1) - first;
+      const size_t offset = blocks.empty() ? 0 : blocks.back().offset + blocks.back().bytes;
+      blocks.push_back({copy, starts[copy] + first, count, offset, groups * staged_stride<F>(count)});
+    }
+  }
+  return blocks;
+}
+
+// `input(row)` says where a row is: staging also unzips it.
+//
+// Floats are quick to stage, so each thread stages its own copy of a block and waits for nobody. Quantizing is slow, so
+// the threads share that out first.
 template <class Input, class Finish>
 void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& input, const Finish& finish) {
   with_format(matrix.format, [&](auto format) {
     using F = decltype(format);
-    const size_t stride = staged_stride<F>(matrix.inputs);
-    const int most = round_up(std::clamp<int>(kStagedBytes / stride, kFewestBlockRows, 120), kTileRows<F>);
-    std::vector<Block> blocks;
-    for (int copy = 0; copy < matrix.copies; ++copy) {
-      const int rows = starts[copy + 1] - starts[copy], parts = ceil_div(rows, most);
-      for (int part = 0; part < parts; ++part) {
-        const int first = cut(rows, parts, part);
-        blocks.push_back({copy, starts[copy] + first, cut(rows, parts, part + 1) - first});
-      }
-    }
+    const std::vector<Block> blocks = blocks_of<F>(matrix, starts);
     if (blocks.empty()) return;
-    pool.reserve(most * stride);
-    const int64_t panels = matrix.panels;
-    pool.for_ranges(
-        blocks.size() * panels, panels_at_once<F>(blocks.back().rows), [&](int64_t at, int64_t end, Worker& worker) {
-          while (at < end) {
-            const int64_t index = at / panels, stop = std::min(end, (index + 1) * panels);
-            const Block block = blocks[index];
-            if (worker.holds != index) {  // each thread stages its own copy, which saves waiting for the others
-              for (int r = 0; r < block.rows; ++r)
-                stage(format, input(block.first + r), matrix.inputs, worker.scratch() + r * stride);
-              worker.holds = index;
-            }
-            multiply_block<F>(matrix, block, worker.scratch(), at - index * panels, stop - index * panels, finish);
-            at = stop;
-          }
-        });
+    const auto stage_row = [&](const Block& block, int row, uint8_t* staged) {
+      uint8_t* to = staged + (row - block.first) * kStagedGroupBytes<F>;
+      stage(format, input(row), matrix.inputs, to, staged_stride<F>(block.rows));
+    };
+    uint8_t* common = nullptr;
+    if constexpr (std::is_same_v<F, Int8>) {
+      common = pool.common(blocks.back().offset + blocks.back().bytes);
+      pool.for_ranges(starts[matrix.copies], 2, [&](int begin, int end, Worker&) {
+        const Block* block = blocks.data();
+        for (int row = begin; row < end; ++row) {
+          while (row >= block->first + block->rows) ++block;
+          stage_row(*block, row, common + block->offset);
+        }
+      });
+    } else {
+      for (const Block& block : blocks) pool.reserve(block.bytes);
+    }
+    const int64_t panels = matrix.panels, grain = panels_at_once(blocks.back().rows);
+    pool.for_ranges(blocks.size() * panels, grain, [&](int64_t at, int64_t end, Worker& worker) {
+      while (at < end) {
+        const int64_t index = at / panels, stop = std::min(end, (index + 1) * panels);
+        const Block& block = blocks[index];
+        uint8_t* staged = common ? common + block.offset : worker.scratch();
+        if (!common && std::exchange(worker.holds, index) != index) {
+          for (int row = block.first; row < block.first + block.rows; ++row) stage_row(block, row, staged);
+        }
+        multiply_block<F>(matrix, block, staged, at - index * panels, stop - index * panels, finish);
+        at = stop;
+      }
+    });
   });
 }
 

@@ -13,7 +13,7 @@ inline double spin_arithmetic(Pool& pool, Format format, int rounds) {
   return with_format(format, [&](auto f) {
     using F = decltype(f);
     pool.for_each(rounds, [](int64_t round, Worker&) {
-      typename F::Sum sums[F::kSums] = {};
+      typename F::Sum sums[kMachine.sums] = {};
       Words x = Words{} + uint32_t(round);
       for (int repeat = 0; repeat < kRepeats; ++repeat) {
         PW_UNROLL for (auto& sum : sums) {
@@ -26,7 +26,7 @@ inline double spin_arithmetic(Pool& pool, Format format, int rounds) {
       [[maybe_unused]] volatile float kept;
       PW_UNROLL for (auto& sum : sums) kept = sum[0];
     });
-    return 2.0 * rounds * kRepeats * F::kSums * kLanes * F::kPack / F::kParts;
+    return 2.0 * rounds * kRepeats * kMachine.sums * kLanes * F::kPack / F::kParts;
   });
 }
 

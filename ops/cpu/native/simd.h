@@ -6,10 +6,11 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 // With PW_EMULATE, a build keeps its shapes but does its dot products in plain C++, so any machine can test them.
 #if defined(PW_EMULATE)
-#elif defined(PW_ISA_avx512_bf16) || defined(PW_ISA_avx2)
+#elif defined(PW_ISA_avx512_bf16) || defined(PW_ISA_avx512) || defined(PW_ISA_avx2)
 #define PW_X86
 #include <immintrin.h>
 #elif defined(PW_ISA_neon) || defined(PW_ISA_neon_bf16)
@@ -29,11 +30,13 @@ struct Machine {
   int sums;           // vector registers that a tile may fill with running sums
   bool dots_bf16;     // multiplies pairs of bfloat16; otherwise they are widened to float32
   int int8_offset;    // added to int8 weights, where the dot product wants one side unsigned
-  bool saturates;     // the int8 dot product adds neighbouring products in 16 bits
+  bool narrow_sums;   // int8 products are added up in the two halves of a word: see `scale_for` in packing.h
 };
 
 #if defined(PW_ISA_avx512_bf16)
 constexpr Machine kMachine{16, 4, 24, true, 128, false};
+#elif defined(PW_ISA_avx512)
+constexpr Machine kMachine{16, 2, 24, false, 128, true};
 #elif defined(PW_ISA_avx2)
 constexpr Machine kMachine{8, 2, 12, false, 128, true};
 #elif defined(PW_ISA_neon_bf16)
@@ -81,9 +84,13 @@ PW_INLINE void store(void* to, T value) {
 }
 
 PW_INLINE Floats splat(float x) { return x - Floats{}; }  // subtracting keeps the sign of a zero
-PW_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 PW_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFFu); }
 PW_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+template <class Vector>
+PW_INLINE Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
 
 // first, first + 1, ...
 PW_INLINE Ints counting_from(int first) {
@@ -100,6 +107,8 @@ PW_INLINE Floats load_before(const float* row, int at, int end, float fill = 0) 
 PW_INLINE Floats from_bf16(Halves x) {
 #if defined(PW_X86) && defined(PW_ISA_avx2)
   return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)x) << 16);  // GCC would convert each half on its own
+#elif defined(PW_X86)
+  return (Floats)((Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)x) << 16);
 #else
   return (Floats)(__builtin_convertvector(x, Words) << 16);
 #endif
@@ -123,17 +132,32 @@ PW_INLINE Halves to_bf16(Floats x) {
   return __builtin_convertvector(rounded >> 16, Halves);
 }
 
-PW_INLINE float lane_sum(Floats x) {
-  float sum = 0;
-  PW_UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += x[lane];
-  return sum;
+template <int Distance, class Vector, int... Lane>
+PW_INLINE Vector swapped(Vector x, std::integer_sequence<int, Lane...>) {
+  return Vector{x[Lane ^ Distance]...};
 }
 
-PW_INLINE float lane_max(Floats x) {
-  float most = x[0];
-  PW_UNROLL for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
-  return most;
+// Each lane changes places with the one at `Distance`, a power of two.
+template <int Distance, class Vector>
+PW_INLINE Vector swapped(Vector x) {
+  return swapped<Distance>(x, std::make_integer_sequence<int, kLanes>{});
 }
+
+// Each lane becomes the sum of the lanes that are a multiple of `Apart` away from it.
+template <int Apart, class Vector>
+PW_INLINE Vector sum_every(Vector x) {
+  if constexpr (Apart < kLanes) return sum_every<2 * Apart>(x + swapped<Apart>(x));
+  return x;
+}
+
+template <int Apart, class Vector>
+PW_INLINE Vector largest_of_every(Vector x) {
+  if constexpr (Apart < kLanes) return largest_of_every<2 * Apart>(larger(swapped<Apart>(x), x));
+  return x;
+}
+
+PW_INLINE float lane_sum(Floats x) { return sum_every<1>(x)[0]; }
+PW_INLINE float lane_max(Floats x) { return largest_of_every<1>(x)[0]; }
 
 // Bit i says whether lane i of a comparison holds.
 PW_INLINE uint32_t lane_bits(Ints holds) {
@@ -161,10 +185,10 @@ PW_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// `multiply_add` for a tile's running sum. With only 16 registers, the sum must stay in the one that it has.
+// `multiply_add` for a tile's running sum. The compiler would move the sum from register to register.
 PW_INLINE Floats dot_float32(Words a, Words b, Floats sum) {
-#if defined(PW_X86) && defined(PW_ISA_avx2)
-  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#if defined(PW_X86)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 #else
   return multiply_add((Floats)a, (Floats)b, sum);
@@ -186,11 +210,13 @@ PW_INLINE Floats dot_bf16(Words a, Words b, Floats sum) {
 
 // sum + the products of the four bytes in each word. Inputs are signed; weights are unsigned if they have an offset.
 PW_INLINE Ints dot_int8(Words inputs, Words weights, Ints sum) {
-#if defined(PW_X86) && defined(PW_ISA_avx2)
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs);
-  return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#if defined(PW_X86) && defined(PW_ISA_avx512_bf16)
+  asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
+  return sum;
 #elif defined(PW_X86)
-  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)inputs);
+  Words pairs;
+  asm("vpmaddubsw %2, %3, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(inputs), "v"(weights));
+  return sum;
 #elif defined(PW_ARM)
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
 #else
@@ -199,6 +225,17 @@ PW_INLINE Ints dot_int8(Words inputs, Words weights, Ints sum) {
     sum += weight * ((Ints)(inputs << shift) >> 24);
   }
   return sum;
+#endif
+}
+
+// The value of each of `dot_int8`'s sums.
+PW_INLINE Floats int8_total(Ints sum) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  return to_floats((Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)));
+#elif defined(PW_X86) && defined(PW_ISA_avx512)
+  return to_floats((Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)));
+#else
+  return to_floats(sum);
 #endif
 }
 

@@ -24,7 +24,7 @@ struct Float32 {
   using Stored = float;
   using Staged = float;
   using Sum = Floats;
-  static constexpr int kPack = 1, kParts = 1, kSums = kMachine.sums;
+  static constexpr int kPack = 1, kParts = 1;
   static PW_INLINE Words part(Words weights, int) { return weights; }
   static PW_INLINE Sum dot(Words x, Words weights, Sum sum) { return dot_float32(x, weights, sum); }
 };
@@ -49,7 +49,6 @@ struct Int8 {
   using Staged = uint8_t;
   using Sum = Ints;
   static constexpr int kPack = 4, kParts = 1;
-  static constexpr int kSums = kMachine.saturates ? 10 : kMachine.sums;  // its product takes two more registers
   static PW_INLINE Words part(Words weights, int) { return weights; }
   static PW_INLINE Sum dot(Words x, Words weights, Sum sum) { return dot_int8(x, weights, sum); }
 };
@@ -61,8 +60,7 @@ auto with_format(Format format, const Body& body) {
   return format == Format::kInt8 ? body(Int8{}) : format == Format::kBfloat16 ? body(Bfloat16{}) : body(Float32{});
 }
 
-template <class F>
-constexpr int kTileRows = F::kSums / kMachine.panel_vectors;
+constexpr int kTileRows = kMachine.sums / kMachine.panel_vectors;
 
 // Calls body(n), with n in 1..Most as a constant.
 template <int Most, class Body>
