@@ -2,9 +2,11 @@
 
     python -m benchmarks.tuning model=smollm2-135m input.path=prompts.jsonl input.sample=32 sampling.max_tokens=16
 
-The arguments are the job's overrides. All three runs start from a poor config, and each has folders of its own.
+The arguments are overrides for every job, and several values for a searched setting replace the experiment's. The
+poor config, the search and the grid have folders of their own, so none reuses another's time.
 """
 
+import argparse
 import csv
 import subprocess
 import sys
@@ -28,7 +30,7 @@ POOR = {
 def sweep(folder: Path, name: str, *overrides: str) -> dict[tuple[str, ...], dict[str, str]]:
     """The lines of sweep.csv, by their values of the searched settings."""
     flags = ["-m", f"--config-dir={folder}", "--config-name=poor", f"output.dir={folder / name}"]
-    subprocess.run([sys.executable, str(MAIN), *flags, *overrides, *sys.argv[1:]], check=True)
+    subprocess.run([sys.executable, str(MAIN), *flags, *overrides], check=True)
     with (folder / name / "sweep.csv").open(encoding="utf-8-sig", newline="") as file:
         return {tuple(line.get(key, "") for key in SPACE): line for line in csv.DictReader(file)}
 
@@ -38,14 +40,21 @@ def seconds(line: dict[str, str]) -> float:
 
 
 def main() -> None:
-    if not sys.argv[1:] or sys.argv[1].startswith("-"):
-        sys.exit(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("overrides", nargs="+")
+    parser.add_argument("--trials", type=int, default=TUNE.hydra.sweeper.n_trials)
+    parser.add_argument("--folder", type=Path, help="keep the jobs here, and go on from those that it holds")
+    options = parser.parse_args()
+    given = dict(word.split("=", 1) for word in options.overrides)
+    space = [f"{key}={given.pop(key, values)}" for key, values in SPACE.items()]
+    job = [f"{key}={value}" for key, value in given.items()]
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder = options.folder or Path(name)
+        folder.mkdir(parents=True, exist_ok=True)
         OmegaConf.save(POOR, folder / "poor.yaml")
-        (poor,) = sweep(folder, "start").values()
-        trials = sweep(folder, "tune", "+experiment=tune")
-        grid = sweep(folder, "grid", *(f"{key}={values}" for key, values in SPACE.items()))
+        (poor,) = sweep(folder, "start", *job).values()
+        trials = sweep(folder, "tune", "+experiment=tune", f"hydra.sweeper.n_trials={options.trials}", *space, *job)
+        grid = sweep(folder, "grid", *space, *job)
 
     # The search's own time for its winner is the luckiest of several, so the grid's time for it counts.
     found, best = (min(lines, key=lambda settings: seconds(lines[settings])) for lines in (trials, grid))

@@ -25,15 +25,16 @@ class SweepReport(Callback):
     def __init__(self, tune: bool = False) -> None:
         self._tune = tune
         self._folder: Path | None = None  # None outside a sweep
-        self._typed: list[str] = []
+        self._held: set[str] = set()  # the keys that the command line gives one value
         self._jobs: dict[Path, Job] = {}  # a search may come to the same settings twice
         self._tuned: dict[Path, str] = {}
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         self._folder = near(Path(config.hydra.sweep.dir).absolute())
-        self._typed = task_overrides(config.hydra)
-        for override in OverridesParser.create().parse_overrides(self._typed):
-            if override.key_or_group == "output.dir" and override.is_sweep_override():
+        for override in OverridesParser.create().parse_overrides(task_overrides(config.hydra)):
+            if not override.is_sweep_override():
+                self._held.add(override.get_key_element())
+            elif override.key_or_group == "output.dir":
                 complain("output.dir cannot be swept. Give one folder: each job gets its own inside.", Status.UNUSABLE)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -41,7 +42,7 @@ class SweepReport(Callback):
             return
         _refuse_unrepeatable(OmegaConf.select(config, "input.path", throw_on_resolution_failure=False), self._folder)
         if OmegaConf.select(config, "logging.progress", throw_on_resolution_failure=False):
-            own = [word for word in task_overrides(config.hydra) if word not in self._typed]
+            own = [word for word in task_overrides(config.hydra) if word.partition("=")[0] not in self._held]
             print(f"\nJob {int(config.hydra.job.num) + 1}:", *own, file=sys.stderr, flush=True)
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from ..job.rows import Row, Rows
 from ..job.settings import InputSettings
 from ..text.decoding import Decoder
 from ..text.tokenizer import Tokenizer
-from .page import clipped, number, prompt_of, render
+from .page import Axis, clipped, number, prompt_of, render
 from .timeline import Timeline
 
 _EXAMPLES = 5  # in each list
@@ -116,7 +116,8 @@ def _shade(nats: float) -> int:
 def _throughput(timeline: Timeline | None) -> Iterator[tuple[str, str, list[tuple[str, float]]]]:
     if timeline is not None and len(timeline.points) > 1:
         of = "tokens" if timeline.points[-1].tokens else "results"
-        columns = [(number(start), rate) for start, rate in timeline.rates(of, _COLUMNS)]
+        width = Axis.up_to(timeline.points[-1].seconds).ticks[1] / 8
+        columns = [(number(start), rate) for start, rate in timeline.rates(of, width)]
         yield "Generated tokens per second" if of == "tokens" else "Results per second", "seconds", columns
 
 

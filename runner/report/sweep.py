@@ -59,7 +59,7 @@ def _plots(table: Table) -> Iterator[Plot]:
             for job in table.finished:
                 if (value := figure.of(job.summary)) is not None:
                     values.setdefault(job.overrides.get(key, ""), []).append(value)
-            if values:
+            if len({frozenset(figures) for figures in values.values()}) > 1:  # a speed setting moves no entropy
                 yield Plot(key, figure.heading, {value: values[value] for value in sorted(values, key=_by_size)})
 
 

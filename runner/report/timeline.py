@@ -1,7 +1,7 @@
 """A run's progress over time, in a bounded number of points."""
 
 from bisect import bisect_right
-from itertools import pairwise
+from itertools import count, pairwise, takewhile
 from time import perf_counter
 from typing import NamedTuple
 
@@ -31,11 +31,11 @@ class Timeline:
             self._pause = point.seconds / len(points)
         points.append(point)
 
-    def rates(self, of: str, spans: int) -> list[tuple[float, float]]:
-        """For equal spans of time: where each starts, and the count `of` per second in it."""
-        width = self.points[-1].seconds / spans
-        counts = [self._count_at(width * edge, of) for edge in range(spans + 1)]
-        return [(width * span, (end - start) / width) for span, (start, end) in enumerate(pairwise(counts))]
+    def rates(self, of: str, width: float) -> list[tuple[float, float]]:
+        """For spans of `width` seconds: where each starts, and the count `of` per second in it."""
+        end = self.points[-1].seconds
+        edges = [*takewhile(lambda edge: edge < end, count(0, width)), end]
+        return [(a, (self._count_at(b, of) - self._count_at(a, of)) / (b - a)) for a, b in pairwise(edges)]
 
     def _count_at(self, seconds: float, of: str) -> float:
         place = min(bisect_right(self.points, seconds, key=lambda point: point.seconds), len(self.points) - 1)

@@ -24,6 +24,11 @@ class Job:
         return self.outcome.summary
 
     @property
+    def name(self) -> str:
+        """Its folder's, if it came far enough to have one."""
+        return self.folder.name if self.folder.exists() else ""
+
+    @property
     def competes(self) -> bool:
         """A resumed job's seconds cover only a part of its rows, and so do those of one whose pool was too small."""
         return bool(self.summary) and not self.summary["resumed"] and not self.summary["retryable"]
@@ -104,7 +109,7 @@ class Table:
         for job in self.jobs:
             figures = [figure.of(job.summary) if job.summary else None for figure in FIGURES]
             ending = [job.summary.get("results_sha256"), self.mark(job), job.outcome.error]
-            yield [job.folder.name, *self.settings(job), *figures, *ending]
+            yield [job.name, *self.settings(job), *figures, *ending]
 
     def text_lines(self) -> Iterator[str]:
         """A key's section stands above its name, which keeps the table narrow."""
@@ -113,14 +118,14 @@ class Table:
         lines = [list(line) for line in zip(*headings, strict=True)]
         for job in self.jobs:
             settings = [value if len(value) <= 40 else f"…{value[-39:]}" for value in self.settings(job)]
-            lines.append([job.folder.name, *settings, *self.cells(job), results_of(job), self.mark(job)])
+            lines.append([job.name, *settings, *self.cells(job), results_of(job), self.mark(job)])
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         sides = "<" * (1 + len(self.varied)) + ">" * len(self.figures) + "<<"
         for line in lines:
             yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True))
         yield f"\n{self.verdict}"
         for job in self.failed:
-            yield f"Failed: {self.label(job) or job.folder.name}"
+            yield f"Failed: {self.label(job)}"
             yield from (f"  {line}" for line in str(job.outcome.error).splitlines())
 
 

@@ -64,4 +64,4 @@ def test_a_long_timeline_stays_short_and_keeps_its_shape(monkeypatch):
     for tokens in itertools.accumulate([10] * 50_000 + [2] * 50_000):
         line.note(0, tokens)
     assert len(line.points) <= 2048
-    assert [rate for _, rate in line.rates("tokens", 4)] == pytest.approx([10, 10, 2, 2], rel=0.01)
+    assert [rate for _, rate in line.rates("tokens", 25_000)] == pytest.approx([10, 10, 2, 2], rel=0.01)

@@ -23,7 +23,8 @@ def load(backend, model, scheduler, cache, prefill, speculation, logging):
         os.kill(os.getpid(), signal.SIGKILL)
     if scheduler.max_batch_size == 3:
         print("loading", flush=True)
-        time.sleep(60)
+        for _ in range(1200):
+            time.sleep(0.05)
     assert not hasattr(sys, "left_behind")
     sys.left_behind = b"x" * (200 << 20)
     from paddlewheel.runner.engine.load import load_runner
