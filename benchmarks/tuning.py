@@ -1,9 +1,10 @@
 """How close the tune experiment comes to the best of a full grid, and whether memory stays flat over that grid.
 
-    python -m benchmarks.tuning model=smollm2-135m input.path=prompts.jsonl input.sample=32 sampling.max_tokens=16
+    python -m benchmarks.tuning model=smollm2-135m input.sample=32 sampling.max_tokens=16
 
 The arguments are overrides for every job, and several values for a searched setting replace the experiment's. The
-poor config, the search and the grid have folders of their own, so none reuses another's time.
+poor config, the search and the grid have folders of their own, so none reuses another's time. Without
+input.path, the rows are 100 short sentences to complete.
 """
 
 import argparse
@@ -20,23 +21,38 @@ TUNE = OmegaConf.load(MAIN.parent / "conf/experiment/tune.yaml")
 SPACE = dict(TUNE.hydra.sweeper.params)
 POOR = {
     "defaults": ["config", {"override speculation": "none"}, "_self_"],
-    "input": {"sample": TUNE.input.sample},
     "scheduler": {"max_batch_size": 1},
     "prefill": {"chunk_size": 4},
     "logging": {"level": "WARNING", "progress": False},
 }
+TOPICS = ("rivers", "bread", "trains", "chess", "winter", "bees", "maps", "glass", "jazz", "volcanoes")
+OPENINGS = (
+    *("The history of {} begins", "What I like about {} is", "A poem about {}:", "Few people know that {}"),
+    *("Three facts about {}:", "My teacher said of {}:", "A book on {} should", "To understand {}, you"),
+    *("In the future, {} will", "Children often ask why {}"),
+)
 
 
-def sweep(folder: Path, name: str, *overrides: str) -> dict[tuple[str, ...], dict[str, str]]:
-    """The lines of sweep.csv, by their values of the searched settings."""
+def write_start(folder: Path) -> None:
+    rows = folder / "rows.txt"
+    rows.write_text("".join(f"{opening.format(topic)}\n" for topic in TOPICS for opening in OPENINGS))
+    OmegaConf.save(POOR | {"input": {"path": str(rows), "sample": TUNE.input.sample}}, folder / "poor.yaml")
+
+
+def sweep(folder: Path, name: str, *overrides: str) -> dict[str, dict[str, str]]:
+    """The lines of sweep.csv, by folder, whose name is the same for the same settings."""
     flags = ["-m", f"--config-dir={folder}", "--config-name=poor", f"output.dir={folder / name}"]
     subprocess.run([sys.executable, str(MAIN), *flags, *overrides], check=True)
     with (folder / name / "sweep.csv").open(encoding="utf-8-sig", newline="") as file:
-        return {tuple(line.get(key, "") for key in SPACE): line for line in csv.DictReader(file)}
+        return {line["folder"]: line for line in csv.DictReader(file)}
 
 
 def seconds(line: dict[str, str]) -> float:
     return float(line["seconds"])
+
+
+def describe(line: dict[str, str]) -> str:
+    return " ".join(f"{key}={line[key]}" for key in SPACE if key in line) + f", {seconds(line):.2f} s"
 
 
 def main() -> None:
@@ -51,16 +67,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = options.folder or Path(name)
         folder.mkdir(parents=True, exist_ok=True)
-        OmegaConf.save(POOR, folder / "poor.yaml")
+        write_start(folder)
         (poor,) = sweep(folder, "start", *job).values()
         trials = sweep(folder, "tune", "+experiment=tune", f"hydra.sweeper.n_trials={options.trials}", *space, *job)
         grid = sweep(folder, "grid", *space, *job)
 
     # The search's own time for its winner is the luckiest of several, so the grid's time for it counts.
-    found, best = (min(lines, key=lambda settings: seconds(lines[settings])) for lines in (trials, grid))
+    found, best = (min(lines, key=lambda job: seconds(lines[job])) for lines in (trials, grid))
     print(f"\nPoor config: {seconds(poor):.2f} s")
-    print(f"Found by {len(trials)} jobs: {' '.join(found)}, {seconds(grid[found]):.2f} s in the grid")
-    print(f"Best of {len(grid)} jobs: {' '.join(best)}, {seconds(grid[best]):.2f} s")
+    print(f"Found by {len(trials)} jobs: {describe(grid[found])} in the grid")
+    print(f"Best of {len(grid)} jobs: {describe(grid[best])}")
     print(f"The search's winner takes {seconds(grid[found]) / seconds(grid[best]) - 1:.1%} longer than the best")
     print(f"Result hashes: {len({line['results_sha256'] for line in (poor, *trials.values(), *grid.values())})}")
     print("Peak MB of the grid's jobs, in order:", *(f"{float(line['peak_memory_mb']):.0f}" for line in grid.values()))

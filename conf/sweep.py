@@ -1,5 +1,6 @@
 """The Hydra callback that ends every sweep with a table, `sweep.csv` and `sweep.html`."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class SweepReport(Callback):
         self._tuned: dict[Path, str] = {}
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        logging.getLogger("optuna.storages").setLevel(logging.WARNING)  # it announces the study's random name
         self._folder = near(Path(config.hydra.sweep.dir).absolute())
         for override in OverridesParser.create().parse_overrides(task_overrides(config.hydra)):
             if not override.is_sweep_override():
