@@ -30,7 +30,7 @@ _DRIVER_SWITCHES: dict[str, Any] = {
 def pool(launch: "Launch") -> Iterator["Pool"]:
     """Ray ends the actors of a driver that has left, so leaving the cluster is all the cleaning up there is."""
     if find_spec("ray") is None:
-        raise SetupError("cluster=ray needs Ray, which is not installed. Run: pip install 'paddlewheel[ray]'")
+        raise SetupError("cluster=ray needs Ray, which is not installed. In the checkout, run: pip install '.[ray]'")
     with connected(launch.config.cluster):
         from .pool import Pool
 
