@@ -128,7 +128,7 @@ def test_a_schema_may_be_a_file_and_the_launch_can_be_sent_to_another_process(ma
     launch = pickle.loads(pickle.dumps(launched[0][1]))
     assert launch.config.sampling.json_schema == {"type": "integer", "$comment": "${not.interpolated}"}
     assert launch.config.input.template_args == {"enable_thinking": False}
-    assert isinstance(launch(), Runner)
+    assert isinstance(launch.runner(), Runner)
 
 
 def test_help_and_config_errors_import_nothing_heavy(main):

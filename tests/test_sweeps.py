@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
 
 from paddlewheel.runner.engine.runner import Runner
 from paddlewheel.runner.job.job import run_job
@@ -185,3 +187,10 @@ def test_a_search_outlives_failed_trials_and_runs_no_settings_twice(main, ran):
     assert main(*SWEEP, "+experiment=tune", *held, "prefill.chunk_size=0,7")[0] == 3
     assert (len(table()), len(ran)) == (2, 1)
     assert yaml.safe_load(Path("sweep/tuned.yaml").read_text())["prefill"] == {"chunk_size": 7}
+
+
+def test_tuning_without_the_sweeper_names_the_extra(main, monkeypatch):
+    Plugins.instance()  # which registers the sweepers
+    monkeypatch.delitem(ConfigStore.instance().repo["hydra"]["sweeper"], "optuna.yaml")
+    status, _, log = main(*SWEEP, "+experiment=tune")
+    assert (status, "paddlewheel[sweep]" in log) == (2, True)

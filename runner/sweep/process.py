@@ -6,15 +6,15 @@ import os
 import signal
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 from loguru import logger
 
 from ..job.config import JobConfig
-from ..job.interrupts import interruptible
 from ..job.launch import Launch
 from ..job.outcome import Invocation, Outcome, Status
 
@@ -24,24 +24,37 @@ def run_apart(config: JobConfig, launch: Launch, invocation: Invocation) -> Outc
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_work, args=(config, launch, invocation, sender))
-    outcome, interrupted = None, False
-    with receiver, interruptible():
-        with sender:
-            _start_deaf_to_ctrl_c(process)
-        while process.is_alive() or (outcome is None and receiver.poll()):
-            try:
-                if outcome is None and receiver in wait([receiver, process.sentinel]):
-                    outcome = receiver.recv()
-                process.join()
-            except EOFError:
-                process.join()
-                break
-            except KeyboardInterrupt:
-                interrupted = True
-                process.terminate()
-    if interrupted and (outcome is None or outcome.status != Status.INTERRUPTED):
-        raise KeyboardInterrupt
+    with sender:
+        _start_deaf_to_ctrl_c(process)
+    with receiver, _passing_signals_to(process) as interrupted:
+        outcome = _received(receiver)
+        process.join()
+    if interrupted.is_set() and (outcome is None or outcome.status != Status.INTERRUPTED):
+        raise KeyboardInterrupt  # it came too early or too late for the job to see
     return outcome or Outcome(Status.CRASHED, error=_cause_of_death(process.exitcode or 0))
+
+
+def _received(receiver: Connection) -> Outcome | None:
+    try:
+        return receiver.recv()
+    except EOFError:
+        return None
+
+
+@contextmanager
+def _passing_signals_to(process: BaseProcess) -> Iterator[threading.Event]:
+    interrupted = threading.Event()
+
+    def pass_on(*_: object) -> None:
+        interrupted.set()
+        process.terminate()
+
+    earlier = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 def _start_deaf_to_ctrl_c(process: BaseProcess) -> None:
