@@ -7,6 +7,7 @@ import lm_eval
 import pytest
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from transformers import PreTrainedTokenizerFast
 
 import paddlewheel.runner.harness  # noqa: F401  (registers the model)
 from tests.checkpoints import tiny_checkpoint
@@ -56,11 +57,14 @@ def evaluate(tmp_path):
     return lambda **keys: lm_eval.simple_evaluate(tasks=list(TASKS), task_manager=manager, bootstrap_iters=0, **keys)
 
 
-@pytest.mark.parametrize("chat", [False, True], ids=["plain", "chat"])
-def test_scores_and_every_response_equal_those_of_the_hf_model(evaluate, tmp_path, chat):
-    model = tiny_checkpoint(tmp_path / "model", max_position_embeddings=CONTEXT)
-    theirs = evaluate(model=HFLM(str(model), dtype="float32", device="cpu"), apply_chat_template=chat)
-    arguments = f"pretrained={model},dtype=float32,backend=cpu,threads=1"
+@pytest.mark.parametrize(("family", "chat"), [("llama", False), ("llama", True), ("t5", False)])
+def test_scores_and_every_response_equal_those_of_the_hf_model(evaluate, tmp_path, family, chat):
+    tied = family == "t5"  # the hf model replaces a T5's own head with its embedding
+    model = tiny_checkpoint(tmp_path / "model", family, max_position_embeddings=CONTEXT, tie_word_embeddings=tied)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)  # T5's own class would insist on a Unigram model
+    hf = HFLM(str(model), tokenizer=tokenizer, dtype="float32", device="cpu", max_length=CONTEXT)
+    theirs = evaluate(model=hf, apply_chat_template=chat)
+    arguments = f"pretrained={model},dtype=float32,backend=cpu,threads=1,max_length={CONTEXT}"
     ours = evaluate(model="paddlewheel", model_args=arguments, device="cuda:0", batch_size=1, apply_chat_template=chat)
 
     def responses(run, task):
@@ -68,8 +72,9 @@ def test_scores_and_every_response_equal_those_of_the_hf_model(evaluate, tmp_pat
 
     for task in TASKS:
         assert ours["results"][task] == pytest.approx(theirs["results"][task], abs=1e-4)
-    assert responses(ours, "write") == responses(theirs, "write")
-    assert any(text for (text,) in responses(ours, "write"))
+    if family != "t5":  # there the hf model adds the prompt's length to max_gen_toks
+        assert responses(ours, "write") == responses(theirs, "write")
+        assert any(text for (text,) in responses(ours, "write"))
     for task in ("pick", "read"):
         for mine, expected in zip(responses(ours, task), responses(theirs, task), strict=True):
             assert mine == [pytest.approx(response, abs=2e-3) for response in expected]

@@ -151,6 +151,14 @@ def test_a_job_that_only_scores_generates_nothing_and_gives_its_speed_in_rows(jo
     assert f"{2 / summary['seconds']:,.1f} rows/s" in capsys.readouterr().err
 
 
+def test_continuations_and_choices_compute_the_context_that_they_share_once(jobs):
+    context, endings = {"prompt_token_ids": list(range(3, 3 + 161))}, list("abcdefgh")
+    summary = jobs.run([context | {"continuation": ending} for ending in endings]).summary
+    assert summary["cached_prompt_tokens"] == 7 * 160
+    summary = jobs.run([context | {"choices": endings}], out=jobs.folder / "choices", prefill__chunk_size=16).summary
+    assert 160 // 16 < summary["steps"] < 2 * 160 // 16
+
+
 def test_whole_numbers_that_a_data_frame_wrote_as_floats_are_whole_numbers(jobs):
     jobs.run([{"id": 7, "prompt": "x", "n": 2, "max_tokens": 3}])
     jobs.run([{"id": 7.0, "prompt": "x", "n": 2.0, "max_tokens": 3.0}], out=jobs.folder / "floats")
