@@ -30,6 +30,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, "raise_exception": _raise}
         self._template = environment.from_string(source, globals={**defaults, **special_tokens})
+        self._template.globals = dict(self._template.globals)  # Jinja's ChainMap would be walked for every row
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
