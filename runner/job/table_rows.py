@@ -24,7 +24,7 @@ _SETTING_TYPES = get_type_hints(SamplingParams)
 
 
 class Header(NamedTuple):
-    index: int  # of its first line, from 0
+    start: int  # the index of its first line, from 0
     end: int  # the index of the line after it
     separator: str
     cells: list[str]
@@ -64,7 +64,7 @@ def starts_as_table(head: Sequence[str], settings: InputSettings) -> bool:
     """Whether the first line names the prompt's columns, or a later one does and has a row of its width under it."""
     for header in _possible_headers(head, settings):
         below = _split(head, header.end, header.separator).cells if header.end < len(head) else []
-        if header.index == 0 or len(below) == len(header.cells) > 1:
+        if header.start == 0 or len(below) == len(header.cells) > 1:
             return True
     return False
 
@@ -113,16 +113,16 @@ def _find_header(head: Sequence[str], settings: InputSettings) -> Header:
     unnamed_first = not header.cells[0].strip()  # as a data frame's index is
     if len(found) > 1 and _filled(header.cells) + unnamed_first < _filled(found[1].cells):
         raise SetupError(
-            f"Both line {header.index + 1} and line {found[1].index + 1} of the input could be the header.\n"
+            f"Both line {header.start + 1} and line {found[1].start + 1} of the input could be the header.\n"
             "Say which with input.header_line."
         )
     if rival := _table_above(head, header):
         raise SetupError(
-            f"{missing_column(settings, rival)}\nLine {header.index + 1} has what is missing, but looks like a row of "
-            f"the table. If it is the header, set input.header_line={header.index + 1}."
+            f"{missing_column(settings, rival)}\nLine {header.start + 1} has what is missing, but looks like a row of "
+            f"the table. If it is the header, set input.header_line={header.start + 1}."
         )
-    if any(line.strip(_SEPARATORS + " \n") for line in head[: header.index]):
-        logger.warning("The header is on line {}, so the text above it is taken for a title.", header.index + 1)
+    if any(line.strip(_SEPARATORS + " \n") for line in head[: header.start]):
+        logger.warning("The header is on line {}, so the text above it is taken for a title.", header.start + 1)
     return header
 
 
@@ -149,7 +149,7 @@ def _possible_headers(head: Sequence[str], settings: InputSettings) -> Iterator[
 
 def _table_above(head: Sequence[str], header: Header) -> list[str]:
     """The top row of a table that runs into the header, which is then a row whose cell reads like a column's name."""
-    rows = [_split(head, index, header.separator).cells for index in range(header.index)]
+    rows = [_split(head, index, header.separator).cells for index in range(header.start)]
     adjoining = takewhile(_filled, reversed(rows))
     as_wide = [row for row in adjoining if len(row) == len(header.cells) > 1 and all(map(str.strip, row[1:]))]
     return [cell.strip() for cell in as_wide[-1] if cell.strip()] if as_wide else []
