@@ -1,19 +1,40 @@
-"""A runner that dies or stalls on cue, for jobs to name as `runner._target_`."""
+"""A real cluster of two nodes, and a runner that dies or stalls on cue, for jobs to name as `runner._target_`."""
 
 import os
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
+from paddlewheel.runner.cluster.node import private_node
 from paddlewheel.runner.engine.load import load_runner
 
 
-def staged_runner(stage, fatal=None, fatal_once=None, held=None, **settings):
-    """Each of the three is a row's id. A held row stops its worker until the folder `stage` has a file `go`."""
+class TwoNodes:
+    """Each has one core, and so room for one worker."""
+
+    def __init__(self):
+        self._head, self._second = ExitStack(), ExitStack()
+        address = self._head.enter_context(private_node(1))
+        self._second.enter_context(private_node(1, join=address))
+        self.override = f"cluster.address='{address}'"
+
+    def kill_second(self):
+        self._second.close()
+
+    def close(self):
+        self.kill_second()
+        self._head.close()
+
+
+def staged_runner(stage, fatal=None, fatal_once=None, held=None, stall_second_node=False, **settings):
+    """The first three cues are each a row's id. A stall lasts until the folder `stage` has a file `go`."""
     import ray
 
-    stage = Path(stage)
-    (stage / f"worker-{os.getpid()}").write_text(ray.get_runtime_context().get_node_id())
+    stage, node = Path(stage), ray.get_runtime_context().get_node_id()
+    (stage / f"worker-{os.getpid()}").write_text(node)
+    resources = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == node)
+    stalls = stall_second_node and "node:__internal_head__" not in resources
     runner = load_runner(**settings)
     add = runner.add
 
@@ -21,7 +42,7 @@ def staged_runner(stage, fatal=None, fatal_once=None, held=None, **settings):
         if request.id == fatal or (request.id == fatal_once and not (stage / "died").exists()):
             (stage / "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        while request.id == held and not (stage / "go").exists():
+        while (stalls or request.id == held) and not (stage / "go").exists():
             time.sleep(0.1)
         add(request)
 

@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 SLICE_SECONDS = 0.05  # long enough that calls cost little, and short enough that free places in a batch soon fill
 
 
+class Awake:
+    """The process is there, with no runner."""
+
+
 class Loaded(NamedTuple):
     backend_name: str
     exact: bool
@@ -52,10 +56,13 @@ class Actor:
         self._log: list[tuple[str, str]] = []
         self._process = psutil.Process()
 
-    def load(self, launch: "Launch", share: Share, parcels: list[Parcel]) -> Loaded | Missing:
+    def wake(self) -> Awake:
         self._runner = None  # a worker that was only out of reach still has one
         self._arrivals.clear()
         gc.collect()
+        return Awake()
+
+    def load(self, launch: "Launch", share: Share, parcels: list[Parcel]) -> Loaded | Missing:
         absent = [parcel for parcel in parcels if not parcel.is_here()]
         if not all(parcel.pieces for parcel in absent):
             return Missing([parcel.path for parcel in absent])
@@ -70,10 +77,9 @@ class Actor:
             self._runner = _moved(launch, copies).runner()
         return Loaded(self._runner.backend_name, self._runner.exact)
 
-    def advance(self, requests: list[Request]) -> Report | None:
-        """None tells that this is a new process, which has lost the rows of the old one."""
+    def advance(self, requests: list[Request]) -> Report | Awake:
         if (runner := self._runner) is None:
-            return None
+            return Awake()  # a new process, which has lost the rows of the old one
         self._arrivals += requests
         results: list[Result] = []
         deadline = perf_counter() + SLICE_SECONDS

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
+from loguru import logger
+
 from ...ops import SetupError
 from ...ops.host import usable_cores
 from ..job.interrupts import interruptible
@@ -45,9 +47,10 @@ def connected(settings: ClusterSettings) -> Iterator[None]:
         address = settings.address or stack.enter_context(private_node(usable_cores()))
 
         import ray  # only now, as it reads the private node's token when it loads
-        from ray._private import ray_constants
+        from ray._private import ray_constants, worker
 
         stack.enter_context(patch.multiple(ray_constants, **_DRIVER_SWITCHES))
+        stack.enter_context(patch.object(worker, "print_to_stdstream", _log_notice))
         stack.callback(ray.shutdown)
         try:
             with interruptible():  # puts back the handler of SIGTERM, which Ray takes
@@ -58,6 +61,11 @@ def connected(settings: ClusterSettings) -> Iterator[None]:
                 "Run the job on one of its nodes, with its versions of Ray and Python, and its token."
             ) from None
         yield
+
+
+def _log_notice(notice: dict[str, Any], ignore_prefix: bool) -> None:
+    """Ray would print it among the answers, on standard output."""
+    logger.debug("Ray: {}", "\n".join(notice["lines"]))
 
 
 def _knock(host: str, port: int) -> None:

@@ -1,6 +1,7 @@
 """Ray actors that together stand in for one runner. Ray places and restarts them; `dispatch` deals the rows."""
 
 from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +16,7 @@ from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 from ..engine.request import Request, Result
 from ..engine.statistics import Statistics
-from .actor import Actor, Loaded, Missing, Report
+from .actor import Actor, Awake, Loaded, Missing, Report
 from .checkpoints import Parcel, is_folder
 from .dispatch import CALLS_AHEAD, Dispatcher, Hand
 from .figures import PoolProfile, PoolStatistics
@@ -26,8 +27,8 @@ if TYPE_CHECKING:
     from ..job.launch import Launch
 
 _WAIT_SECONDS = 0.2  # the longest that a step keeps the job from its progress bar and its signals
-_PATIENCE_SECONDS = 30  # at the start, between two looks at whether to go on without the workers that are late
-_LOAD_RETRIES = 3
+_PATIENCE_SECONDS = 30  # that the first worker to load waits for the others
+_LOAD_DEATHS = 3  # of one worker in a row, after which the job stops
 _FUTILE_DEATHS = 10  # for each worker, with no result between them, after which the job stops
 _DEATHS = (RayActorError, OutOfMemoryError)
 
@@ -39,8 +40,13 @@ class _Seat:
     number: int
     actor: Any
     hand: Hand
-    calls: deque[Any] = field(default_factory=deque)  # under way, oldest first: a `load`, or else `advance`s
+    calls: deque[Any] = field(default_factory=deque)  # under way, oldest first: `wake`, `load`, or `advance`s
     reported: Statistics = field(default_factory=Statistics)
+    load_deaths: int = 0
+
+    def wake(self) -> None:
+        """Ray tries this call until the actor has a process, however long a lost node takes to be missed."""
+        self.calls = deque([self.actor.wake.options(max_task_retries=-1).remote()])
 
 
 class Pool:
@@ -69,7 +75,7 @@ class Pool:
         self._seats = [_Seat(at, _start_actor(share), hand) for at, hand in enumerate(self._dispatcher.hands, 1)]
         self._futile_deaths = 0
         for seat in self._seats:
-            self._load(seat)
+            seat.wake()
         self._await_workers()
 
     @property
@@ -98,34 +104,37 @@ class Pool:
 
     def _await_workers(self) -> None:
         """Late ones join the running job. Two jobs that each waited for all of theirs could wait for ever."""
+        while not self._step_until(any):
+            logger.info("No worker is ready yet. They are loading, or other jobs hold the cluster's resources.")
+        if not self._step_until(all):
+            logger.info("Starting with the workers that are ready. The others join when they are.")
+
+    def _step_until(self, enough: Callable[[Iterable[bool]], bool]) -> bool:
+        """Whether enough workers became ready in time."""
         deadline = monotonic() + _PATIENCE_SECONDS
-        while late := sum(not seat.hand.ready for seat in self._seats):
-            if monotonic() > deadline:
-                logger.info("Workers still loading, or waiting for resources that other jobs hold: {}", late)
-                if late < len(self._seats):
-                    return
-                deadline += _PATIENCE_SECONDS
+        while not (ready := enough(seat.hand.ready for seat in self._seats)) and monotonic() < deadline:
             self.step()
+        return ready
 
     def _receive(self, seat: _Seat) -> list[Result]:
         try:
             reply = _reply(seat.calls.popleft())
         except _DEATHS as error:
-            if not seat.hand.ready:
-                raise _cannot_start(error) from None
-            reply = None
+            return self._replace(seat) if seat.hand.ready else self._retry_load(seat, error)
         match reply:
             case Report():
                 return self._take(seat, reply)
-            case Loaded():
-                self._admit(seat, reply)
+            case Awake():
+                if seat.hand.ready:  # it died while it had no call
+                    return self._replace(seat)
+                self._load(seat)
             case Missing():
                 for parcel in self._parcels:
                     if parcel.path in reply.paths:
                         parcel.pack()
                 self._load(seat)
-            case None:
-                return self._replace(seat)
+            case Loaded():
+                self._admit(seat, reply)
         return []
 
     def _take(self, seat: _Seat, report: Report) -> list[Result]:
@@ -147,7 +156,7 @@ class Pool:
                 "differ. Name one kind in `device`, on a cluster whose devices of that kind are alike."
             )
         self.backend_name, self.exact = loaded
-        seat.hand.ready = True
+        seat.hand.ready, seat.load_deaths = True, 0
 
     def _replace(self, seat: _Seat) -> list[Result]:
         logger.warning(
@@ -162,15 +171,22 @@ class Pool:
                 f"Workers died {self._futile_deaths} times without finishing a row. If memory is short, lower "
                 "cluster.workers or cache.num_blocks. Finished rows are kept, and cluster=none shows the cause."
             )
-        seat.calls.clear()
         seat.reported = Statistics()
-        self._load(seat)
+        seat.wake()
         return self._dispatcher.lose(seat.hand)
 
     def _load(self, seat: _Seat) -> None:
-        """With retries, Ray holds the call until the actor is back."""
-        load = seat.actor.load.options(max_task_retries=_LOAD_RETRIES)
-        seat.calls.append(load.remote(self._launch, self._share, self._parcels))
+        seat.calls.append(seat.actor.load.remote(self._launch, self._share, self._parcels))
+
+    def _retry_load(self, seat: _Seat, error: Exception) -> list[Result]:
+        seat.load_deaths += 1
+        if seat.load_deaths >= _LOAD_DEATHS:
+            raise SetupError(
+                f"Worker {seat.number} died {seat.load_deaths} times as it loaded. {str(error).strip()}\n"
+                "Check that every node has memory for its workers' copies of the model, or lower cluster.workers."
+            ) from None
+        seat.wake()
+        return []
 
     def _profiles(self) -> dict[int, tuple[str, str]]:
         profiles = {}
@@ -216,10 +232,3 @@ def _reply(call: Any) -> Any:
         if isinstance(error.cause, SetupError):
             raise error.cause from None
         raise
-
-
-def _cannot_start(error: Exception) -> SetupError:
-    return SetupError(
-        f"A worker keeps dying as it starts:\n{str(error).strip()}\n"
-        "Check that every node has memory for its workers' copies of the model, or lower cluster.workers."
-    )

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from unittest.mock import patch
 
 import psutil
@@ -16,8 +16,8 @@ import pytest
 from paddlewheel.ops import SetupError
 from paddlewheel.ops.host import usable_cores
 from paddlewheel.runner.cluster.connection import connected
-from paddlewheel.runner.cluster.node import private_node
 from paddlewheel.runner.cluster.settings import ClusterSettings
+from tests.clusters import TwoNodes
 from tests.jobs import MAIN, Jobs, prompts, read_lines
 
 ROWS = 40
@@ -41,11 +41,8 @@ def alone(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def two_nodes():
-    """Each has one core, and so room for one worker."""
-    with patch.dict(os.environ), private_node(1) as address, private_node(1, join=address):
-        yield f"cluster.address='{address}'"
-        family = psutil.Process().children(recursive=True)
-    wait_until(lambda: not [process for process in running(family) if "ray" in process.name()])
+    with patch.dict(os.environ), closing(TwoNodes()) as nodes:
+        yield nodes
 
 
 class Driver:
@@ -60,8 +57,10 @@ class Driver:
             *("cluster=ray", "device=cpu", *(f"{key}={value}" for key, value in SETTINGS.items())),
             *("runner._target_=tests.clusters.staged_runner", f"+runner.stage={self.stage}", *overrides),
         ]
-        with (self.stage / "stderr").open("w") as errors:
-            self.process = subprocess.Popen([sys.executable, MAIN, *words], cwd=self.alone.folder, stderr=errors)
+        with (self.stage / "stderr").open("w") as errors, (self.stage / "stdout").open("w") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, MAIN, *words], cwd=self.alone.folder, stdout=output, stderr=errors
+            )
         return self
 
     def wait_for(self, condition):
@@ -141,16 +140,19 @@ def test_a_cluster_of_our_own_stays_on_loopback_gives_the_same_bytes_and_leaves_
 
 
 def test_two_nodes_without_the_model_give_the_same_bytes_though_a_worker_is_killed(driver, alone, two_nodes):
-    driver.start(two_nodes, "model.path=model", "+runner.fatal_once=r17").ends_with(0)  # they run in another folder
+    driver.start(two_nodes.override, "model.path=model", "+runner.fatal_once=r17").ends_with(
+        0
+    )  # they run in another folder
 
     assert alone.bytes(driver.out) == alone.bytes()
+    assert (driver.stage / "stdout").read_text() == ""
     assert "Sending model to the workers" in driver.log
     assert (driver.summary["workers"], driver.summary["worker_restarts"]) == (2, 1)
     assert len({file.read_text() for file in driver.stage.glob("worker-*")}) == 2
 
 
 def test_a_row_that_keeps_killing_workers_fails_alone(driver, alone, two_nodes):
-    driver.start(two_nodes, "+runner.fatal=r17").ends_with(3)
+    driver.start(two_nodes.override, "+runner.fatal=r17").ends_with(3)
 
     results = read_lines(driver.out / "results.jsonl")
     assert [each for each in results if each["id"] != "r17"] == [
@@ -164,21 +166,32 @@ def test_a_row_that_keeps_killing_workers_fails_alone(driver, alone, two_nodes):
 def test_a_stalled_worker_holds_only_its_own_rows_and_a_killed_driver_resumes_to_the_same_bytes(
     driver, alone, two_nodes
 ):
-    driver.start(two_nodes, "+runner.held=r0")
+    driver.start(two_nodes.override, "+runner.held=r0")
     driver.wait_for(driver.saved_all_but_one_batch)
     driver.process.kill()
     driver.process.wait()
-    driver.start(two_nodes).ends_with(0)
+    driver.start(two_nodes.override).ends_with(0)
 
     assert alone.bytes(driver.out) == alone.bytes()
     assert driver.summary["resumed"] == ROWS - 2
 
 
 def test_what_a_worker_refuses_reaches_the_user_as_it_would_without_ray(driver, two_nodes):
-    driver.start(two_nodes, "cluster.workers=1", "cache.num_blocks=2000000000").ends_with(2)
+    driver.start(two_nodes.override, "cluster.workers=1", "cache.num_blocks=2000000000").ends_with(2)
 
     assert "Error: cache.num_blocks is 2000000000" in driver.log
     assert "Traceback" not in driver.log
+
+
+def test_a_job_outlives_a_node_and_gives_the_same_bytes(driver, alone, two_nodes):
+    """It stands last of those on `two_nodes`, as it leaves one."""
+    driver.start(two_nodes.override, "+runner.stall_second_node=true")
+    driver.wait_for(driver.saved_all_but_one_batch)
+    two_nodes.kill_second()
+    driver.ends_with(0)
+
+    assert alone.bytes(driver.out) == alone.bytes()
+    assert driver.summary["worker_restarts"] == 1
 
 
 def test_a_cluster_of_our_own_ends_when_its_driver_is_killed():
