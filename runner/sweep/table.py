@@ -49,11 +49,15 @@ def _acceptance(summary: Mapping[str, Any]) -> float | None:
     return summary["accepted_tokens"] / summary["drafted_tokens"] if summary["drafted_tokens"] else None
 
 
+def _megabytes(summary: Mapping[str, Any]) -> float:
+    return float(max(summary["peak_memory_bytes"], summary.get("worker_peak_memory_bytes", 0)) / 1e6)
+
+
 FIGURES = (
     _plain("seconds", "seconds", ",.2f"),
     _plain("tokens_per_second", "tokens/s", ",.1f"),
     Figure("rows_per_second", "rows/s", ",.2f", lambda it: (it["rows"] - it["resumed"]) / it["seconds"]),
-    Figure("peak_memory_mb", "MB", ",.0f", lambda it: it["peak_memory_bytes"] / 1e6),
+    Figure("peak_memory_mb", "MB", ",.0f", _megabytes),
     Figure("acceptance", "accepted", ".0%", _acceptance),
     _plain("preemptions", "evictions", ","),
     _plain("mean_entropy", "entropy", ".3f"),
