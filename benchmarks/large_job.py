@@ -2,11 +2,13 @@
 
     python -m benchmarks.large_job --rows 1000000
 
-The model is tiny and the pool is fixed, so what grows is the job's own bookkeeping.
+The model is tiny and the pool is fixed, so what grows is the job's own bookkeeping. Processor time stands beside
+the clock's, since other work on the machine disturbs it less. It includes the start and the loading.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,8 @@ import time
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from tests.checkpoints import tiny_checkpoint
 
@@ -39,8 +43,16 @@ def finish(job: "subprocess.Popen[bytes]", out: Path) -> dict[str, Any]:
     return json.loads((out / "summary.json").read_text())
 
 
-def resume(folder: Path, rows: int, done: int) -> tuple[float, dict[str, Any]]:
-    """Take a finished job back to `done` rows. Returns the seconds from the command's start to its first new result."""
+def whole_run(folder: Path, rows: int) -> tuple[float, dict[str, Any]]:
+    """The job's seconds of processor time, and its summary."""
+    before = os.times()
+    summary = finish(start(folder, rows), folder / str(rows))
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system, summary
+
+
+def resume(folder: Path, rows: int, done: int) -> tuple[float, float, dict[str, Any]]:
+    """Take a finished job back to `done` rows, and time the command up to its first new result: clock, processor."""
     out = folder / str(rows)
     results, journal = out / "results.jsonl", out / "results.partial.jsonl"
     with results.open("rb") as source, journal.open("wb") as target:
@@ -48,9 +60,11 @@ def resume(folder: Path, rows: int, done: int) -> tuple[float, dict[str, Any]]:
     results.unlink()
     size, began = journal.stat().st_size, time.perf_counter()
     job = start(folder, rows)
-    while job.poll() is None and not results.exists() and journal.stat().st_size <= size:
+    process = psutil.Process(job.pid)
+    while process.status() != psutil.STATUS_ZOMBIE and not results.exists() and journal.stat().st_size <= size:
         time.sleep(0.01)
-    return time.perf_counter() - began, finish(job, out)
+    seconds, used = time.perf_counter() - began, process.cpu_times()
+    return seconds, used.user + used.system, finish(job, out)
 
 
 def main() -> None:
@@ -65,18 +79,18 @@ def main() -> None:
         with (folder / "rows.jsonl").open("w") as file:
             file.writelines(f'{{"id": "row-{n}", "prompt": "{n}", "tag": {n % 7}}}\n' for n in range(options.rows))
 
-        print(f"{'rows':>10}{'seconds':>10}{'µs a row':>10}{'peak MB':>10}")
-        for rows in (options.baseline, options.rows):
-            summary = finish(start(folder, rows), folder / str(rows))
+        print(f"{'rows':>10}{'seconds':>10}{'µs a row':>10}{'processor s':>13}{'peak MB':>10}")
+        for rows in sorted({options.baseline, options.rows // 10, options.rows}):
+            used, summary = whole_run(folder, rows)
             seconds, peak = summary["seconds"], summary["peak_memory_bytes"] / 1e6
-            print(f"{rows:>10,}{seconds:>10.1f}{1e6 * seconds / rows:>10.0f}{peak:>10.0f}", flush=True)
+            print(f"{rows:>10,}{seconds:>10.1f}{1e6 * seconds / rows:>10.0f}{used:>13.1f}{peak:>10.0f}", flush=True)
 
         done = options.rows * 9 // 10
-        seconds, resumed = resume(folder, options.rows, done)
+        seconds, used, resumed = resume(folder, options.rows, done)
         same = "the same" if resumed["results_sha256"] == summary["results_sha256"] else "OTHER"
-        peak = resumed["peak_memory_bytes"] / 1e6
         print(
-            f"Resumed at row {done:,}: first new result after {seconds:.1f} s, {peak:.0f} MB at the peak, {same} bytes"
+            f"Resumed at row {done:,}: first new result after {seconds:.1f} s ({used:.1f} s of processor time), "
+            f"{resumed['peak_memory_bytes'] / 1e6:.0f} MB at the peak, {same} bytes"
         )
 
 
