@@ -9,6 +9,7 @@ input.path, the rows are 100 short sentences to complete.
 
 import argparse
 import csv
+import json
 import subprocess
 import sys
 import tempfile
@@ -39,10 +40,19 @@ def write_start(folder: Path) -> None:
     OmegaConf.save(POOR | {"input": {"path": str(rows), "sample": TUNE.input.sample}}, folder / "poor.yaml")
 
 
+def run(folder: Path, *arguments: str) -> None:
+    subprocess.run([sys.executable, str(MAIN), f"--config-dir={folder}", "--config-name=poor", *arguments], check=True)
+
+
+def whole_input(folder: Path, line: dict[str, str], *overrides: str) -> float:
+    out = folder / "whole" / line["folder"]
+    run(folder, *settings(line), *overrides, "input.sample=null", f"output.dir={out}")
+    return float(json.loads((out / "summary.json").read_text())["seconds"])
+
+
 def sweep(folder: Path, name: str, *overrides: str) -> dict[str, dict[str, str]]:
     """The lines of sweep.csv, by folder, whose name is the same for the same settings."""
-    flags = ["-m", f"--config-dir={folder}", "--config-name=poor", f"output.dir={folder / name}"]
-    subprocess.run([sys.executable, str(MAIN), *flags, *overrides], check=True)
+    run(folder, "-m", *overrides, f"output.dir={folder / name}")
     with (folder / name / "sweep.csv").open(encoding="utf-8-sig", newline="") as file:
         return {line["folder"]: line for line in csv.DictReader(file)}
 
@@ -51,8 +61,12 @@ def seconds(line: dict[str, str]) -> float:
     return float(line["seconds"])
 
 
+def settings(line: dict[str, str]) -> list[str]:
+    return [f"{key}={line[key]}" for key in SPACE if key in line]
+
+
 def describe(line: dict[str, str]) -> str:
-    return " ".join(f"{key}={line[key]}" for key in SPACE if key in line) + f", {seconds(line):.2f} s"
+    return f"{' '.join(settings(line))}, {seconds(line):.2f} s"
 
 
 def main() -> None:
@@ -63,6 +77,7 @@ def main() -> None:
     options = parser.parse_args()
     given = dict(word.split("=", 1) for word in options.overrides)
     space = [f"{key}={given.pop(key, values)}" for key, values in SPACE.items()]
+    held = [word for word in space if "," not in word]
     job = [f"{key}={value}" for key, value in given.items()]
     with tempfile.TemporaryDirectory() as name:
         folder = options.folder or Path(name)
@@ -71,13 +86,15 @@ def main() -> None:
         (poor,) = sweep(folder, "start", *job).values()
         trials = sweep(folder, "tune", "+experiment=tune", f"hydra.sweeper.n_trials={options.trials}", *space, *job)
         grid = sweep(folder, "grid", *space, *job)
+        # Each winner's own time is the luckiest of several, so both are timed again, on every row.
+        found, best = (min(lines, key=lambda job: seconds(lines[job])) for lines in (trials, grid))
+        again = {name: whole_input(folder, grid[name], *job, *held) for name in dict.fromkeys((found, best))}
 
-    # The search's own time for its winner is the luckiest of several, so the grid's time for it counts.
-    found, best = (min(lines, key=lambda job: seconds(lines[job])) for lines in (trials, grid))
     print(f"\nPoor config: {seconds(poor):.2f} s")
     print(f"Found by {len(trials)} jobs: {describe(grid[found])} in the grid")
     print(f"Best of {len(grid)} jobs: {describe(grid[best])}")
-    print(f"The search's winner takes {seconds(grid[found]) / seconds(grid[best]) - 1:.1%} longer than the best")
+    print(f"Found against best, in the grid: {seconds(grid[found]) / seconds(grid[best]) - 1:+.1%}")
+    print(f"On every row: {again[found]:.2f} s against {again[best]:.2f} s, {again[found] / again[best] - 1:+.1%}")
     print(f"Result hashes: {len({line['results_sha256'] for line in (poor, *trials.values(), *grid.values())})}")
     print("Peak MB of the grid's jobs, in order:", *(f"{float(line['peak_memory_mb']):.0f}" for line in grid.values()))
 
