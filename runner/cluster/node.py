@@ -72,7 +72,7 @@ def _start(cores: int, join: str | None, folder: str) -> Any:
         object_store_memory=_OBJECT_STORE_BYTES,
         resources={"TPU": 0},  # a TPU's type is asked of Google's metadata service
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]  # Ray annotates it as text
         no_monitor=True,  # the autoscaler
         dashboard_agent_listen_port=0,
         min_worker_port=0,
