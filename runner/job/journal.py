@@ -5,6 +5,7 @@ import json
 import os
 import threading
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -71,7 +72,8 @@ class Journal:
     def missing(self) -> Iterator[tuple[int, list[int]]]:
         """Each unfinished row's number, and the samples that it lacks."""
         offsets = self._offsets
-        for number in range(len(self._rows)):
+        first_gap = offsets.index(_MISSING) if _MISSING in offsets else len(offsets)
+        for number in range(bisect_right(self._rows.first_slots, first_gap) - 1, len(self._rows)):
             slots = self._rows.slots(number)
             if samples := [slot - slots.start for slot in slots if offsets[slot] == _MISSING]:
                 yield number, samples
