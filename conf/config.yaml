@@ -1,7 +1,7 @@
 defaults:
   - device: auto
   - model: smollm2-360m
-  - speculation: none
+  - speculation: suffix
   - prefill: chunked
   - logging: default
   - cluster: none
