@@ -24,7 +24,7 @@ def models(tmp_path_factory):
     return of
 
 
-def requests(temperature):
+def requests(temperature, family="llama"):
     """Rows that share a prefix, with penalties, stops, held tokens, a grammar, several samples and a scored row."""
     kinds = [
         {"ignore_eos": True},
@@ -34,7 +34,7 @@ def requests(temperature):
         {"n": 3, "top_k": 2},
         {"regex": "[a-d]{45}"},
         {"max_tokens": 1},
-        {"max_tokens": 7, "top_logprobs": 2, "prompt_logprobs": True},
+        {"max_tokens": 7, "top_logprobs": 2, "prompt_logprobs": family != "t5"},  # an encoder predicts no prompt
         {"top_p": 0.5, "min_p": 0.2},
         {},
     ]
@@ -45,7 +45,7 @@ def requests(temperature):
 
 @pytest.fixture(scope="module")
 def plain(models):
-    return cache(lambda family, heat: run(make_runner(models(family)[0], entropy=True), requests(heat)))
+    return cache(lambda family, heat: run(make_runner(models(family)[0], entropy=True), requests(heat, family)))
 
 
 def speculating(models, family, method, settings, **speculation):
@@ -64,7 +64,7 @@ def speculating(models, family, method, settings, **speculation):
 )
 def test_drafts_are_accepted_and_rejected_and_change_no_result(models, plain, family, settings, method, temperature):
     runner = speculating(models, family, method, settings, adaptive=False)
-    assert run(runner, requests(temperature)) == plain(family, temperature)
+    assert run(runner, requests(temperature, family)) == plain(family, temperature)
     assert not any(result.error for result in plain(family, temperature))
     statistics = runner.statistics
     assert 10 < statistics.accepted_tokens < statistics.drafted_tokens
