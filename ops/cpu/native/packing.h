@@ -81,7 +81,7 @@ PW_INLINE float scale_for(const Group& x) {
 // Stores the nearest integers, plus `offset`, as bytes.
 PW_INLINE Ints round_to_bytes(void* to, Floats x, int offset = 0) {
   const Ints rounded = (Ints)((Words)(x + kRounder) - (Words)splat(kRounder) + offset);
-  store(to, __builtin_convertvector(rounded, Bytes));
+  store(to, low_bytes(rounded));
   return rounded;
 }
 

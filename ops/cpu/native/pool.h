@@ -1,7 +1,9 @@
 // Persistent threads that share out a range of independent items.
 //
-// A job ends when its items are done, not when every thread has reported, so a thread that the system has set aside
-// holds nobody up unless it is in the middle of an item. Who does which item never affects a result.
+// Each thread goes through a contiguous share from its front, so that what it prefetches is what it reads next, and
+// then takes from the back of the others'. A job ends when its items are done, not when every thread has reported, so a
+// thread that the system has set aside holds nobody up unless it is in the middle of a range. Who does which item never
+// affects a result.
 #pragma once
 
 #include <algorithm>
@@ -46,13 +48,19 @@ class FloatMode {
   uint64_t saved_;
 };
 
+// The grains of a job that nobody has claimed yet.
+struct alignas(8) Share {
+  uint32_t begin, end;
+};
+
 // What one thread keeps between the ranges that it is given.
 struct alignas(kCacheLine) Worker {
   struct alignas(kCacheLine) Line {
     uint8_t bytes[kCacheLine];
   };
   std::atomic<int> processor{-1};  // where it last ran
-  alignas(kCacheLine) std::unique_ptr<Line[]> lines;
+  alignas(kCacheLine) std::atomic<Share> share{Share{0, 0}};
+  std::unique_ptr<Line[]> lines;
   int64_t holds = -1;  // the job's own note of what is in the scratch memory; −1 when a job starts
 
   uint8_t* scratch() { return reinterpret_cast<uint8_t*>(lines.get()); }
@@ -89,28 +97,30 @@ class Pool {
     return reinterpret_cast<uint8_t*>(common_.get());
   }
 
-  // Calls body(begin, end, worker) on ranges of items of equal cost. Ranges start long, which suits prefetching, and
-  // shrink to `grain` items, so that any number of threads finish together.
+  // Calls body(begin, end, worker) on ranges of items of equal cost. Ranges shrink to `grain` items, so that any
+  // number of threads finish together.
   template <class Body>
   void for_ranges(int64_t items, int64_t grain, const Body& body) {
-    run(items, grain, 2 * size(), body);
+    run(items, grain, 4, body);
   }
 
   // Calls body(item, worker) for items whose costs differ.
   template <class Body>
   void for_each(int64_t items, const Body& body) {
-    run(items, 1, kNoShares, [&](int64_t begin, int64_t end, Worker& worker) {
+    run(items, 1, kOneByOne, [&](int64_t begin, int64_t end, Worker& worker) {
       for (int64_t item = begin; item < end; ++item) body(item, worker);
     });
   }
 
  private:
-  static constexpr int64_t kNoShares = std::numeric_limits<int64_t>::max();
+  static constexpr uint32_t kOneByOne = std::numeric_limits<uint32_t>::max();
+  static constexpr int64_t kStopping = -1;
   static constexpr int kSpins = 256;                               // before offering the core to another thread
   static constexpr auto kPatience = std::chrono::milliseconds(2);  // outlasts Python's work between two steps
 
+  // A claim takes one in `parts` of the grains left in a share.
   template <class Body>
-  void run(int64_t items, int64_t grain, int64_t shares, const Body& body) {
+  void run(int64_t items, int64_t grain, uint32_t parts, const Body& body) {
     if (items <= 0) return;
     for (Worker& worker : workers_) worker.holds = -1;
     if (items <= grain || threads_.empty()) return body(0, items, workers_[0]);
@@ -118,34 +128,40 @@ class Pool {
     call_ = [](const void* erased, int64_t begin, int64_t end, Worker& worker) {
       (*static_cast<const Body*>(erased))(begin, end, worker);
     };
-    items_ = items;
-    grain_.store(grain, std::memory_order_relaxed);
-    shares_.store(shares, std::memory_order_relaxed);
-    unfinished_.store(items, std::memory_order_relaxed);
-    unclaimed_.store(items);
+    items_ = items, grain_ = grain;
+    parts_.store(parts, std::memory_order_relaxed);
+    const int64_t grains = ceil_div(items, grain);
+    unfinished_.store(grains, std::memory_order_relaxed);
+    const auto edge = [&](int thread) { return uint32_t(ceil_div(grains * thread, size())); };
+    for (int i = 0; i < size(); ++i) workers_[i].share.store({edge(i), edge(i + 1)}, std::memory_order_release);
+    ++jobs_;
     spread(workers_[0]);
     if (sleepers_.load()) wake();
     work(workers_[0]);
     for (int64_t turn = 0; unfinished_.load(std::memory_order_acquire); ++turn) relax(turn);
   }
 
-  // A claim that succeeds belongs to the current job, which cannot end before it. Only then is the job read.
+  // A claim that succeeds belongs to the current job, which cannot end before it is reported. Only then is the job
+  // read.
   void work(Worker& worker) {
-    int64_t left = unclaimed_.load(std::memory_order_acquire);
-    while (left > 0) {
-      const int64_t grain = grain_.load(std::memory_order_relaxed);
-      const int64_t share = left / shares_.load(std::memory_order_relaxed);
-      const int64_t count = std::min(left, std::max(grain, share / grain * grain));
-      if (!unclaimed_.compare_exchange_weak(left, left - count, std::memory_order_acquire)) continue;
-      call_(body_, items_ - left, items_ - left + count, worker);
-      unfinished_.fetch_sub(count, std::memory_order_release);
-      left = unclaimed_.load(std::memory_order_acquire);
+    for (int i = 0; i < size(); ++i) {
+      int64_t done = 0;
+      std::atomic<Share>& share = workers_[(&worker - workers_.data() + i) % size()].share;
+      for (Share left = share.load(std::memory_order_relaxed); left.begin < left.end;) {
+        const uint32_t count = std::max(1u, (left.end - left.begin) / parts_.load(std::memory_order_relaxed));
+        const Share rest = i ? Share{left.begin, left.end - count} : Share{left.begin + count, left.end};
+        if (!share.compare_exchange_weak(left, rest, std::memory_order_acquire)) continue;
+        const int64_t first = i ? rest.end : left.begin;
+        call_(body_, first * grain_, std::min((first + count) * grain_, items_), worker);
+        done += count, left = rest;
+      }
+      if (done) unfinished_.fetch_sub(done, std::memory_order_release);
     }
   }
 
   void serve(Worker& worker) {
     const FloatMode mode;
-    while (await_job()) {
+    for (int64_t seen = 0; (seen = await_job(seen)) != kStopping;) {
       spread(worker);
       work(worker);
     }
@@ -168,19 +184,18 @@ class Pool {
 #endif
   }
 
-  // False once the pool is stopping.
-  bool await_job() {
+  // Returns the count of jobs, once it is no longer `seen`.
+  int64_t await_job(int64_t seen) {
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    for (int64_t turn = 0; unclaimed_.load() == 0; ++turn) {
+    for (int64_t turn = 0; jobs_.load() == seen; ++turn) {
       relax(turn);
       if (turn < kSpins || std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock<std::mutex> lock(mutex_);
       ++sleepers_;
-      if (unclaimed_.load() == 0) woken_.wait(lock);
+      woken_.wait(lock, [&] { return jobs_.load() != seen; });
       --sleepers_;
-      break;
     }
-    return unclaimed_.load() >= 0;
+    return jobs_.load();
   }
 
   static void relax(int64_t turn) {
@@ -198,7 +213,7 @@ class Pool {
   }
 
   void stop() {
-    unclaimed_.store(-1);
+    jobs_.store(kStopping);
     wake();
     for (std::thread& thread : threads_) thread.join();
   }
@@ -211,9 +226,9 @@ class Pool {
   std::condition_variable woken_;
   std::atomic<int> sleepers_{0};
 
-  alignas(kCacheLine) std::atomic<int64_t> unclaimed_{0};
-  std::atomic<int64_t> grain_{1}, shares_{1};
-  int64_t items_ = 0;
+  alignas(kCacheLine) std::atomic<int64_t> jobs_{0};
+  std::atomic<uint32_t> parts_{1};
+  int64_t items_ = 0, grain_ = 1;
   const void* body_ = nullptr;
   void (*call_)(const void*, int64_t, int64_t, Worker&) = nullptr;
   alignas(kCacheLine) std::atomic<int64_t> unfinished_{0};

@@ -13,6 +13,13 @@ constexpr int kStreamAhead = 4096;       // bytes in flight, over all panels, fo
 // Few rows take several panels at once: more independent sums, and more streams from memory.
 constexpr int panels_at_once(int rows) { return 4 * rows <= kTileRows ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
+// The most rows in a tile. Many rows are bound by arithmetic, and then it pays to keep int8's totals in registers.
+template <class F>
+constexpr int tile_rows(int rows) {
+  const bool paired = std::is_same_v<F, Int8> && kMachine.paired_sums && rows > kTileRows;
+  return paired ? kMachine.paired_sums / kPanelVectors : kTileRows;
+}
+
 struct TileOperands {
   const uint8_t* inputs;  // the first group of the first staged row
   size_t stride;          // to its next group
@@ -48,15 +55,18 @@ __attribute__((noinline)) void multiply_tile(const TileOperands& operands, Float
   TileOperands at = operands;
   typename F::Sum sums[R][V];
   if constexpr (std::is_same_v<F, Int8>) {
-    for_tile<R, V>([&](int r, int v) PW_LAMBDA { out[r * V + v] = Floats{}; });
+    constexpr bool kPaired = R * V <= kMachine.paired_sums;
+    Floats held[R * V];
+    for_tile<R, V>([&](int r, int v) PW_LAMBDA { (kPaired ? held : out)[r * V + v] = Floats{}; });
     for (size_t groups = at.panel_bytes / kGroupBytes; groups > 0; --groups) {
       const StagedGroup* group = reinterpret_cast<const StagedGroup*>(at.inputs);
       const uint8_t* scales = at.panels;
-      for_tile<R, V>([&](int r, int v) PW_LAMBDA { sums[r][v] = Ints{} + afresh(group)[r].correction; });
+      for_tile<R, V>([&](int r, int v)
+                         PW_LAMBDA { sums[r][v] = Ints{} + (kPaired ? group : afresh(group))[r].correction; });
       at.panels += kScaleBytes;
       at.ahead += at.advance * kScaleBytes / std::min(kStepBytes, kCacheLine);
       run_group<F, R, P>(sums, at, kSteps);
-      Floats* totals = afresh(out);
+      Floats* totals = kPaired ? held : afresh(out);
       PW_UNROLL for (int v = 0; v < V; ++v) {
         const uint8_t* from = scales + v / kPanelVectors * at.panel_bytes + v % kPanelVectors * sizeof(Halves);
         const Floats scale = from_bf16(load<Halves>(from));
@@ -65,6 +75,7 @@ __attribute__((noinline)) void multiply_tile(const TileOperands& operands, Float
         }
       }
     }
+    if (kPaired) for_tile<R, V>([&](int r, int v) PW_LAMBDA { out[r * V + v] = held[r * V + v]; });
   } else {
     for_tile<R, V>([&](int r, int v) PW_LAMBDA { sums[r][v] = Floats{}; });
     for (int steps = at.panel_bytes / kStepBytes; steps > 0; steps -= kSteps) {
@@ -84,7 +95,7 @@ struct Block {
 template <class F, class Finish>
 void multiply_block(const Matrix& matrix, Block block, const uint8_t* staged, int begin, int end,
                     const Finish& finish) {
-  const int tiles = ceil_div(block.rows, kTileRows), line = std::min(kStepBytes, kCacheLine);
+  const int tiles = ceil_div(block.rows, tile_rows<F>(block.rows)), line = std::min(kStepBytes, kCacheLine);
   const size_t stride = staged_stride<F>(block.rows), bytes = matrix.panel_bytes;
   Floats out[kMachine.sums];
   for (int panel = begin; panel < end;) {

@@ -31,20 +31,21 @@ struct Machine {
   bool dots_bf16;     // multiplies pairs of bfloat16; otherwise they are widened to float32
   int int8_offset;    // added to int8 weights, where the dot product wants one side unsigned
   bool narrow_sums;   // int8 products are added up in the two halves of a word: see `scale_for` in packing.h
+  int paired_sums;    // int8 sums that leave a register each for their scaled totals; 0 where such a tile is too small
 };
 
 #if defined(PW_ISA_avx512_bf16)
-constexpr Machine kMachine{16, 4, 24, true, 128, false};
+constexpr Machine kMachine{16, 2, 24, true, 128, false, 14};
 #elif defined(PW_ISA_avx512)
-constexpr Machine kMachine{16, 2, 24, false, 128, true};
+constexpr Machine kMachine{16, 2, 24, false, 128, true, 0};
 #elif defined(PW_ISA_avx2)
-constexpr Machine kMachine{8, 2, 12, false, 128, true};
+constexpr Machine kMachine{8, 2, 12, false, 128, true, 0};
 #elif defined(PW_ISA_neon_bf16)
-constexpr Machine kMachine{4, 4, 24, true, 0, false};
+constexpr Machine kMachine{4, 4, 24, true, 0, false, 0};
 #elif defined(PW_ISA_neon)
-constexpr Machine kMachine{4, 4, 24, false, 0, false};
+constexpr Machine kMachine{4, 4, 24, false, 0, false, 0};
 #else
-constexpr Machine kMachine{4, 2, 12, false, 0, false};
+constexpr Machine kMachine{4, 2, 12, false, 0, false, 0};
 #endif
 
 constexpr int kLanes = kMachine.lanes;
@@ -127,9 +128,26 @@ PW_INLINE Words upper_halves(Words x) {
 
 // Rounds to nearest, ties to even. A NaN stays one.
 PW_INLINE Halves to_bf16(Floats x) {
+#if defined(PW_X86) && defined(PW_ISA_avx512_bf16)
+  return (Halves)_mm512_cvtneps_pbh(x);
+#else
   const Words bits = (Words)x;
   const Words rounded = x == x ? bits + 0x7FFFu + ((bits >> 16) & 1u) : bits | 0x400000u;
   return __builtin_convertvector(rounded >> 16, Halves);
+#endif
+}
+
+// In one conversion, GCC would move each lane on its own.
+PW_INLINE Bytes low_bytes(Ints x) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+  return (Bytes)_mm_cvtsi128_si64(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1)));
+#elif defined(PW_X86)
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)x);
+#else
+  return __builtin_convertvector(__builtin_convertvector(x, Halves), Bytes);
+#endif
 }
 
 template <int Distance, class Vector, int... Lane>
