@@ -29,7 +29,7 @@ PROMPT = "Invent a person, and give their name and age as JSON. This is person {
 
 
 def timed(model: str, rows: list[dict[str, Any]], **sampling: Any) -> tuple[float, list[dict[str, Any]]]:
-    llm = LLM(model)
+    llm = LLM(model, speculation="none")
     began = time.perf_counter()
     results = sorted(llm.generate(rows, temperature=1.0, **sampling), key=lambda result: result["id"])
     return time.perf_counter() - began, results

@@ -31,7 +31,7 @@ _MODEL_KEYS = tuple(field.name for field in fields(ModelSettings) if field.name 
 class LLM:
     """A loaded model.
 
-    >>> llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", speculation="cascade", max_batch_size=64)
+    >>> llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", max_batch_size=64)
     >>> for result in llm.generate(["Name a river.", "Name a lake."], max_tokens=32):
     ...     print(result["id"], result["text"])
 
