@@ -126,6 +126,7 @@ def take_turn(runner, switch, contestant, requests):
 
 
 def race(runner, switch, contestants, groups):
+    take_turn(runner, switch, Contestant("none"), groups[0])  # or the first contestant would pay for fresh pages
     for number, group in enumerate(groups):
         order = contestants[::-1] if number % 2 else contestants
         turns = {contestant.name: take_turn(runner, switch, contestant, group) for contestant in order}

@@ -28,7 +28,7 @@ _TUNED_MODEL_TOKENS = {"HuggingFaceTB/SmolLM2-360M-Instruct": 3, "HuggingFaceTB/
 class SpeculationSettings:
     """conf/speculation/none.yaml describes each key. A method ignores the keys that it has no use for."""
 
-    method: str = "none"
+    method: str = "suffix"
     adaptive: bool = True
     tokens: int | None = None
     models: list[str] | None = None

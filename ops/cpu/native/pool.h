@@ -60,7 +60,7 @@ struct alignas(kCacheLine) Worker {
   };
   std::atomic<int> processor{-1};  // where it last ran
   alignas(kCacheLine) std::atomic<Share> share{Share{0, 0}};
-  std::unique_ptr<Line[]> lines;
+  alignas(kCacheLine) std::unique_ptr<Line[]> lines;
   int64_t holds = -1;  // the job's own note of what is in the scratch memory; −1 when a job starts
 
   uint8_t* scratch() { return reinterpret_cast<uint8_t*>(lines.get()); }
