@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard ops/cpu/native/*)
-INSTALLED := pyproject.toml CMakeLists.txt main.py $(NATIVE)
+INSTALLED := pyproject.toml CMakeLists.txt main.py moved.py public.py $(NATIVE)
 
 .PHONY: run install test test-neon lint
 
@@ -17,7 +17,7 @@ test: lint
 test-neon:
 	scripts/test_neon.sh
 
-lint: .venv/built-dev build/types
+lint: .venv/built-dev build/types/paddlewheel/__init__.py
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(wildcard tests/ops/*/*.cc tests/ops/*/*.cpp)
@@ -38,6 +38,7 @@ $(BIN)/python:
 	touch .venv/built $@
 
 # mypy needs the top-level folders under the name that they are installed as.
-build/types:
-	mkdir -p $@/paddlewheel
-	for part in main.py conf models ops runner; do ln -s ../../../$$part $@/paddlewheel/$$part; done
+build/types/paddlewheel/__init__.py:
+	mkdir -p $(@D)
+	for part in main.py moved.py conf models ops runner; do ln -sfn ../../../$$part $(@D)/$$part; done
+	ln -s ../../../public.py $@

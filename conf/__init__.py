@@ -1,1 +1,1 @@
-"""Hydra's config files."""
+"""Hydra looks for an installed program's config files only in a package."""

@@ -75,7 +75,7 @@ hydra:
     subdir: ${settings_hash:}
   callbacks:
     sweep:
-      _target_: paddlewheel.conf.sweep.SweepReport # ends a sweep with a table, sweep.csv and sweep.html
+      _target_: paddlewheel.runner.command.sweep.SweepReport # ends a sweep with a table, sweep.csv and sweep.html
   output_subdir: null # the job writes .hydra/ itself, once it knows that the folder is its own
   job:
     name: paddlewheel

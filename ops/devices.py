@@ -1,9 +1,9 @@
 """Turns the `device` section of the config into a backend. Only the chosen backend is imported."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from importlib import metadata
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from loguru import logger
@@ -24,6 +24,11 @@ _ACCELERATORS = {  # best first
     "xpu": _Accelerator("xpu:0", "paddlepaddle-xpu"),
 }
 _KINDS = ("auto", "cpu", *_ACCELERATORS, "portable")
+BUCKETS: dict[str, Sequence[int]] = {
+    "tokens": [8, 32, 128, 256, 512, 1024, 2048],
+    "sequences": [8, 32, 64, 128],
+    "blocks": [8, 32],
+}
 _GAUDI_2_GIB = 90  # what is usable of the smaller Gaudi; Paddle cannot ask a plug-in device
 
 
@@ -42,7 +47,7 @@ def open_device(
     fits = memory_gib is None or (type(memory_gib) in (int, float) and 0 < memory_gib < 2**20)
     _require(fits, ".memory_gib", memory_gib, "a positive number or null")
     _require(pad is None or type(pad) is bool, ".pad", pad, "true, false or null")
-    named = buckets is None or (isinstance(buckets, Mapping) and set(buckets) <= {"tokens", "sequences", "blocks"})
+    named = buckets is None or (isinstance(buckets, Mapping) and set(buckets) <= BUCKETS.keys())
     _require(named, ".buckets", buckets, "lists under tokens, sequences and blocks")
     if kind == "auto":
         kind = next((name for name in _ACCELERATORS if _installed(name) and _present(name)), "cpu")
@@ -65,9 +70,7 @@ def open_device(
     from .portable import Buckets, PortableBackend
 
     place = place or (_ACCELERATORS[kind].place if kind in _ACCELERATORS else "cpu")
-    sizes = (
-        Buckets(**{**_defaults()["buckets"], **(buckets or {})}) if (kind == "hpu" if pad is None else pad) else None
-    )
+    sizes = Buckets(**{**BUCKETS, **(buckets or {})}) if (kind == "hpu" if pad is None else pad) else None
     return PortableBackend(place, threads, sizes, memory_gib or (_GAUDI_2_GIB if kind == "hpu" else None))
 
 
@@ -87,9 +90,8 @@ def from_arguments(arguments: Sequence[str]) -> Backend:
 
 
 def _defaults() -> dict[str, Any]:
-    """The keys that all choices of the config group share."""
-    values: Any = OmegaConf.to_container(OmegaConf.load(Path(__file__).parent.parent / "conf" / "device" / "auto.yaml"))
-    return {key: value for key, value in values.items() if not key.startswith("_")}
+    parameters = inspect.signature(open_device).parameters
+    return {name: parameter.default for name, parameter in parameters.items()} | {"buckets": BUCKETS}
 
 
 def _require(holds: bool, key: str, value: object, expected: str) -> None:

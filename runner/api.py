@@ -13,13 +13,14 @@ from ..ops.devices import open_device
 from .engine.load import load_runner
 from .engine.request import SamplingParams
 from .engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
+from .input.fitting import Fitter
+from .input.prompts import Prompter
+from .input.records import Record, shown
+from .input.rows import count_samples, make_row
+from .input.settings import SHAPING_KEYS, InputSettings
+from .input.task import Task
 from .job.config import build, unknown_key
-from .job.fitting import Fitter
-from .job.loop import Task, answer
-from .job.prompts import Prompter
-from .job.records import Record, shown
-from .job.rows import count_samples, make_row
-from .job.settings import SHAPING_KEYS, InputSettings
+from .job.loop import answer
 from .speculation import SpeculationSettings
 from .text.tokenizer import Tokenizer
 

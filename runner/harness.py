@@ -19,7 +19,7 @@ from rich.progress import track
 from ..models.config import Config
 from ..ops import SetupError
 from .api import LLM
-from .job.settings import SAMPLING_KEYS
+from .input.settings import SAMPLING_KEYS
 from .text.template import ChatTemplate
 
 _DEFAULT_MAX_TOKENS = 256

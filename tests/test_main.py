@@ -15,7 +15,7 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from paddlewheel.conf.command_line import target_of
+from paddlewheel.runner.command.command_line import target_of
 from paddlewheel.runner.engine.runner import Runner
 from paddlewheel.runner.job import job
 from paddlewheel.runner.job.config import JobConfig, build

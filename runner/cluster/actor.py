@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import psutil
 import ray
@@ -16,12 +16,10 @@ from loguru import logger
 from ...ops import Backend
 from ..engine.request import Request, Result
 from ..engine.statistics import Statistics
+from ..engine.worker import Worker
 from .checkpoints import Parcel
+from .recipe import Recipe
 from .shares import Share
-
-if TYPE_CHECKING:
-    from ..job.launch import Launch
-    from ..job.loop import Worker
 
 SLICE_SECONDS = 0.05  # long enough that calls cost little, and short enough that free places in a batch soon fill
 
@@ -62,7 +60,7 @@ class Actor:
         gc.collect()
         return Awake()
 
-    def load(self, launch: "Launch", share: Share, parcels: list[Parcel]) -> Loaded | Missing:
+    def load(self, launch: Recipe, share: Share, parcels: list[Parcel]) -> Loaded | Missing:
         absent = [parcel for parcel in parcels if not parcel.is_here()]
         if not all(parcel.pieces for parcel in absent):
             return Missing([parcel.path for parcel in absent])
@@ -71,7 +69,7 @@ class Actor:
             os.environ["XPU_VISIBLE_DEVICES"] = ",".join(map(str, devices))
         if not share.accelerator:
             make_backend = launch.make_backend
-            launch = replace(launch, make_backend=lambda: cast(Backend, _Rationed(make_backend(), share.memory)))
+            launch = launch.on(lambda: cast(Backend, _Rationed(make_backend(), share.memory)))
         with tempfile.TemporaryDirectory() as folder:
             copies = {parcel.path: parcel.unpack(Path(folder, str(at))) for at, parcel in enumerate(absent)}
             self._runner = _moved(launch, copies).runner()
@@ -120,8 +118,7 @@ class _Rationed:
         return min(self._backend.free_memory(), max(self._share - psutil.Process().memory_full_info().uss, 0))
 
 
-def _moved(launch: "Launch", copies: dict[str, str]) -> "Launch":
+def _moved(launch: Recipe, copies: dict[str, str]) -> Recipe:
     model, drafts = launch.config.model, launch.speculation.models
-    config = replace(launch.config, model=replace(model, path=copies.get(model.path, model.path)))
     speculation = replace(launch.speculation, models=drafts and [copies.get(path, path) for path in drafts])
-    return replace(launch, config=config, speculation=speculation)
+    return launch.of(replace(model, path=copies.get(model.path, model.path)), speculation)

@@ -12,12 +12,12 @@ from loguru import logger
 
 from ...ops import SetupError
 from ...ops.host import usable_cores
-from ..job.interrupts import interruptible
+from ..interrupts import interruptible
 from .node import private_node
+from .recipe import Recipe
 from .settings import ClusterSettings
 
 if TYPE_CHECKING:
-    from ..job.launch import Launch
     from .pool import Pool
 
 _CONNECT_SECONDS = 10
@@ -29,7 +29,7 @@ _DRIVER_SWITCHES: dict[str, Any] = {
 
 
 @contextmanager
-def pool(launch: "Launch") -> Iterator["Pool"]:
+def pool(launch: Recipe) -> Iterator["Pool"]:
     """Ray ends the actors of a driver that has left, so leaving the cluster is all the cleaning up there is."""
     if find_spec("ray") is None:
         raise SetupError("cluster=ray needs Ray, which is not installed. In the checkout, run: pip install '.[ray]'")

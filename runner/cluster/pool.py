@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from loguru import logger
@@ -20,11 +20,9 @@ from .actor import Actor, Awake, Loaded, Missing, Report
 from .checkpoints import Parcel, is_folder
 from .dispatch import CALLS_AHEAD, Dispatcher, Hand
 from .figures import PoolProfile, PoolStatistics
+from .recipe import Recipe
 from .shares import Share, divide
 from .survey import common_instruction_set, survey
-
-if TYPE_CHECKING:
-    from ..job.launch import Launch
 
 _WAIT_SECONDS = 0.2  # the longest that a step keeps the job from its progress bar and its signals
 _PATIENCE_SECONDS = 30  # that the first worker to load waits for the others
@@ -52,7 +50,7 @@ class _Seat:
 class Pool:
     """A `Worker` on the cluster that this process is connected to."""
 
-    def __init__(self, launch: "Launch") -> None:
+    def __init__(self, launch: Recipe) -> None:
         device = getattr(launch.make_backend, "keywords", {})
         nodes = [node for node in ray.nodes() if node["Alive"]]
         resources = [node["Resources"] for node in nodes]
@@ -66,7 +64,7 @@ class Pool:
         isa = common_instruction_set(survey([node for node in nodes if share.fits(node["Resources"])]))
         shared = {"threads": share.cores, "isa": isa}
         chosen = {key: value for key, value in shared.items() if key in device and device[key] in (None, "auto")}
-        self._launch, self._parcels = _pinned(replace(launch, make_backend=partial(launch.make_backend, **chosen)))
+        self._launch, self._parcels = _pinned(launch.on(partial(launch.make_backend, **chosen)))
 
         self.statistics = PoolStatistics(workers=share.workers)
         self.profiler = PoolProfile(self._profiles)
@@ -213,7 +211,7 @@ def _start_actor(share: Share) -> Any:
     )
 
 
-def _pinned(launch: "Launch") -> tuple["Launch", list[Parcel]]:
+def _pinned(launch: Recipe) -> tuple[Recipe, list[Parcel]]:
     """Every worker must load the very checkpoints that the driver sees: a hub model's commit, or a folder's bytes."""
     model = launch.config.model
     if not is_folder(model.path):
@@ -221,7 +219,7 @@ def _pinned(launch: "Launch") -> tuple["Launch", list[Parcel]]:
     drafts = launch.speculation.models if launch.speculation.method in ("draft", "cascade") else None
     folders = filter(is_folder, dict.fromkeys([model.path, *(drafts or ())]))
     parcels = [Parcel(path, Checkpoint.open(path).fingerprint) for path in folders]
-    return replace(launch, config=replace(launch.config, model=model)), parcels
+    return launch.of(model, launch.speculation), parcels
 
 
 def _reply(call: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Rows in, results out: readers, the journal and resuming, and the summary."""
+"""One job from start to end: its config, its loop, and resuming it."""

@@ -14,8 +14,9 @@ from ...ops import SetupError
 from ..cluster.settings import ClusterSettings
 from ..engine.request import SamplingParams
 from ..engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
-from .records import shown
-from .settings import InputSettings, OutputSettings
+from ..input.records import shown
+from ..input.settings import InputSettings
+from ..output.settings import OutputSettings
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from loguru import logger
 
 from ..engine.request import Request
 from ..engine.settings import LoggingSettings
-from .loop import Task
+from ..input.task import Task
 
 if TYPE_CHECKING:
     from loguru import Message

@@ -6,10 +6,10 @@ from ..engine.language import Language
 from ..engine.request import Request
 from ..engine.row import Row as EngineRow
 from ..engine.statistics import Statistics
+from ..input.prompts import Prompter
+from ..input.rows import Rows
 from ..text.grammar import Grammars
 from .outcome import Status
-from .prompts import Prompter
-from .rows import Rows
 
 _FAILURES_SHOWN = 20
 

@@ -13,26 +13,27 @@ from loguru import logger
 
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
+from ..engine.worker import Worker
+from ..input.fitting import Fitter
+from ..input.prompts import Prompter
+from ..input.readers import read_records
+from ..input.records import shown
+from ..input.rows import Rows
+from ..input.sample import sampled
+from ..interrupts import interruptible
+from ..output.copies import Table, results_by_row, write_batch_output
+from ..output.folder import Folder, replacing, write_json
+from ..output.journal import Journal
+from ..output.summary import closing_lines, mean_entropy, summarize
 from ..report.job import job_page
 from ..report.timeline import Timeline
 from ..text.tokenizer import Tokenizer
 from .config import JobConfig
 from .console import JobLog, Pace, progress
-from .copies import Table, results_by_row, write_batch_output
 from .dry_run import dry_run
-from .fitting import Fitter
-from .folder import Folder, replacing, write_json
-from .interrupts import interruptible
-from .journal import Journal
-from .loop import Worker, answer
+from .loop import answer
 from .manifest import Manifest
 from .outcome import Invocation, Outcome, Status
-from .prompts import Prompter
-from .readers import read_records
-from .records import shown
-from .rows import Rows
-from .sample import sampled
-from .summary import closing_lines, mean_entropy, summarize
 
 _FAILURES_LOGGED = 10
 

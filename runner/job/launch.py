@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ...ops import Backend
@@ -10,12 +10,15 @@ from .config import JobConfig
 
 if TYPE_CHECKING:
     from ...models.checkpoint import Checkpoint
+    from ...models.settings import ModelSettings
+    from ..engine.worker import Worker
     from ..speculation import SpeculationSettings
-    from .loop import Worker
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A job's `Launcher`, and a pool's `Recipe`."""
+
     config: JobConfig
     make_backend: Callable[[], Backend]
     speculation: "SpeculationSettings"
@@ -35,6 +38,12 @@ class Launch:
 
             with pool(self) as workers:
                 yield workers
+
+    def on(self, make_backend: Callable[[], Backend]) -> "Launch":
+        return replace(self, make_backend=make_backend)
+
+    def of(self, model: "ModelSettings", speculation: "SpeculationSettings") -> "Launch":
+        return replace(self, config=replace(self.config, model=model), speculation=speculation)
 
     def runner(self) -> "Worker":
         config = self.config

@@ -11,12 +11,12 @@ from loguru import logger
 
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
+from ..input.records import shown
+from ..input.rows import DIGEST_BYTES, Rows
+from ..input.settings import SHAPING_KEYS
+from ..output.folder import Folder, replacing, write_json
+from ..output.journal import json_line
 from .config import JobConfig
-from .folder import Folder, replacing, write_json
-from .journal import json_line
-from .records import shown
-from .rows import DIGEST_BYTES, Rows
-from .settings import SHAPING_KEYS
 
 FORMAT_VERSION = 1
 _CURE = "Put that back to go on, choose another output.dir, or start again with output.overwrite=true."

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..job.copies import results_by_row
-from ..job.rows import Row, Rows
-from ..job.settings import InputSettings
+from ..input.rows import Row, Rows
+from ..input.settings import InputSettings
+from ..output.copies import results_by_row
 from ..text.decoding import Decoder
 from ..text.tokenizer import Tokenizer
 from .page import Axis, clipped, number, prompt_of, render

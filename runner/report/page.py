@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from ..job.settings import InputSettings
+from ..input.settings import InputSettings
 
 _ENOUGH_TICKS = 5
 

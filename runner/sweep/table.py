@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..input.settings import InputSettings
 from ..job.outcome import Outcome
-from ..job.settings import InputSettings
 
 TIE = 1.03  # times the fastest job's seconds
 

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.utils import instantiate
 
@@ -80,3 +81,8 @@ def test_auto_does_not_import_paddle_to_learn_that_there_is_no_accelerator():
 def test_a_bad_setting_is_named(argument, named):
     with pytest.raises(SetupError, match=named):
         devices.from_arguments(["device=portable", "device.pad=true", argument])
+
+
+def test_the_config_file_has_the_defaults_of_open_device():
+    written = yaml.safe_load((CONF / "device/auto.yaml").read_text())
+    assert {key: value for key, value in written.items() if not key.startswith("_")} == devices._defaults()

@@ -13,8 +13,8 @@ import jsonschema
 import pytest
 from loguru import logger
 
+from paddlewheel.runner.input.task import Task
 from paddlewheel.runner.job.console import Pace
-from paddlewheel.runner.job.loop import Task
 from paddlewheel.runner.job.outcome import Status
 from tests.checkpoints import tiny_checkpoint
 from tests.jobs import Jobs, prompts

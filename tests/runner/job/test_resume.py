@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from paddlewheel.runner.job import journal
 from paddlewheel.runner.job.outcome import Status
+from paddlewheel.runner.output import journal
 from tests.checkpoints import tiny_checkpoint
 from tests.jobs import MAIN, prompts, read_lines, write_rows
 
@@ -70,7 +70,7 @@ def test_a_torn_shuffled_or_damaged_journal_ends_with_the_bytes_of_an_unbroken_r
 # One process imports everything, and forks a real command line for each line of arguments that it is sent.
 FORKER = """
 import json, os, runpy, sys
-import paddlewheel.conf.command_line, paddlewheel.ops.cpu, paddlewheel.runner.engine.load, paddlewheel.runner.job.job
+import paddlewheel.main, paddlewheel.ops.cpu, paddlewheel.runner.engine.load, paddlewheel.runner.job.job
 from paddlewheel.ops.paddle_import import import_paddle
 import_paddle()
 for line in sys.stdin:

@@ -3,13 +3,8 @@ import itertools
 import pytest
 
 from paddlewheel.runner.report import timeline
-from tests.jobs import Jobs, prompts
+from tests.jobs import prompts
 from tests.pages import MARKUP, Page
-
-
-@pytest.fixture
-def jobs(tmp_path):
-    return Jobs(tmp_path)
 
 
 def ids_shown(page):

@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from loguru import logger
 
+from ..input.records import listed
+from ..input.rows import Row, Rows
 from .journal import json_line
 from .openai_batch import response_line
-from .records import listed
-from .rows import Row, Rows
 
 _RESULT_COLUMNS = (
     *("id", "sample", "text", "finish_reason", "error", "truncated", "choice_probs", "confidence", "logprob"),

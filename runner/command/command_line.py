@@ -21,10 +21,11 @@ from loguru import logger
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from ..ops import SetupError
-from ..runner.job.config import arguments, unknown_key
-from ..runner.job.outcome import Invocation, Outcome, Status
+from ...ops import SetupError
+from ..job.config import arguments, unknown_key
+from ..job.outcome import Invocation, Outcome, Status
 
+SHIPPED = Path(__file__).parents[2] / "conf"
 PARSE_ERROR = 1  # Hydra's own status
 _QUOTING = (
     "A value with commas, quotes, brackets, ! or letters beyond ASCII needs quotes inside the shell's, and ${ needs a "
@@ -208,7 +209,7 @@ def _config_mistake(error: Exception) -> str:
 
 
 def _known_keys() -> list[str]:
-    with hydra.initialize_config_dir(str(Path(__file__).parent), version_base="1.3"):
+    with hydra.initialize_config_dir(str(SHIPPED), version_base="1.3"):
         composed = hydra.compose("config")
     sections = {str(name): section for name, section in composed.items() if isinstance(section, DictConfig)}
     return [*map(str, composed), *(f"{name}.{key!s}" for name, section in sections.items() for key in section)]

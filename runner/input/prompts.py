@@ -15,10 +15,10 @@ from ..engine.request import Request, SamplingParams
 from ..text.template import ChatTemplate, plain_turns
 from . import openai_batch
 from .fitting import Fitter
-from .loop import Task
 from .records import RowError, as_whole, listed, shown
 from .rows import Row
 from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
+from .task import Task
 
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 _NOT_DATA = frozenset({*PROMPT_FIELDS, *SAMPLING_KEYS, "continuation", "response_format"})

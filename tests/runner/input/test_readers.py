@@ -14,10 +14,10 @@ import pyarrow.parquet
 import pytest
 
 from paddlewheel.ops import SetupError
-from paddlewheel.runner.job.readers import read_records
-from paddlewheel.runner.job.records import MAX_NESTING, MAX_ROW_BYTES
-from paddlewheel.runner.job.rows import Rows
-from paddlewheel.runner.job.settings import InputSettings
+from paddlewheel.runner.input.readers import read_records
+from paddlewheel.runner.input.records import MAX_NESTING, MAX_ROW_BYTES
+from paddlewheel.runner.input.rows import Rows
+from paddlewheel.runner.input.settings import InputSettings
 
 TABLE = [
     {"id": "007", "question": "What is 2, plus 2; or 3?", "note": "NA"},

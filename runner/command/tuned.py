@@ -8,7 +8,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from .command_line import program, with_typed_line_breaks
+from .command_line import SHIPPED, program, with_typed_line_breaks
 
 TUNED = "tuned.yaml"
 _OF_THE_SEARCH = (("input", "sample"), ("output", "dir"), ("output", "overwrite"))
@@ -35,7 +35,7 @@ def tuned_command(folder: Path, input_path: str | None) -> str:
 
 
 def is_shipped(group: str, choice: object) -> bool:
-    return any(file.stem == choice for file in (Path(__file__).parent / group).glob("*.yaml"))
+    return any(file.stem == choice for file in (SHIPPED / group).glob("*.yaml"))
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

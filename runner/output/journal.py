@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from .loop import Answer
-from .rows import Rows
+from ..input.rows import Rows
+from .answers import Answer
 
 SYNC_SECONDS = 0.5
 _MISSING = -1

@@ -2,7 +2,7 @@ import pytest
 from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 
-from paddlewheel.runner.job.openai_batch import row_fields
+from paddlewheel.runner.input.openai_batch import row_fields
 from paddlewheel.runner.job.outcome import Status
 from tests.jobs import read_lines
 

@@ -7,11 +7,11 @@ from itertools import groupby, islice, takewhile
 from string import ascii_letters
 from typing import IO, Any, NamedTuple
 
-from ..job.folder import Folder
-from ..job.readers import read_records
-from ..job.sample import sampled
-from ..sweep.table import FIGURES, Job, Table, results_of
-from .page import clipped, prompt_of, render
+from ..input.readers import read_records
+from ..input.sample import sampled
+from ..output.folder import Folder
+from ..report.page import clipped, prompt_of, render
+from .table import FIGURES, Job, Table, results_of
 
 _MOST_COLUMNS = 6  # of answers
 _MOST_ROWS = 20

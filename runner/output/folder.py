@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ...ops import SetupError
-from .readers import STANDARD_INPUT
+from ..input.readers import STANDARD_INPUT
 
 _UNFINISHED = ".unfinished"
 

@@ -10,10 +10,10 @@ from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from ..runner.job.config import build
-from ..runner.job.outcome import Status
-from ..runner.job.settings import InputSettings
-from ..runner.sweep.table import Job, Table, overrides_of, results_of
+from ..input.settings import InputSettings
+from ..job.config import build
+from ..job.outcome import Status
+from ..sweep.table import Job, Table, overrides_of, results_of
 from .command_line import complain, near, plain_values, task_overrides
 from .tuned import TUNED, is_shipped, tuned_command, tuned_config
 
@@ -77,7 +77,7 @@ class SweepReport(Callback):
             complain(f"{where} cannot be written: {error.strerror}. Fix that, and run this again.", Status.UNUSABLE)
 
     def _save_winner(self, table: Table, folder: Path) -> None:
-        from ..runner.job.folder import replacing
+        from ..output.folder import replacing
 
         trials = [job for job in table.jobs if job.competes and job.summary["failed"] < job.summary["rows"]]
         if not trials:
@@ -95,9 +95,9 @@ class SweepReport(Callback):
 
 
 def _save(table: Table, folder: Path) -> None:
-    from ..runner.job.copies import write_csv  # late, as Hydra makes this callback for a single job too
-    from ..runner.job.folder import replacing
-    from ..runner.report.sweep import sweep_page
+    from ..output.copies import write_csv  # late, as Hydra makes this callback for a single job too
+    from ..output.folder import replacing
+    from ..sweep.page import sweep_page
 
     with replacing(folder / _CSV) as file:
         write_csv(file, table.csv_lines())

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..engine.worker import Worker
 from .folder import Folder
 from .journal import Totals
-from .loop import Worker
 
 
 def summarize(

@@ -7,10 +7,10 @@ import tokenizers
 from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.engine.request import SamplingParams
-from paddlewheel.runner.job.fitting import Fitter
-from paddlewheel.runner.job.prompts import Prompter
-from paddlewheel.runner.job.rows import Row
-from paddlewheel.runner.job.settings import InputSettings
+from paddlewheel.runner.input.fitting import Fitter
+from paddlewheel.runner.input.prompts import Prompter
+from paddlewheel.runner.input.rows import Row
+from paddlewheel.runner.input.settings import InputSettings
 from paddlewheel.runner.text.tokenizer import Tokenizer
 from tests.checkpoints import END, START, tiny_checkpoint
 

@@ -7,8 +7,8 @@ import random
 import pyarrow.parquet
 import pytest
 
+from paddlewheel.runner.input.settings import SAMPLING_KEYS
 from paddlewheel.runner.job.outcome import Status
-from paddlewheel.runner.job.settings import SAMPLING_KEYS
 from tests.jobs import read_lines
 
 TURN = {"role": "user", "content": "hi"}

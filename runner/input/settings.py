@@ -1,4 +1,4 @@
-"""The `input` and `output` sections of the config."""
+"""The `input` section of the config."""
 
 import io
 from dataclasses import dataclass, field, fields
@@ -84,13 +84,3 @@ class InputSettings:
     @cached_property
     def id_field(self) -> str:
         return self.id_column or "id"
-
-
-@dataclass
-class OutputSettings:
-    """Where the results go, and in which forms."""
-
-    dir: str | None = None
-    overwrite: bool = False
-    format: Literal["jsonl", "csv", "parquet"] = "jsonl"
-    report: bool = False

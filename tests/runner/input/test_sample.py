@@ -1,8 +1,8 @@
 from collections import Counter
 
-from paddlewheel.runner.job.records import Record
-from paddlewheel.runner.job.sample import sampled
-from paddlewheel.runner.job.settings import InputSettings
+from paddlewheel.runner.input.records import Record
+from paddlewheel.runner.input.sample import sampled
+from paddlewheel.runner.input.settings import InputSettings
 
 
 def test_a_sample_comes_from_all_over_the_input_in_order_and_with_the_whole_jobs_ids():

@@ -1,0 +1,39 @@
+"""What a pool needs to know of a job in order to make its runners in other processes."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from ...models.settings import ModelSettings
+from ...ops import Backend
+from ..engine.settings import LoggingSettings, SchedulerSettings
+from ..engine.worker import Worker
+from ..speculation import SpeculationSettings
+from .settings import ClusterSettings
+
+
+class Sections(Protocol):
+    model: ModelSettings
+    scheduler: SchedulerSettings
+    logging: LoggingSettings
+    cluster: ClusterSettings
+
+
+class Recipe(Protocol):
+    """It is sent to each worker, so it must be picklable."""
+
+    @property
+    def config(self) -> Sections: ...
+
+    @property
+    def make_backend(self) -> Callable[[], Backend]: ...
+
+    @property
+    def speculation(self) -> SpeculationSettings: ...
+
+    def on(self, make_backend: Callable[[], Backend]) -> "Recipe":
+        """The same, on another backend."""
+
+    def of(self, model: ModelSettings, speculation: SpeculationSettings) -> "Recipe":
+        """The same, with its checkpoints found elsewhere."""
+
+    def runner(self) -> Worker: ...

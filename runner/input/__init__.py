@@ -1,0 +1,1 @@
+"""From a file to requests: readers, the rows, and their prompts."""

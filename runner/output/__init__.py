@@ -1,0 +1,1 @@
+"""From results to files: the folder, the journal, the summary and the copies."""

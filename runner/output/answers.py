@@ -1,0 +1,48 @@
+"""A result as a line of `results.jsonl`."""
+
+from typing import Any, NamedTuple
+
+from ..engine.request import Result
+from ..input.task import Task
+
+_OPTIONAL_FIELDS = (
+    "logprobs",
+    "top_logprobs",
+    "prompt_logprobs",
+    "entropy",
+    "mean_entropy",
+    "logprob",
+    "is_greedy",
+    "choice_probs",
+    "confidence",
+)
+
+
+class Answer(NamedTuple):
+    number: int  # of the row
+    line: dict[str, Any]  # as `results.jsonl` holds it
+
+
+def answer_of(task: Task, result: Result) -> Answer:
+    line: dict[str, Any] = {
+        "id": result.id,
+        "sample": result.sample,
+        "text": result.text,
+        "token_ids": result.token_ids,
+        "finish_reason": result.finish_reason,
+        "prompt_tokens": result.prompt_tokens,
+    }
+    for name in _OPTIONAL_FIELDS:
+        if (value := getattr(result, name)) is not None:
+            line[name] = value
+    if result.top_logprobs is not None:
+        line["top_logprobs"] = [[entry._asdict() for entry in top] for top in result.top_logprobs]
+    if task.truncated:
+        line["truncated"] = True
+    if result.error is not None:
+        line["error"] = f"line {task.row.line}: {result.error}"
+    if result.retry:
+        line["retry"] = True
+    if task.data:
+        line["input"] = task.data
+    return Answer(task.row.number, line)
