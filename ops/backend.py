@@ -176,8 +176,9 @@ class Backend(Protocol):
         """accumulator[index[i]] += rows[i] in float32, skipping negative indices.
 
         The accumulator is whole, or a list of pieces of `subbatch_rows` rows (the last may be shorter), and comes back
-        in the same form. An empty one (None, or an empty list) starts as `total_rows` rows of zeros. An index given as
-        a host array is checked: a value that is repeated or out of range raises ValueError, and nothing is written.
+        in the same form. An empty one (None, or an empty list) starts as `total_rows` rows of zeros, anew in each step.
+        None comes back whole, or in pieces if `subbatch_rows` is given. An index given as a host array is checked: a
+        value that is repeated or out of range raises ValueError, and nothing is written.
         """
 
     def split(self, x: Rows, rows: int) -> list[Rows]:

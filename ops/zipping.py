@@ -1,6 +1,15 @@
 """The checks and shapes of `zip_add` that are the same on every device."""
 
+from typing import Any
+
 import numpy as np
+
+
+def as_pieces(accumulator: Any, subbatch_rows: int | None) -> tuple[list[Any], bool]:
+    """An accumulator's pieces, of which an empty one has none, and whether the result is a list of them too."""
+    if accumulator is None:
+        return [], subbatch_rows is not None
+    return (accumulator, True) if isinstance(accumulator, list) else ([accumulator], False)
 
 
 def checked_index(index: np.ndarray, rows: int, total_rows: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ..backend import Backend, Precision, Routing, Rows
-from ..batch import Batch, Capacity, Span
+from ..batch import NULL_BLOCK, Batch, Capacity, Span
 from .case import BFLOAT16, FLOAT32, INT8, Case, Mismatch, expect, expect_same, matrix, normal, promise, twin
 
 _TOKENS, _EXPERTS, _WIDTH, _HIDDEN = 40, 5, 40, 24
@@ -27,6 +27,7 @@ def cases() -> Iterator[Case]:
     yield twin("route", "corrected, with a floor", _layer, FLOAT32, steps=[tokens[:7]], corrected=True)
     for dtype in (np.float32, ml_dtypes.bfloat16):
         yield Case("zip_add", f"whole and in pieces, {np.dtype(dtype).name}", partial(_zip_add, dtype=dtype))
+    yield Case("zip_add", "an empty accumulator starts anew in each step", _zip_add_starts_anew)
     yield Case("zip_add", "a bad index is refused", _zip_add_refuses)
 
 
@@ -88,6 +89,25 @@ def _zip_add(backend: Backend, reference: Backend, dtype: type) -> float:
     parts = [backend.get(piece) for piece in pieces]
     expect_same(np.array([len(part) for part in parts]), np.array([10, 10, 3]))
     expect_same(np.concatenate(parts), expected)
+    return 0.0
+
+
+def _zip_add_starts_anew(backend: Backend, reference: Backend) -> float:
+    values, index = normal(0, 3, 8), np.array([4, 0, 2])
+    expected, rows = np.zeros((5, 8), np.float32), backend.put(values)
+    expected[index] = values
+    batch = Batch(Capacity(tokens=1, spans=1, picks=1, length=16, block_size=16, vocabulary=4))
+
+    def in_pieces() -> Rows:
+        pieces = backend.zip_add(None, rows, index, 5, subbatch_rows=2)
+        expect(isinstance(pieces, list) and len(pieces) == 3, "None with subbatch_rows did not come back in pieces")
+        return backend.join(pieces)
+
+    for forward in (lambda: backend.zip_add(None, rows, index, 5), in_pieces):
+        step = backend.capture(batch, forward)
+        batch.fill([Span([0], 0, 1, [NULL_BLOCK])])
+        for _ in range(2):
+            expect_same(backend.get(step()), expected)
     return 0.0
 
 

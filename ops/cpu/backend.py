@@ -13,7 +13,7 @@ from ..batch import Batch
 from ..host import available_memory, usable_cores
 from ..sampling import MAX_TOP_LOGPROBS, Picks
 from ..workspace import Workspace
-from ..zipping import checked_index, checked_total, piece_sizes
+from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from .isa import import_kernels
 from .memory import HostMemory
 
@@ -53,6 +53,7 @@ class CpuBackend:
         self._memory = HostMemory()
         self._workspace = Workspace(self._memory.allocate)
         self._batches: WeakKeyDictionary[Batch, Any] = WeakKeyDictionary()
+        self._zeroed: list[np.ndarray] = []  # accumulators that the step being captured starts from nothing
 
     def free_memory(self) -> int:
         return available_memory()
@@ -104,6 +105,7 @@ class CpuBackend:
         device, mirror = self._device, self._batches[batch]
         # The step gets a workspace of its own: no other step writes over its result, and both are freed together.
         outer, self._workspace = self._workspace, Workspace(self._memory.allocate)
+        zeroed = self._zeroed = []
         device.start_recording()
         try:
             result = forward()
@@ -111,6 +113,8 @@ class CpuBackend:
             program, self._workspace = device.stop_recording(), outer
 
         def step() -> _Rows | None:
+            for accumulator in zeroed:
+                accumulator.fill(0)
             device.replay(program, mirror, batch.used)
             return result
 
@@ -214,14 +218,13 @@ class CpuBackend:
         total_rows: int | None = None,
         subbatch_rows: int | None = None,
     ) -> _Rows | list[_Rows]:
-        in_pieces = isinstance(accumulator, list) or (accumulator is None and subbatch_rows is not None)
-        pieces = [accumulator] if isinstance(accumulator, _Rows) else accumulator
+        pieces, in_pieces = as_pieces(accumulator, subbatch_rows)
         if not pieces:
-            if self._device.recording:
-                raise ValueError("a captured step needs an accumulator to add to")
-            zeros = np.zeros(rows.native.width, np.float32)
             sizes = piece_sizes(total_rows, subbatch_rows)
-            pieces = [self.put(np.broadcast_to(zeros, (size, len(zeros)))) for size in sizes]
+            zeros = self.put(np.broadcast_to(np.float32(0), (sum(sizes), rows.native.width)))
+            pieces = self.split(zeros, sizes[0]) if in_pieces else [zeros]
+            if self._device.recording:
+                self._zeroed.append(zeros.array)
         total = checked_total([len(piece.array) for piece in pieces], total_rows, subbatch_rows if in_pieces else None)
         if isinstance(index, np.ndarray):
             index = (checked_index(index, rows.native.count.live, total),)

@@ -1,15 +1,13 @@
 """The `Backend` protocol on an NVIDIA GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..backend import Activation, Attention, Precision, Routing, Step
+from ..backend import Activation, Attention, Precision, Routing
 from ..batch import PICK, TOKEN, Batch
-from ..sampling import Picks
-from ..zipping import checked_index, checked_total, piece_sizes
+from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
 from . import products
 from . import rows as rowwise
@@ -18,24 +16,19 @@ from .experts import Experts, Routes, route, run_experts
 from .memory import Memory, empty, fetched, require_triton, stored
 from .paddle_memory import PaddleMemory
 from .products import Matrices
-from .program import DeviceBatch, Program, Recording, Stopwatch
-from .sampling import Sampling
+from .steps import Steps
 from .tensors import BFLOAT16, FLOAT32, INT32, Norm, Pointer, Rows, Table, dtype_of
 
 
-class CudaBackend:
+class CudaBackend(Steps):
     """Triton kernels, replayed as CUDA graphs. `memory` reaches the GPU; the default goes through Paddle."""
 
     exact = True
 
     def __init__(self, memory: Memory | None = None) -> None:
         require_triton()
-        self._memory = memory or PaddleMemory()
+        super().__init__(memory or PaddleMemory())
         self.name = f"cuda/{self._memory.gpu.name}/triton-{version('triton')}"  # another compiler may order sums anew
-        self._stopwatch = Stopwatch()
-        self._program = Program(self._memory, self._stopwatch)
-        self._batches: WeakKeyDictionary[Batch, DeviceBatch] = WeakKeyDictionary()
-        self._samplings: WeakKeyDictionary[Rows, Sampling] = WeakKeyDictionary()
 
     def free_memory(self) -> int:
         return self._memory.free_bytes()
@@ -66,40 +59,7 @@ class CudaBackend:
         data = empty(self._memory, dtype_of(precision), kv_heads * blocks * block_size * 2 * head_dim)
         return Cache(data, blocks * block_size, block_size, kv_heads, head_dim)
 
-    # Running
-
-    def capture(self, batch: Batch, forward: Callable[[], Rows | None]) -> Step:
-        if batch not in self._batches:
-            self._batches[batch] = DeviceBatch(self._memory, batch)
-        memory, words = self._memory, self._batches[batch].words.lease.buffer
-        immediate, recording = self._program, Recording(memory, self._stopwatch, batch.capacity.tokens)
-        self._program = recording
-        try:
-            result = forward()
-        finally:
-            self._program = immediate
-        recording.finish()
-
-        def step() -> Rows | None:
-            memory.upload(words, batch.used.view(np.uint8))
-            recording.replay(batch.count("tokens"))
-            return result
-
-        return step
-
-    def sample(self, logits: Rows, batch: Batch) -> Picks:
-        if logits.start.dtype != FLOAT32:
-            raise ValueError(f"sample needs float32 logits, not {logits.start.dtype}")
-        if logits not in self._samplings:
-            self._samplings[logits] = Sampling(self._program, logits.data, logits.width, self._batches[batch])
-        return self._samplings[logits](batch.count("picks"))
-
-    def time_kernels(self, enabled: bool) -> None:
-        self._stopwatch.on = enabled
-        self._stopwatch.seconds.clear()
-
-    def kernel_seconds(self) -> dict[str, float]:
-        return dict(self._stopwatch.seconds)
+    # Copies
 
     def put(self, array: np.ndarray) -> Rows:
         data = stored(self._memory, array, BFLOAT16 if array.dtype == BFLOAT16 else FLOAT32)
@@ -162,8 +122,7 @@ class CudaBackend:
         total_rows: int | None = None,
         subbatch_rows: int | None = None,
     ) -> Rows | list[Rows]:
-        in_pieces = isinstance(accumulator, list)
-        pieces = accumulator if isinstance(accumulator, list) else [accumulator] if accumulator else []
+        pieces, in_pieces = as_pieces(accumulator, subbatch_rows)
         subbatch_rows = subbatch_rows if in_pieces else None
         sizes = [piece.count.limit for piece in pieces] or piece_sizes(total_rows, subbatch_rows)
         total = checked_total(sizes, total_rows, subbatch_rows)

@@ -15,7 +15,7 @@ from ..batch import NULL_BLOCK, Batch, Span
 from ..errors import SetupError
 from ..host import usable_cores
 from ..sampling import Entropy, Picks, Sampler
-from ..zipping import checked_index, checked_total, piece_sizes
+from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
 from . import experts as mixture
 from .buckets import Buckets, NoBuckets, Shape
@@ -230,20 +230,20 @@ class PortableBackend:
         total_rows: int | None = None,
         subbatch_rows: int | None = None,
     ) -> Rows | list[Rows]:
-        whole = not isinstance(accumulator, list)
-        pieces = [accumulator] if isinstance(accumulator, Rows) else accumulator or []
+        pieces, in_pieces = as_pieces(accumulator, subbatch_rows)
+        subbatch_rows = subbatch_rows if in_pieces else None
         if not pieces:
-            sizes = piece_sizes(total_rows, None if whole else subbatch_rows)
+            sizes = piece_sizes(total_rows, subbatch_rows)
             pieces = [Rows(self.memory.full([size, rows.tensor.shape[1]], 0), size) for size in sizes]
         if isinstance(index, np.ndarray):
-            total = checked_total([piece.live for piece in pieces], total_rows, None if whole else subbatch_rows)
+            total = checked_total([piece.live for piece in pieces], total_rows, subbatch_rows)
             index = checked_index(index, rows.live, total)
             index = self.memory.upload(np.pad(index, (0, rows.tensor.shape[0] - rows.live), constant_values=-1))
         if widths := {piece.tensor.shape[1] for piece in pieces} - {rows.tensor.shape[1]}:
             raise ValueError(f"zip_add: rows of width {rows.tensor.shape[1]} do not fit a width of {widths.pop()}")
         sums = mixture.zip_add(self.memory, [piece.tensor for piece in pieces], rows.tensor, index)
         results = [Rows(tensor, piece.live) for tensor, piece in zip(sums, pieces, strict=True)]
-        return results[0] if whole else results
+        return results if in_pieces else results[0]
 
     def split(self, x: Rows, rows: int) -> list[Rows]:
         if x.tensor.shape[0] <= rows:

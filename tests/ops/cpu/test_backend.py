@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from paddlewheel.ops import Batch, Capacity, SetupError
+from paddlewheel.ops import SetupError
 from paddlewheel.ops.check.case import normal
 from paddlewheel.ops.cpu import CpuBackend, instruction_sets
 from paddlewheel.ops.host import usable_cores
@@ -46,13 +46,6 @@ def test_a_large_zip_add_gives_numpys_checksum_whole_and_in_pieces(dtype):
         checksum = zlib.crc32(backend.get(piece), checksum)
     assert len(pieces) == 16
     assert zlib.crc32(backend.get(whole)) == checksum == zlib.crc32(expected)
-
-
-def test_a_captured_step_cannot_start_an_accumulator_that_its_replays_would_keep_adding_to():
-    backend = CpuBackend()
-    rows = backend.put(normal(0, 2, 3))
-    with pytest.raises(ValueError, match="accumulator"):
-        backend.capture(Batch(Capacity(4, 1, 1, 16, 16, 4)), lambda: backend.zip_add(None, rows, np.arange(2), 2))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
