@@ -1,7 +1,6 @@
 """The edge between Hydra and the program: plain values go in, and an exit status comes out."""
 
 import functools
-import hashlib
 import io
 import os
 import re
@@ -9,7 +8,6 @@ import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -24,6 +22,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 from ...ops import SetupError
 from ..job.config import arguments, unknown_key
 from ..job.outcome import Invocation, Outcome, Status
+from .folders import register_resolvers
 
 SHIPPED = Path(__file__).parents[2] / "conf"
 PARSE_ERROR = 1  # Hydra's own status
@@ -34,8 +33,8 @@ _QUOTING = (
 # In these texts, typed on the command line, \n is a line break. In a stop string \t and \r count too.
 _ESCAPED_KEYS = ("input.prompt", "input.template", "input.system")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
-# Jobs of a sweep that differ only in these share a folder.
-_COSMETIC = re.compile(r"output\..*|logging\.(level|progress)|dry_run")
+
+register_resolvers()
 
 
 class Speed(float):
@@ -48,34 +47,6 @@ class Speed(float):
         speed = cls(outcome.tokens_per_second)
         speed.outcome = outcome
         return speed
-
-
-def _job_folder(given: object) -> str:
-    """With microseconds, so that two runs that start in one second do not share it."""
-    if given is None:
-        return f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
-    return str(Path(str(given)).expanduser())
-
-
-def _settings_hash(*, _root_: DictConfig) -> str:
-    """Not the job's number, so that a grid can be widened and keep its finished jobs."""
-    sections: Any = OmegaConf.to_container(
-        OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"])
-    )
-    settings = sorted(f"{key}={value!r}" for key, value in _leaves(sections) if not _COSMETIC.fullmatch(key))
-    return hashlib.sha256(ascii(settings).encode()).hexdigest()[:8]
-
-
-def _leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict) and not prefix:
-            yield from _leaves(value, f"{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-OmegaConf.register_new_resolver("job_folder", _job_folder, use_cache=True, replace=True)
-OmegaConf.register_new_resolver("settings_hash", _settings_hash, replace=True)
 
 
 def command(config_path: str, config_name: str) -> Callable[[Callable[[DictConfig], Outcome]], Callable[[], NoReturn]]:

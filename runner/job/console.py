@@ -12,7 +12,9 @@ from loguru import logger
 
 from ..engine.request import Request
 from ..engine.settings import LoggingSettings
+from ..input.rows import Rows
 from ..input.task import Task
+from ..output.copies import results_by_row
 
 if TYPE_CHECKING:
     from loguru import Message
@@ -28,6 +30,16 @@ def show_message(message: "Message") -> None:
     prefix = f"{level.name.capitalize()}: " if level.no >= logger.level("WARNING").no else ""
     with suppress(OSError):
         print(f"{prefix}{message}", end="", file=sys.stderr, flush=True)
+
+
+def show_answers(rows: Rows, results: Path, with_prompts: bool) -> None:
+    """With no input file, the answers are what was asked for, so they go to standard output."""
+    for row, samples in results_by_row(rows, results):
+        if with_prompts:
+            print(f"> {row.fields.get('prompt') or row.fields['messages'][-1]['content']}")
+        for result in samples:
+            if "error" not in result:
+                print(result["text"], end="\n\n" if rows.first_slots[-1] > 1 else "\n", flush=True)
 
 
 class JobLog:

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from datetime import date
-from functools import cache, cached_property
+from functools import cached_property
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -21,7 +21,7 @@ from ..input.records import shown
 from ..input.rows import Rows
 from ..input.sample import sampled
 from ..interrupts import interruptible
-from ..output.copies import Table, results_by_row, write_batch_output
+from ..output.copies import Table, write_responses
 from ..output.folder import Folder, replacing, write_json
 from ..output.journal import Journal
 from ..output.summary import closing_lines, mean_entropy, summarize
@@ -29,7 +29,7 @@ from ..report.job import job_page
 from ..report.timeline import Timeline
 from ..text.tokenizer import Tokenizer
 from .config import JobConfig
-from .console import JobLog, Pace, progress
+from .console import JobLog, Pace, progress, show_answers
 from .dry_run import dry_run
 from .loop import answer
 from .manifest import Manifest
@@ -117,7 +117,7 @@ class _Job:
         if config.output.report and not folder.report.exists():
             self._write_report(summary)
         if config.input.path is None:
-            self._show_answers()
+            show_answers(self._rows, folder.results, with_prompts=config.input.prompt is None)
         logger.info("{}", "\n".join(closing_lines(summary, folder)))
         if summary["failed"]:
             logger.warning("Failed rows: {:,}. Each has its cause under `error` in the results.", summary["failed"])
@@ -183,10 +183,9 @@ class _Job:
     def _write_copies(self) -> None:
         folder, rows, manifest = self._folder, self._rows, self._manifest
         if rows.has_batch_lines and not folder.batch_output.exists():
-            decode = Tokenizer(self._checkpoint).decode
-            spell = cache(lambda token: decode([token], False))
+            model, created = manifest.model, int(manifest.start.timestamp())
             with replacing(folder.batch_output) as file:
-                write_batch_output(file, rows, folder.results, manifest.model, int(manifest.start.timestamp()), spell)
+                write_responses(file, rows, folder.results, model, created, self._checkpoint)
         form = self._config.output.format
         if form != "jsonl" and not folder.copies[form].exists():
             table = Table(rows, folder.results)
@@ -197,15 +196,6 @@ class _Job:
         name, settings, tokenizer = self._checkpoint.name, self._config.input, Tokenizer(self._checkpoint)
         with replacing(self._folder.report) as file:
             file.write(job_page(name, summary, self._rows, self._folder.results, settings, tokenizer, self._timeline))
-
-    def _show_answers(self) -> None:
-        """With no input file, the answers are what was asked for, so they go to standard output."""
-        for row, results in results_by_row(self._rows, self._folder.results):
-            if self._config.input.prompt is None:
-                print(f"> {row.fields.get('prompt') or row.fields['messages'][-1]['content']}")
-            for result in results:
-                if "error" not in result:
-                    print(result["text"], end="\n\n" if self._rows.first_slots[-1] > 1 else "\n", flush=True)
 
     @cached_property
     def _manifest(self) -> Manifest:

@@ -5,14 +5,17 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
 from loguru import logger
 
+from ...models.checkpoint import Checkpoint
 from ..input.records import listed
 from ..input.rows import Row, Rows
+from ..text.tokenizer import Tokenizer
 from .journal import json_line
 from .openai_batch import response_line
 
@@ -33,6 +36,13 @@ def results_by_row(rows: Rows, results: Path) -> Iterator[tuple[Row, list[dict[s
     with results.open("rb") as file:
         for row in rows:
             yield row, [json.loads(line) for line in islice(file, len(rows.slots(row.number)))]
+
+
+def write_responses(
+    target: IO[bytes], rows: Rows, results: Path, model: str, created: int, checkpoint: Checkpoint
+) -> None:
+    decode = Tokenizer(checkpoint).decode
+    write_batch_output(target, rows, results, model, created, cache(lambda token: decode([token], False)))
 
 
 def write_batch_output(
