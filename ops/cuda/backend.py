@@ -18,6 +18,7 @@ from .paddle_memory import PaddleMemory
 from .products import Matrices
 from .steps import Steps
 from .tensors import BFLOAT16, FLOAT32, INT32, Norm, Pointer, Rows, Table, dtype_of
+from .variants import variants_of
 
 
 class CudaBackend(Steps):
@@ -29,6 +30,7 @@ class CudaBackend(Steps):
         require_triton()
         super().__init__(memory or PaddleMemory())
         self.name = f"cuda/{self._memory.gpu.name}/triton-{version('triton')}"  # another compiler may order sums anew
+        self.variants = variants_of(self._memory)
 
     def free_memory(self) -> int:
         return self._memory.free_bytes()

@@ -1,0 +1,83 @@
+"""One run of a candidate on a probe: its inputs, its bits and its time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from .launch import Extent, Launch, tiles
+from .memory import Memory, empty, fetched, stored
+from .program import Bound, Program, Stopwatch
+from .tensors import INT32, Count, Pointer, Rows
+
+_BLOCK = 4096
+_REPEATS, _REPLAYS = 6, 4
+_EVICTING_WORDS = 1 << 18  # for each multiprocessor: more than its share of any GPU's L2 cache
+
+
+class Trial(Program):
+    """Holds back the launches that are added to it. New buffers are full of NaN, so an unwritten output shows."""
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory, Stopwatch())
+        self.launches: list[Bound] = []
+
+    def allocate(self, dtype: np.dtype, elements: int) -> Pointer:
+        words = tiles(elements * dtype.itemsize, 16) * 4
+        out = empty(self.memory, INT32, words)
+        self._over("poison", words, out=out, words=Extent(words)).queue(self.memory.stream())
+        return replace(out, dtype=dtype)
+
+    def noise(self, count: Count, width: int, dtype: np.dtype, seed: int = 0, size: float = 1.0) -> Rows:
+        """Rows that are the same in every trial, with values between ±`size`."""
+        out, elements = self.rows(count, width, dtype), count.limit * width
+        fill = self._over("noise", elements, out=out.start, elements=elements, seed=seed, size=float(size))
+        fill.queue(self.memory.stream())
+        return out
+
+    def run(self, bound: Bound) -> None:
+        self.launches.append(bound)
+
+    def start(self) -> None:
+        for bound in self.launches:
+            bound.queue(self.memory.stream())
+
+    def same_bits(self, first: Sequence[Rows], second: Sequence[Rows]) -> bool:
+        """Of whole buffers from `allocate`, so a write past the live rows counts too."""
+        differ = stored(self.memory, np.zeros(1), INT32)
+        for one, other in zip(first, second, strict=True):
+            words = tiles(one.count.limit * one.width * one.start.dtype.itemsize, 16) * 4
+            self._compare(one.start, other.start, differ, words).queue(self.memory.stream())
+        return not fetched(self.memory, differ, 1)[0]
+
+    def seconds(self) -> float:
+        """Of the launches in a graph. The L2 cache is emptied between repeats, as a model's other layers would."""
+        words = self.memory.gpu.processors * _EVICTING_WORDS
+        filler = self.allocate(INT32, words)
+        evict = self._compare(filler, filler, filler, words)
+        return (self._replayed([evict, *self.launches]) - self._replayed([evict])) / _REPEATS
+
+    def _replayed(self, launches: list[Bound]) -> float:
+        def queue() -> None:
+            for bound in _REPEATS * launches:
+                bound.queue(self.memory.stream())
+
+        replay, least = self.memory.record(queue), inf
+        for _ in range(_REPLAYS):
+            self.memory.synchronize()
+            start = perf_counter()
+            replay()
+            self.memory.synchronize()
+            least = min(least, perf_counter() - start)
+        return least
+
+    def _compare(self, first: Pointer, second: Pointer, differ: Pointer, words: int) -> Bound:
+        first, second = replace(first, dtype=INT32), replace(second, dtype=INT32)
+        return self._over("compare", words, first=first, second=second, differ=differ, words=Extent(words))
+
+    def _over(self, kernel: str, items: int, **arguments: Any) -> Bound:
+        grid = (max(tiles(items, _BLOCK), 1),)
+        return self.bind("probe", Launch(f"probes.{kernel}", grid, warps=8, **arguments, BLOCK=_BLOCK))

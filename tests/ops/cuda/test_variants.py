@@ -1,0 +1,152 @@
+"""How a card chooses, on a memory whose clock each launch advances by a made-up cost."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("triton")
+
+from paddlewheel.ops.cuda import Gpu, trial, variants
+from paddlewheel.ops.cuda.launch import Extent, Launch
+from paddlewheel.ops.cuda.memory import fetched
+from paddlewheel.ops.cuda.program import Program, Stopwatch
+from paddlewheel.ops.cuda.tensors import BFLOAT16, FLOAT32
+from paddlewheel.ops.errors import SetupError
+from tests.ops.cuda.interpreter import SMALL_GPU, InterpretedMemory
+
+# A candidate copies rows. Its number of warps stands for its seconds, and its stages for a fault.
+UNCOMPILABLE, UNLAUNCHABLE, FATAL, TOO_LARGE = 2, 3, 4, 5
+USUAL = {"default": {"warps": 100}, "slow": {"warps": 200}, "fast": {"warps": 50}, "quick": {"warps": 70}}
+
+
+class Card(InterpretedMemory):
+    timed, now, dead = True, 0.0, False
+
+    def bind(self, launch):
+        if launch.variant.stages == UNCOMPILABLE:
+            raise RuntimeError("ptxas failed")
+        if launch.variant.stages == TOO_LARGE:
+            raise MemoryError
+        return super().bind(launch)
+
+    def run(self, launches):
+        for launch in launches:
+            if launch.variant.stages == UNLAUNCHABLE:
+                raise RuntimeError("invalid argument")
+            self.dead |= launch.variant.stages == FATAL
+            Card.now += launch.variant.warps / 1000
+        if len(launches) == 1:  # a graph is only ever timed
+            super().run(launches)
+
+    def synchronize(self):
+        if self.dead:
+            raise OSError("an illegal memory access")
+
+
+@pytest.fixture(autouse=True)
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(trial, "_EVICTING_WORDS", 16)
+    for module in (trial, variants):
+        monkeypatch.setattr(module, "perf_counter", lambda: Card.now)
+    return tmp_path / "paddlewheel"
+
+
+def copy(on, candidate):
+    x = on.noise(on.fixed_count(3), 16, FLOAT32)
+    out, word = on.rows(x.count, 16, FLOAT32), x.count.word
+    arguments = {"source": x.data, "scales": x.data, "index": word, "index_stride": 0, "out": out.data, "scale": 1.0}
+    arguments |= x.count.arguments | {"width": Extent(16), "ROWS": 4, "COLUMNS": 16} | candidate
+    on.add("copy", x.count, lambda rows: Launch("rows.gather", (1,), **arguments))
+    return [out]
+
+
+def chosen(memory, candidates=USUAL, shape=(3,)):
+    candidate = variants.choose(Program(memory, Stopwatch()), "copy", shape, candidates, copy)
+    return next(name for name in candidates if candidates[name] is candidate)
+
+
+def test_the_fastest_candidate_wins_but_not_by_a_hair():
+    memory = Card()
+    assert chosen(memory) == "fast"
+    assert [each.seconds for each in variants.variants_of(memory).findings] == pytest.approx([0.1, 0.2, 0.05, 0.07])
+    assert chosen(memory, {"default": {"warps": 100}, "close": {"warps": 99}}) == "default"
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"scale": 1 + 2**-23}, "other bits"),
+        ({"limit": 2}, "other bits"),
+        ({"stages": UNCOMPILABLE}, "RuntimeError: ptxas failed"),
+        ({"stages": UNLAUNCHABLE}, "RuntimeError: invalid argument"),
+    ],
+)
+def test_a_faster_candidate_that_is_wrong_or_broken_is_passed_over(change, fault):
+    memory = Card()
+    assert chosen(memory, USUAL | {"fast": USUAL["fast"] | change}) == "quick"
+    assert [each.fault for each in variants.variants_of(memory).findings] == ["", "", fault, ""]
+
+
+def test_a_candidate_that_stops_the_gpu_is_left_out_from_then_on_at_every_shape():
+    candidates = USUAL | {"fast": {"warps": 50, "stages": FATAL}}
+    with pytest.raises(SetupError, match=r"copy \(fast\).*Run the job again"):
+        chosen(Card(), candidates)
+    assert chosen(Card(), candidates) == chosen(Card(), candidates, shape=(4,)) == "quick"
+
+
+def test_a_later_process_probes_only_for_another_card_shape_or_source(monkeypatch):
+    def probes(memory, **options):
+        assert chosen(memory, **options) == "fast"
+        return bool(memory.ran)
+
+    assert probes(Card())
+    assert not probes(Card())
+    assert probes(Card(), shape=(4,))
+    assert probes(Card(Gpu("another", 90, 2, SMALL_GPU.shared_bytes)))
+    monkeypatch.setattr(variants, "_source_digest", lambda: "edited")
+    assert probes(Card())
+
+
+@pytest.mark.parametrize("damage", [b"", b'"sl', b"\xff\xfe\xfa", b'"gone"', b'{"slow": 1}'])
+def test_a_damaged_choice_is_made_again(store, damage):
+    chosen(Card())
+    (path,) = store.iterdir()
+    path.write_bytes(damage)
+    assert chosen(Card()) == "fast"
+
+
+def test_a_store_that_cannot_be_written_stops_nothing(store):
+    store.write_text("a file where the folder should be")
+    assert chosen(Card()) == "fast"
+
+
+def test_what_one_process_has_no_time_or_room_for_is_left_to_the_next():
+    memory = Card()
+    variants.variants_of(memory).patience = 1
+    assert [chosen(memory, shape=(size,)) for size in (1, 2)] == ["fast", "default"]
+    assert chosen(Card(), USUAL | {"quick": {"stages": TOO_LARGE}}, shape=(2,)) == "default"
+    assert chosen(Card(), shape=(2,)) == "fast"
+
+
+def test_the_interpreter_takes_the_default_unless_another_is_forced():
+    memory = InterpretedMemory()
+    choices = variants.variants_of(memory)
+    assert chosen(memory) == "default"
+    for forced, name in (({"copy": "slow"}, "slow"), ({"copy": "absent"}, "default"), ({"other": "slow"}, "default")):
+        with choices.forcing(forced):
+            assert chosen(memory) == name
+    assert list(choices.offered) == [("copy", "slow"), ("copy", "fast"), ("copy", "quick")]
+    assert not memory.ran
+
+
+def test_noise_is_varied_repeatable_and_within_its_size():
+    memory = InterpretedMemory()
+    on = trial.Trial(memory)
+    first, again, other = (
+        fetched(memory, on.noise(on.fixed_count(50), 100, BFLOAT16, seed, size=2).start, 5000).astype(float)
+        for seed in (0, 0, 1)
+    )
+    assert (first == again).all()
+    assert abs(np.corrcoef(first, other)[0, 1]) < 0.05
+    assert abs(first).max() <= 2
+    assert first.std() == pytest.approx(2 / 7**0.5, rel=0.05)  # of the cube of a uniform
