@@ -31,6 +31,7 @@ class Awake:
 class Loaded(NamedTuple):
     backend_name: str
     exact: bool
+    seats: int = 1  # how many sequences its runner wants to hold
 
 
 class Missing(NamedTuple):
@@ -72,8 +73,9 @@ class Actor:
             launch = launch.on(lambda: cast(Backend, _Rationed(make_backend(), share.memory)))
         with tempfile.TemporaryDirectory() as folder:
             copies = {parcel.path: parcel.unpack(Path(folder, str(at))) for at, parcel in enumerate(absent)}
-            self._runner = _moved(launch, copies).runner()
-        return Loaded(self._runner.backend_name, self._runner.exact)
+            runner = self._runner = _moved(launch, copies).runner()
+        seats = getattr(runner, "seats", None) or launch.config.scheduler.max_batch_size
+        return Loaded(runner.backend_name, runner.exact, seats or 1)
 
     def advance(self, requests: list[Request]) -> Report | Awake:
         if (runner := self._runner) is None:

@@ -31,21 +31,21 @@ class Hand:
     load: int = 0  # samples still to come
     pace: float = 0.0  # results in a call, smoothed
     isolating: bool = False  # its one row is suspected of killing workers
+    seats: int = 0  # samples in a full batch, which a worker tells once it has loaded
 
 
 class Dispatcher:
     """A worker holds a full batch and what it will finish while its next rows travel, and no more."""
 
-    def __init__(self, workers: int, batch_size: int) -> None:
-        self.hands = [Hand() for _ in range(workers)]
-        self._batch_size = batch_size
+    def __init__(self, workers: int, batch_size: int = 0) -> None:
+        self.hands = [Hand(seats=batch_size) for _ in range(workers)]
         self._waiting: deque[_Row] = deque()
         self._suspects: deque[_Row] = deque()
 
     @property
     def wants_more(self) -> bool:
         """Rows wait here, ready for whichever worker has room first."""
-        return len(self._waiting) < CALLS_AHEAD * self._batch_size * len(self.hands)
+        return len(self._waiting) < CALLS_AHEAD * sum(hand.seats for hand in self.hands)
 
     @property
     def busy(self) -> bool:
@@ -97,7 +97,7 @@ class Dispatcher:
         return failures
 
     def _room(self, hand: Hand) -> int:
-        return self._batch_size + ceil(CALLS_AHEAD * hand.pace) - hand.load
+        return hand.seats + ceil(CALLS_AHEAD * hand.pace) - hand.load
 
     def _give(self, hand: Hand, row: _Row) -> None:
         hand.rows[row.request.id] = row

@@ -69,7 +69,7 @@ class Pool:
         self.statistics = PoolStatistics(workers=share.workers)
         self.profiler = PoolProfile(self._profiles)
         self.backend_name, self.exact = "", True
-        self._dispatcher = Dispatcher(share.workers, launch.config.scheduler.max_batch_size)
+        self._dispatcher = Dispatcher(share.workers)
         self._seats = [_Seat(at, _start_actor(share), hand) for at, hand in enumerate(self._dispatcher.hands, 1)]
         self._futile_deaths = 0
         for seat in self._seats:
@@ -153,7 +153,7 @@ class Pool:
                 f"One worker runs on {self.backend_name} and another on {loaded.backend_name}, so their answers would "
                 "differ. Name one kind in `device`, on a cluster whose devices of that kind are alike."
             )
-        self.backend_name, self.exact = loaded
+        self.backend_name, self.exact, seat.hand.seats = loaded
         seat.hand.ready, seat.load_deaths = True, 0
 
     def _replace(self, seat: _Seat) -> list[Result]:

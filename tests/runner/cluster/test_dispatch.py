@@ -76,6 +76,14 @@ def test_a_stalled_worker_keeps_one_batch_while_a_quick_one_is_sent_rows_ahead()
     assert len(batch) > 16
 
 
+def test_each_worker_is_dealt_the_batch_that_it_asked_for_when_it_loaded():
+    dispatcher = Dispatcher(3)
+    for hand, seats in zip(dispatcher.hands, (2, 50), strict=False):
+        hand.ready, hand.seats = True, seats
+    fill(dispatcher, map(request, range(10**6)))
+    assert [len(hand.unsent) for hand in dispatcher.hands] == [2, 50, 0]
+
+
 def test_only_the_samples_that_were_lost_are_done_again():
     dispatcher = ready(2, 8)
     first, second = dispatcher.hands
