@@ -17,6 +17,7 @@ from typing import IO, cast
 from loguru import logger
 
 from ...ops import SetupError
+from .field_names import folded, respelled
 from .json_rows import read_json_document, read_json_lines
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, bounded_lines
 from .settings import PROMPT_FIELDS, InputSettings
@@ -98,12 +99,12 @@ def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSe
     kind = _json_layout(head, kind) if kind in ("json", "jsonl") else kind or _format_of_text(head, settings)
     if kind == "jsonl":
         text = io.TextIOWrapper(stream, settings.encoding, errors="surrogateescape", newline="\n")
-        return read_json_lines(bounded_lines(text), settings.encoding)
+        return (respelled(record, settings) for record in read_json_lines(bounded_lines(text), settings.encoding))
     text = io.TextIOWrapper(stream, settings.encoding)
     pieces = iter(lambda: text.read(_HEAD_BYTES), "") if kind == "json" else bounded_lines(text)
     pieces = chain([next(pieces, "").removeprefix("\ufeff")], pieces)
     if kind == "json":
-        return read_json_document(pieces, settings.text_field)
+        return (respelled(record, settings) for record in read_json_document(pieces, settings.text_field))
     if kind == "text":
         return _read_prompt_lines(pieces, settings.text_field)
     return read_delimited(pieces, settings)
@@ -130,7 +131,8 @@ def _format_of_text(head: str, settings: InputSettings) -> str:
 
 def _refuse_rows_called_text(head: str, settings: InputSettings) -> None:
     """Excel saves tables as `.txt`, and Notepad anything. As text, each line would be a prompt, and none would fail."""
-    if _JSON_START.match(head) and any(f'"{name}"' in head for name in settings.prompt_columns or PROMPT_FIELDS):
+    keys = (f'"{folded(name)}"' for name in settings.prompt_columns or PROMPT_FIELDS)
+    if _JSON_START.match(head) and any(key in folded(head) for key in keys):
         kind = "json"
     elif _is_table(head, settings):
         kind = "csv"

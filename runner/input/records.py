@@ -1,6 +1,7 @@
 """What a reader makes of one line or table row, and the limits on its size."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -9,6 +10,7 @@ MAX_NESTING = 100
 
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB; split it"
 TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_NESTING}"
+_CONTROLS_LEFT_BY_JSON = re.compile("[\x7f-\x9f\u2028\u2029]")  # it escapes only those below the space
 
 
 class RowError(ValueError):
@@ -21,6 +23,18 @@ class Record(NamedTuple):
     line: int  # where the row starts, from 1; in Parquet, its place
     fields: dict[str, Any]
     error: str | None = None
+
+    def as_spelled(self) -> "Record":
+        """With the file's own keys, which are what some stored jobs remember."""
+        return Record(self.line, self.fields.original) if isinstance(self.fields, Respelled) else self
+
+
+class Respelled(dict[str, Any]):
+    """A row's fields under the job's names, where the file has others."""
+
+    def __init__(self, items: Iterable[tuple[str, Any]], original: dict[str, Any]) -> None:
+        super().__init__(items)
+        self.original = original
 
 
 def bounded_lines(text: IO[str]) -> Iterator[str]:
@@ -48,8 +62,9 @@ def as_whole(value: Any) -> Any:
 
 
 def shown(value: Any) -> str:
-    """A value as a message quotes it: short, and on one line."""
+    """A value as a message quotes it: short, on one line, and with nothing that a terminal would obey."""
     text = json.dumps(value, ensure_ascii=False, default=str).encode("utf-8", "backslashreplace").decode()
+    text = _CONTROLS_LEFT_BY_JSON.sub(lambda control: f"\\u{ord(control[0]):04x}", text[:61])
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 

@@ -13,6 +13,7 @@ from loguru import logger
 
 from ...ops import SetupError
 from ..engine.request import SamplingParams
+from .field_names import folded, job_spelling
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, listed, shown
 from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
 
@@ -94,8 +95,8 @@ def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
             "Name the one that holds the prompts with input.column=NAME, or use input.template."
         )
     setting = "input.template" if settings.column is None else "input.column"
-    present = {_folded(name) for name in found}
-    absent = [name for name in settings.prompt_columns if _folded(name) not in present] or settings.prompt_columns
+    present = {folded(name) for name in found}
+    absent = [name for name in settings.prompt_columns if folded(name) not in present] or settings.prompt_columns
     return SetupError(f"{setting} names {listed(absent)}, which the input lacks. Found: {listed(found)}.")
 
 
@@ -133,15 +134,15 @@ def _searched(head: Sequence[str], settings: InputSettings) -> range:
 
 def _possible_headers(head: Sequence[str], settings: InputSettings) -> Iterator[Header]:
     """The lines that, split at some separator, name the columns from which prompts are made."""
-    wanted = {_folded(name) for name in settings.prompt_columns}
+    wanted = {folded(name) for name in settings.prompt_columns}
     end = 0
     for index in _searched(head, settings):
         if index < end:
             continue
         splits = [split for separator in _SEPARATORS if len((split := _split(head, index, separator)).cells) > 1]
         for split in [*splits, _split(head, index, _NO_SEPARATOR)]:
-            names = {_folded(cell) for cell in split.cells}
-            if wanted <= names if wanted else not names.isdisjoint(map(_folded, PROMPT_FIELDS)):
+            names = {folded(cell) for cell in split.cells}
+            if wanted <= names if wanted else not names.isdisjoint(map(folded, PROMPT_FIELDS)):
                 end = split.end
                 yield split
                 break
@@ -194,15 +195,9 @@ def _cells(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str
             number += 1
 
 
-def _column_names(cells: Sequence[str], settings: InputSettings) -> list[str]:
+def _column_names(cells: Sequence[str], settings: InputSettings) -> Sequence[str]:
     """Names without stray spaces. One that the job looks for is spelled its way, whatever its case."""
-    sought = settings.prompt_columns or [*PROMPT_FIELDS, "continuation", *_TYPED_FIELDS]
-    names = [cell.strip() or f"column {place}" for place, cell in enumerate(cells, 1)]
-    for name in [*sought, settings.id_field]:
-        alike = [place for place, other in enumerate(names) if _folded(other) == _folded(name)]
-        if name not in names:
-            for place in alike:
-                names[place] = name
+    names = job_spelling([cell.strip() or f"column {place}" for place, cell in enumerate(cells, 1)], settings)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise SetupError(f"The input has more than one column called {listed(repeated)}. Rename one of them.")
     return names
@@ -237,7 +232,3 @@ def _split(head: Sequence[str], index: int, separator: str) -> Header:
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
-
-
-def _folded(name: str) -> str:
-    return " ".join(name.replace("_", " ").split()).casefold()

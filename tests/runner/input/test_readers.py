@@ -8,6 +8,7 @@ import lzma
 import random
 import sys
 import tempfile
+import unicodedata
 
 import pyarrow
 import pyarrow.parquet
@@ -15,7 +16,7 @@ import pytest
 
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.input.readers import read_records
-from paddlewheel.runner.input.records import MAX_NESTING, MAX_ROW_BYTES
+from paddlewheel.runner.input.records import MAX_NESTING, MAX_ROW_BYTES, shown
 from paddlewheel.runner.input.rows import Rows
 from paddlewheel.runner.input.settings import InputSettings
 
@@ -150,6 +151,34 @@ def test_a_table_typed_by_hand_or_saved_in_another_locale_gives_its_settings(rea
 )
 def test_a_number_is_read_with_either_decimal_sign_unless_that_could_mark_thousands(read, name, cell, value):
     assert read("p.csv", f"prompt;{name}\na;{cell}\n")[0].fields[name] == value
+
+
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.csv", "p.parquet"])
+def test_names_are_matched_by_one_rule_in_every_format(read, name):
+    given = {"prompt": "Hi", "Prompt": "data", "ID": "a", "Max_Tokens": 1, " top p": 0.5, "My Note": "x"}
+    content = {
+        "p.jsonl": json.dumps(given),
+        "p.json": json.dumps([given]),
+        "p.csv": ",".join(given) + "\nHi,data,a,1,0.5,x\n",
+        "p.parquet": parquet([given]),
+    }[name]
+    (row,) = read(name, content)
+    assert row.id == "a"
+    assert row.fields == {"prompt": "Hi", "Prompt": "data", "id": "a", "max_tokens": 1, "top_p": 0.5, "My Note": "x"}
+    (row,) = read(name, content, column="my_note")
+    assert (row.id, row.fields["my_note"], "Max_Tokens" in row.fields) == ("a", "x", True)
+
+
+def test_two_keys_for_one_field_fail_their_row(read):
+    good, bad = read("p.jsonl", '{"Prompt": "a"}\n{"Prompt": "a", "PROMPT": "b"}')
+    assert (good.fields, bad.error) == ({"prompt": "a"}, '"Prompt", "PROMPT" name the same field: keep one')
+
+
+def test_a_message_quotes_a_value_with_its_control_characters_escaped():
+    for control in (letter for letter in map(chr, range(0x3000)) if unicodedata.category(letter) in ("Cc", "Zl", "Zp")):
+        assert shown(f"é{control}").isprintable()
+        assert json.loads(shown(f"é{control}")) == f"é{control}"
+    assert shown("\x9b" * 20) == '"' + "\\u009b" * 9 + "\\u..."
 
 
 def test_a_table_may_give_its_prompts_as_token_ids(read):

@@ -1,5 +1,6 @@
 from collections import Counter
 
+from paddlewheel.runner.input.field_names import respelled
 from paddlewheel.runner.input.records import Record
 from paddlewheel.runner.input.sample import sampled
 from paddlewheel.runner.input.settings import InputSettings
@@ -14,3 +15,12 @@ def test_a_sample_comes_from_all_over_the_input_in_order_and_with_the_whole_jobs
     quarters = Counter(n // 2500 for n in numbers)
     assert all(70 < quarters[quarter] < 130 for quarter in range(4))  # 100 ± 3.5 standard deviations
     assert sampled(iter(records), InputSettings(sample=400)) == sample
+
+
+def test_a_sampled_row_keeps_the_files_own_spelling_within_reach():
+    settings = InputSettings(sample=2)
+    records = [Record(1, {"Prompt": "a"}), Record(2, {"prompt": "b", "ID": "x"})]
+    sample = sampled((respelled(record, settings) for record in records), settings)
+    assert [record.fields for record in sample] == [{"prompt": "a", "id": 0}, {"prompt": "b", "id": "x"}]
+    spelled = [{"Prompt": "a", "id": 0}, {"prompt": "b", "ID": "x", "id": 1}]
+    assert [record.as_spelled().fields for record in sample] == spelled

@@ -1,0 +1,45 @@
+"""One rule for keys and column names: one that the job looks for may come in any case, with spaces for underscores."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from .openai_batch import is_batch_line
+from .records import Record, Respelled, listed
+from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
+
+ROW_FIELDS = (*PROMPT_FIELDS, "continuation", "response_format", *sorted(SAMPLING_KEYS))
+
+
+def respelled(record: Record, settings: InputSettings) -> Record:
+    """The record with the job's spelling of its keys. It fails if two of them stand for one field."""
+    given = tuple(record.fields)
+    names = job_spelling(given, settings)
+    if names == given or is_batch_line(record.fields, settings):
+        return record
+    fields = Respelled(zip(names, record.fields.values(), strict=True), record.fields)
+    if len(fields) == len(given):
+        return record._replace(fields=fields)
+    rivals = [key for key, name in zip(given, names, strict=True) if names.count(name) > 1]
+    return Record(record.line, Respelled((), record.fields), f"{listed(rivals)} name the same field: keep one")
+
+
+def job_spelling(names: Sequence[str], settings: InputSettings) -> tuple[str, ...]:
+    """Beside a name that is spelled exactly, one that is only like it is data, and stays as it is."""
+    return _spelling(tuple(names), sought_names(settings))
+
+
+def sought_names(settings: InputSettings) -> tuple[str, ...]:
+    return (*(settings.prompt_columns or ROW_FIELDS), settings.id_field)
+
+
+def folded(name: str) -> str:
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+@lru_cache(maxsize=64)  # most rows of a file have the same keys
+def _spelling(names: tuple[Any, ...], sought: tuple[str, ...]) -> tuple[str, ...]:
+    absent = {folded(name): name for name in sought if name not in names}
+    return tuple(
+        absent.get(folded(name), name) if isinstance(name, str) and name not in sought else name for name in names
+    )
