@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from ...ops import SetupError
 from .openai_batch import is_batch_line
 from .records import Record, Respelled, listed
 from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
@@ -27,6 +28,18 @@ def respelled(record: Record, settings: InputSettings) -> Record:
 def job_spelling(names: Sequence[str], settings: InputSettings) -> tuple[str, ...]:
     """Beside a name that is spelled exactly, one that is only like it is data, and stays as it is."""
     return _spelling(tuple(names), sought_names(settings))
+
+
+def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
+    if not settings.prompt_columns:
+        return SetupError(
+            f"The input has no prompt, messages or prompt_token_ids. Found: {listed(found)}.\n"
+            "Name the one that holds the prompts with input.column=NAME, or use input.template."
+        )
+    setting = "input.template" if settings.column is None else "input.column"
+    present = {folded(name) for name in found}
+    absent = [name for name in settings.prompt_columns if folded(name) not in present] or settings.prompt_columns
+    return SetupError(f"{setting} names {listed(absent)}, which the input lacks. Found: {listed(found)}.")
 
 
 def sought_names(settings: InputSettings) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from ...ops import SetupError
 from .records import MAX_NESTING, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Record, nests_too_deep, shown
 
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what the surrogateescape handler leaves of a bad byte
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"[\s\ufeff]*")  # files joined with cat keep their byte-order marks
 _decoder = json.JSONDecoder()
 
 
@@ -20,7 +20,7 @@ def read_json_lines(lines: Iterable[str], encoding: str) -> Iterator[Record]:
             yield Record(number, {}, TOO_LARGE)
         elif not line.isascii() and _UNDECODED.search(line):
             yield Record(number, {}, f"the line is not {encoding} text; set input.encoding to the file's encoding")
-        elif text := line.lstrip("\ufeff").strip():  # files joined with cat keep their byte-order marks
+        elif text := line.lstrip("\ufeff").strip():
             yield _parse_line(number, text)
 
 
@@ -30,6 +30,8 @@ def _parse_line(number: int, text: str) -> Record:
     except RecursionError:
         return Record(number, {}, TOO_DEEP)
     except json.JSONDecodeError as error:
+        if error.pos == len(text):
+            return Record(number, {}, "not valid JSON: the row is cut short or spans lines; keep one object to a line")
         return Record(number, {}, f"not valid JSON: {_complaint(error)} at character {error.pos + 1}")
     except ValueError:
         return Record(number, {}, "a number has too many digits")
@@ -48,6 +50,15 @@ def _record(line: int, value: Any, source: str) -> Record:
     if not isinstance(value, dict):
         return Record(line, {}, f'a row is a JSON object, such as {{"prompt": "..."}}, but this is {shown(value)}')
     return Record(line, value)
+
+
+def starts_across_lines(head: str) -> bool:
+    """Whether the first object is pretty-printed: whole and on several lines, or else too long to tell but begun so."""
+    head = head.lstrip()
+    try:
+        return head.startswith("{") and "\n" in head[: _decoder.raw_decode(head)[1]]
+    except (ValueError, RecursionError):
+        return bool(re.match(r'\{\s*\n\s*"', head))
 
 
 def read_json_document(chunks: Iterator[str], text_field: str) -> Iterator[Record]:

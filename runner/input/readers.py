@@ -1,5 +1,6 @@
 """Opens the input, tells its format and streams its records."""
 
+import codecs
 import gzip
 import io
 import json
@@ -18,10 +19,11 @@ from loguru import logger
 
 from ...ops import SetupError
 from .field_names import folded, respelled
-from .json_rows import read_json_document, read_json_lines
+from .header import HEADER_SEARCH_LINES, starts_as_table
+from .json_rows import read_json_document, read_json_lines, starts_across_lines
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, bounded_lines
 from .settings import PROMPT_FIELDS, InputSettings
-from .table_rows import HEADER_SEARCH_LINES, read_delimited, read_parquet, starts_as_table
+from .table_rows import read_delimited, read_parquet
 
 STANDARD_INPUT = "-"
 EXAMPLE_PROMPTS = Path(__file__).with_name("example_prompts.jsonl")
@@ -39,6 +41,11 @@ _UNREAD_FORMATS = {  # by their first bytes
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",
     (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "compressed, but not with gzip. Unpack it into input.path=-",
     (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file. Save it as Parquet",
+}
+_ENCODING_OF_MARK = {  # UTF-32's come first, as one starts like UTF-16's
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8",
 }
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 _HEAD_BYTES = 1 << 16
@@ -78,6 +85,12 @@ def _read(file: IO[bytes], path: Path, settings: InputSettings, stack: ExitStack
     for marks, what in _UNREAD_FORMATS.items():
         if head.startswith(marks):
             raise SetupError(f"input.path is {settings.path}, which is {what}.")
+    marked = next((encoding for marks, encoding in _ENCODING_OF_MARK.items() if head.startswith(marks)), "")
+    if not codecs.lookup(settings.encoding).name.startswith(marked):
+        raise SetupError(
+            f"{settings.path} starts with the byte-order mark of {marked}, but input.encoding is {settings.encoding}.\n"
+            f"Set input.encoding={marked}."
+        )
 
     kind: str | None = settings.format
     if kind == "auto":
@@ -105,17 +118,30 @@ def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSe
     pieces = chain([next(pieces, "").removeprefix("\ufeff")], pieces)
     if kind == "json":
         return (respelled(record, settings) for record in read_json_document(pieces, settings.text_field))
+    pieces = _noting_joins(pieces)
     if kind == "text":
         return _read_prompt_lines(pieces, settings.text_field)
     return read_delimited(pieces, settings)
+
+
+def _noting_joins(lines: Iterator[str]) -> Iterator[str]:
+    """Where a file lacks its last line break, `cat` runs its last line into the next file's first."""
+    for number, line in enumerate(lines, 1):
+        yield line
+        if "\ufeff" in line.lstrip("\ufeff"):
+            logger.warning(
+                "Line {} holds a byte-order mark. If two files were joined there, add a line break before it.", number
+            )
+            break
+    yield from lines
 
 
 def _read_prompt_lines(lines: Iterator[str], field: str) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_ROW_BYTES:
             yield Record(number, {}, TOO_LARGE)
-        elif line.strip():
-            yield Record(number, {field: line.removesuffix("\n")})
+        elif (prompt := line.lstrip("\ufeff").removesuffix("\n")).strip():
+            yield Record(number, {field: prompt})
 
 
 def _format_of_text(head: str, settings: InputSettings) -> str:
@@ -153,12 +179,12 @@ def _json_layout(head: str, named: str) -> str:
     """People call JSON Lines `.json` and arrays `.jsonl`, so the first line decides between the two."""
     first, _, rest = head.strip().partition("\n")
     if not first.startswith("["):
-        return "json" if first.strip() == "{" and named == "json" else "jsonl"
+        return "json" if (first.strip() == "{" and named == "json") or starts_across_lines(head) else "jsonl"
     try:
         json.loads(first)
     except (ValueError, RecursionError):
         return "json" if named == "json" or re.match(r"\[\s*(\{|$)", first) else "jsonl"
-    return "jsonl" if rest else "json"
+    return "jsonl" if rest and named == "jsonl" else "json"
 
 
 def _wrong_encoding(settings: InputSettings, evidence: str) -> SetupError:

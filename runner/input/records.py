@@ -7,6 +7,7 @@ from typing import IO, Any, NamedTuple
 
 MAX_ROW_BYTES = 16 << 20
 MAX_NESTING = 100
+_END_KEPT = 1 << 20
 
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB; split it"
 TOO_DEEP = f"the row nests lists and objects deeper than the limit of {MAX_NESTING}"
@@ -38,11 +39,15 @@ class Respelled(dict[str, Any]):
 
 
 def bounded_lines(text: IO[str]) -> Iterator[str]:
-    """Each line with its line feed. One that is past the limit is cut just after it, and never held whole."""
+    """Each line with its line feed. One that is far past the limit loses its middle, and is never held whole.
+
+    Its two ends still tell a table whether it leaves a quote open, as the cut parts no pair of quotes.
+    """
     while line := text.readline(MAX_ROW_BYTES + 1):
-        rest = line
-        while len(rest) > MAX_ROW_BYTES and not rest.endswith("\n"):
-            rest = text.readline(MAX_ROW_BYTES + 1)
+        while len(line) > MAX_ROW_BYTES and not line.endswith("\n") and (more := text.readline(MAX_ROW_BYTES)):
+            line += more
+            if len(line) > MAX_ROW_BYTES + _END_KEPT:
+                line = line[:MAX_ROW_BYTES].rstrip('"').ljust(MAX_ROW_BYTES + 1) + line[-_END_KEPT:].lstrip('"')
         yield line
 
 

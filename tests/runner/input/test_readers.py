@@ -13,8 +13,10 @@ import unicodedata
 import pyarrow
 import pyarrow.parquet
 import pytest
+from loguru import logger
 
 from paddlewheel.ops import SetupError
+from paddlewheel.runner.input.cells import Dialect
 from paddlewheel.runner.input.readers import read_records
 from paddlewheel.runner.input.records import MAX_NESTING, MAX_ROW_BYTES, shown
 from paddlewheel.runner.input.rows import Rows
@@ -52,6 +54,9 @@ SAVED = {
     "compact.json": json.dumps(TABLE),
     "pretty.json": "\ufeff" + json.dumps(TABLE, indent=2).replace("\n", "\r\n"),
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in TABLE),
+    "objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in TABLE),
+    "wrapped.jsonl": LINES.replace(', "note"', ',\n "note"'),
+    "joined.json": "".join(f"\ufeff{json.dumps([row])}\n" for row in TABLE),
     "clean.csv": delimited(),
     "EXCEL.CSV": "\ufeff" + delimited().replace("\n", "\r\n"),
     "quoted.csv": delimited(quoting=csv.QUOTE_ALL),
@@ -81,6 +86,14 @@ def read(tmp_path):
             return list(Rows(read_records(settings), settings, 1, spool))
 
     return read
+
+
+@pytest.fixture
+def warnings():
+    lines = []
+    sink = logger.add(lambda message: lines.append(message.record["message"]), level="WARNING")
+    yield lines
+    logger.remove(sink)
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -194,6 +207,106 @@ def test_a_stray_quote_or_comma_fails_its_own_row_and_swallows_no_other(read):
     assert "3 cells" in rows[2].error
 
 
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_what_the_csv_module_writes_is_read_back(read, separator):
+    rng = random.Random(separator)
+    pieces = ['"', '"', "\n", " ", " ", separator, "a", "é", "\\"]
+    table = [[str(n), *("".join(rng.choices(pieces, k=rng.randrange(7))) for _ in "ab")] for n in range(1500)]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([["id", "a", "b"], *table])
+    assert [list(row.fields.values()) for row in read("p.csv", text.getvalue(), column="a")] == table
+
+
+def test_spaces_around_a_quoted_cell_are_no_part_of_it(read):
+    content = 'id,prompt\n1, "Say hello, politely"\n2, "Hi"\n3,"Hi" \n4,  "two\nlines" \n5, "Hi" she said\n6, bare \n'
+    prompts = ["Say hello, politely", "Hi", "Hi", "two\nlines", ' "Hi" she said', " bare "]
+    assert [row.fields["prompt"] for row in read("p.csv", content)] == prompts
+    assert read("p.tsv", 'id\tprompt\n1\t "Hi"\n')[0].fields["prompt"] == ' "Hi"'
+
+
+@pytest.mark.parametrize("separator", [",", ", ", ";", "\t"])
+def test_rows_that_two_stray_quotes_make_one_get_a_warning(read, warnings, separator):
+    content = 'id,prompt\n1,"To be or not\n2,Name a river\n3,A pipe of 12"\n4,last\n'.replace(",", separator)
+    assert [row.id for row in read("p.csv", content)] == ["1", "4"]
+    assert [warning[:12] for warning in warnings] == ["Lines 2 to 4"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,prompt\n1,"Dear Ann,\nWell, it rains.\nYours, Bo"\n',
+        'id,prompt\n1,"Hello,\nBo"\n',
+        'prompt,id\n"two\nlines",1\n',
+        'prompt\n"two\nlines"\n',
+    ],
+)
+def test_prose_of_several_lines_gets_no_warning(read, warnings, content):
+    assert (len(read("p.csv", content)), warnings) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "shape", [[1100] * 16_000, [MAX_ROW_BYTES + 9, 1, 1], [1, 1, 2 * MAX_ROW_BYTES]], ids=["many", "first", "last"]
+)
+def test_a_quoted_cell_past_the_limit_is_one_row_that_is_too_large(read, shape):
+    cell = "\n".join('x,""' + "y" * length for length in shape)
+    rows = read("p.csv", f'tag,prompt\na,first\nb,"{cell}"\nc,"last"\n', header_line=1)
+    assert [(row.line, row.fields.get("prompt")) for row in rows] == [(2, "first"), (3, None), (3 + len(shape), "last")]
+    assert "limit of 16 MiB" in rows[1].error
+
+
+def test_a_quote_that_is_never_closed_spares_the_rows_of_a_file_past_the_limit(read):
+    rows = read("p.csv", 'tag,prompt\na,"open\n' + f"b,{'y' * (1 << 20)}\n" * 17, header_line=1)
+    assert [row.error is None for row in rows] == [False] + [True] * 17
+
+
+def test_each_line_is_split_at_most_twice_however_many_quotes_stay_open(read, monkeypatch):
+    texts, split = [], Dialect.split
+    monkeypatch.setattr(Dialect, "split", lambda self, text: texts.append(text) or split(self, text))
+    rows = read("p.csv", "id,prompt\nfirst,fine\n" + "".join(f'{n},5 x 3","b\n' for n in range(1000)))
+    assert [row.line for row in rows if row.error] == list(range(3, 1003))
+    assert len(texts) <= 2 * len(rows)
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["", "marked"])
+@pytest.mark.parametrize(
+    "second", ["ID,Prompt\n2,b", "prompt,id\nb,2", '"Prompt","id"\n"b","2"', "prompt;id\nb;2", "prompt, id\nb, 2"]
+)
+def test_joined_tables_are_each_read_by_their_own_header(read, warnings, mark, second):
+    rows = read("p.csv", f"{mark}id,prompt\n1,a\n{mark}{second}\n{mark}id,prompt\n3,c\n")
+    assert [row.fields for row in rows] == [{"id": id, "prompt": prompt} for id, prompt in ("1a", "2b", "3c")]
+    assert not warnings
+
+
+def test_a_joined_table_with_other_columns_gets_a_warning(read, warnings):
+    rows = read("p.csv", "id,prompt,topic\n1,a,x\nlang,Prompt,id\nde,b,2\n")
+    assert rows[1].fields == {"lang": "de", "prompt": "b", "id": "2"}
+    assert [warning[:6] for warning in warnings] == ["Line 3"]
+
+
+def test_a_repeated_header_may_hold_a_line_break(read):
+    assert len(read("p.csv", '"Notes\n(optional)",prompt\nnone,hi\n' * 2)) == 2
+
+
+def test_a_row_whose_cells_read_like_names_is_still_a_row(read):
+    lines = ["Why?,question,answer", "question,noun,yes", "a|question|id|kind|answer,x,y"]
+    rows = read("p.csv", "\n".join(["question,kind,answer", *lines]), column="question")
+    assert [",".join(row.fields.values()) for row in rows] == lines
+
+
+@pytest.mark.parametrize(("name", "header"), [("p.txt", ""), ("p.csv", "prompt\n")])
+def test_joined_files_of_prompts_alone_lose_their_byte_order_marks(read, warnings, name, header):
+    rows = read(name, f"\ufeff{header}a\n\ufeff{header}b\n\ufeff{header}\nc\n")
+    assert ([row.fields["prompt"] for row in rows], warnings) == (["a", "b", "c"], [])
+    read(name, f"\ufeff{header}a\ufeff{header}b\n")
+    assert "add a line break" in warnings[0]
+
+
+def test_a_bare_repeat_of_a_lone_columns_name_fails_its_row(read):
+    rows = read("p.csv", 'word\ncat\nWord\n"word"\n', column="word")
+    assert [row.fields.get("word") for row in rows] == ["cat", None, "word"]
+    assert "repeats the header" in rows[1].error
+
+
 def test_plain_tsv_may_start_a_cell_with_a_quote(read):
     assert read("p.tsv", 'id\tprompt\n1\t"Hi" she said\n')[0].fields["prompt"] == '"Hi" she said'
 
@@ -252,6 +365,22 @@ def test_text_in_another_encoding_names_the_setting_that_reads_it(read, name, en
     assert [row.fields for row in read(name, content, encoding=encoding)] == [{"prompt": "café"}]
 
 
+@pytest.mark.parametrize(
+    ("saved", "setting", "cure"),
+    [
+        ("utf-16-le", "utf-8", "utf-16"),
+        ("utf-16-be", "cp1252", "utf-16"),
+        ("utf-32-le", "utf-16", "utf-32"),
+        ("utf-8", "cp1252", "utf-8"),
+    ],
+)
+def test_a_byte_order_mark_of_another_encoding_gives_the_value_to_set(read, saved, setting, cure):
+    content = "\ufeff你好\n".encode(saved)
+    with pytest.raises(SetupError, match=rf"Set input\.encoding={cure}\."):
+        read("p.txt", content, encoding=setting)
+    assert read("p.txt", content, encoding=cure)[0].fields == {"prompt": "你好"}
+
+
 def test_one_wrong_byte_in_a_long_table_is_shown_with_the_text_around_it(read):
     with pytest.raises(SetupError, match=r"au caf\\xe9 noir"):
         read("p.csv", b"prompt\n" + b"fine\n" * 50_000 + b"au caf\xe9 noir\n")
@@ -262,6 +391,7 @@ def test_one_wrong_byte_in_a_long_table_is_shown_with_the_text_around_it(read):
     [
         (b'{"prompt": "cut', "not valid JSON"),
         (b'{"prompt": "a"} {"prompt": "b"}', "one object to a line"),
+        (b'{"prompt": "a",', "spans lines"),
         (b"[1, 2]", "JSON object"),
         (b'{"prompt": "caf\xe9"}', "input.encoding"),
         (b'{"prompt": "\\ud83d"}', "half of a character"),
