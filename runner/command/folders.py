@@ -9,6 +9,8 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ..job.keys import ADDED_KEYS
+
 # Jobs of a sweep that differ only in these share a folder.
 _COSMETIC = re.compile(r"output\..*|logging\.(level|progress)|dry_run")
 
@@ -25,7 +27,8 @@ def _settings_hash(*, _root_: DictConfig) -> str:
     sections: Any = OmegaConf.to_container(
         OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"])
     )
-    settings = sorted(f"{key}={value!r}" for key, value in _leaves(sections) if not _COSMETIC.fullmatch(key))
+    values = {key: value for key, value in _leaves(sections) if not _COSMETIC.fullmatch(key)}
+    settings = sorted(f"{key}={value!r}" for key, value in values.items() if (key, value) not in ADDED_KEYS.items())
     return hashlib.sha256(ascii(settings).encode()).hexdigest()[:8]
 
 

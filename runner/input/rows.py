@@ -1,6 +1,5 @@
 """The job's rows: read once, numbered, checked as a whole, and kept on disk so that memory stays flat."""
 
-import hashlib
 import json
 from array import array
 from bisect import bisect_left
@@ -11,12 +10,13 @@ import numpy as np
 
 from ...ops import SetupError
 from ..engine.request import MAX_SAMPLES
+from .digests import DIGEST_BYTES as DIGEST_BYTES  # released under this path
+from .digests import digest, digest_of_values, serialized
 from .openai_batch import is_batch_line
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, as_whole, listed, shown
 from .settings import PROMPT_FIELDS, InputSettings
 from .table_rows import missing_column
 
-DIGEST_BYTES = 8
 _FIELDS_REMEMBERED = 100
 _OBJECT = ord("{")
 
@@ -97,6 +97,10 @@ class Rows:
         place = bisect_left(self._keys, key)
         return self._numbers[place] if place < len(self._keys) and self._keys[place] == key else None
 
+    def literal_digests(self) -> bytearray:
+        """As folders of format 1 hold them: of each row's fields in the order in which they came."""
+        return bytearray().join(digest(b"" if row.error else serialized(row.fields).encode()) for row in self)
+
     def _copy(self, records: Iterable[Record], samples: int) -> tuple["array[int]", bytearray]:
         keys, nameless, settings = array("q"), bytearray(), self._settings
         offset = slot = 0
@@ -104,12 +108,12 @@ class Rows:
             _, line, id, fields, error = make_row(number, record, settings)
             content = _serialize(fields, error)
             readable = content[0] == _OBJECT
-            name = b"%d" % id if isinstance(id, int) else _encode(id).encode()
+            name = b"%d" % id if isinstance(id, int) else serialized(id).encode()
             offset += self._spool.write(b"[%d,%s,%s]\n" % (line, name, content))
             slot += count_samples(fields, settings, samples)
             self._offsets.append(offset)
             self.first_slots.append(slot)
-            self.digests += hashlib.blake2b(content if readable else b"", digest_size=DIGEST_BYTES).digest()
+            self.digests += digest_of_values(fields, settings) if readable else digest(b"")
             keys.append(_key(id))
             nameless.append(not readable and own_id(fields, settings) is None)
             if "custom_id" in fields and is_batch_line(fields, settings):
@@ -186,7 +190,7 @@ def _serialize(fields: dict[str, Any], error: str | None) -> bytes:
     """The row's fields as a JSON object, or its error as a JSON string."""
     if error is None:
         try:
-            content = _encode(fields).encode()
+            content = serialized(fields).encode()
         except UnicodeEncodeError as bad:
             error = f"the text holds {bad.object[bad.start]!a}, which is half of a character; remove it"
         else:
@@ -198,11 +202,3 @@ def _serialize(fields: dict[str, Any], error: str | None) -> bytes:
 
 def _is_text(text: str) -> bool:
     return not any("\ud800" <= letter <= "\udfff" for letter in text)
-
-
-def _as_text(value: Any) -> str:
-    """Parquet's dates, decimals and bytes."""
-    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
-
-
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_as_text).encode

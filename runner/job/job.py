@@ -17,7 +17,7 @@ from ..engine.worker import Worker
 from ..input.fitting import Fitter
 from ..input.prompts import Prompter
 from ..input.readers import read_records
-from ..input.records import shown
+from ..input.records import Record, shown
 from ..input.rows import Rows
 from ..input.sample import sampled
 from ..interrupts import interruptible
@@ -88,6 +88,9 @@ class _Job:
         with closing(read_records(config.input)) as records:
             with self._loading():  # drawing a sample reads the whole input, which says nothing of the job's speed
                 chosen = sampled(records, config.input)
+            self._keys_as_spelled = False
+            if not config.output.overwrite and Manifest.reads_keys_as_spelled(self._folder):
+                chosen = map(self._as_spelled, chosen)
             self._rows = Rows(chosen, config.input, config.sampling.n, spool)
         with self._loading():
             self._checkpoint = config.model.open()
@@ -98,6 +101,7 @@ class _Job:
         if not config.dry_run:
             self._resources.enter_context(folder.locked())
         resuming = folder.has_results and not config.output.overwrite
+        earlier = None
         if resuming or (folder.manifest.exists() and not config.output.overwrite):
             earlier = Manifest.read(folder)  # a job.json that is not ours is refused, even with no results
             if resuming:
@@ -113,7 +117,7 @@ class _Job:
             logger.info("This job is already complete. These are the figures of the run that ended it.")
             self._write_copies()
         else:
-            summary = self._complete(resuming)
+            summary = self._complete(earlier if resuming else None)
         if config.output.report and not folder.report.exists():
             self._write_report(summary)
         if config.input.path is None:
@@ -123,25 +127,32 @@ class _Job:
             logger.warning("Failed rows: {:,}. Each has its cause under `error` in the results.", summary["failed"])
         return Outcome(Status.ROWS_FAILED if summary["failed"] else Status.DONE, summary)
 
-    def _complete(self, resuming: bool) -> dict[str, Any]:
+    def _complete(self, earlier: Manifest | None) -> dict[str, Any]:
         folder, rows = self._folder, self._rows
         prompter = self._prompter(self._manifest.start.date())
         logger.info("Loading {} for {:,} {}", self._checkpoint.name, len(rows), "row" if len(rows) == 1 else "rows")
         with self._loading():
             worker = self._resources.enter_context(self._launch())
         # Only now is the folder changed, so that a job that cannot start loses nothing.
-        folder.reopen(keep_results=resuming)
-        self._manifest.note_backend(worker.backend_name, worker.exact)
-        self._manifest.write(folder, rows)
-        for name, text in self._invocation.files.items():
-            (folder.path / name).parent.mkdir(exist_ok=True)
-            (folder.path / name).write_text(text, "utf-8")
-
-        with closing(Journal(folder.journal, rows)) as journal:
+        unchecked = earlier is not None and earlier.format_version == 1
+        if unchecked and not folder.journal.exists() and folder.final_summary() is None:
+            logger.warning(
+                "{} is not as the job wrote it, and is too old to have check values. Its whole lines are kept as they"
+                " are. To compute them again, use output.overwrite=true.",
+                folder.results,
+            )
+        folder.reopen(keep_results=earlier is not None)
+        with closing(Journal(folder.journal, rows, None if unchecked else folder.read_checks())) as journal:
+            if unchecked:  # before job.json says that there are check values
+                folder.write_checks(journal.checks)
+            self._claim_folder(worker)
+            if journal.damaged:
+                logger.warning("Damaged results, which will be computed again: {:,}", journal.damaged)
             resumed = len(rows) - sum(1 for _ in journal.missing()) if journal.totals.results else 0
             if resumed:
                 logger.info("Going on from {:,} rows that are done", resumed)
             self._answer_missing(worker, prompter, journal)
+            folder.write_checks(journal.checks)
             with replacing(folder.results) as file:
                 sha256 = journal.copy_in_order(file)
         self._write_copies()
@@ -152,9 +163,31 @@ class _Job:
         summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256)
         if self._config.logging.entropy:
             summary["mean_entropy"] = mean_entropy(folder.results)
+        if self._manifest.mixed_bits:
+            summary["mixed_bits"] = True
         write_json(folder.summary, summary)
         folder.journal.unlink()
         return summary
+
+    def _as_spelled(self, record: Record) -> Record:
+        """A job goes on reading its rows as it began to, or its results would no longer be theirs."""
+        spelled = record.as_spelled()
+        if spelled is not record and not self._keys_as_spelled:
+            self._keys_as_spelled = True
+            logger.warning(
+                "This job began when keys such as ID or Max_Tokens, as on line {}, were mere data, and they stay so."
+                " To have them honoured, use output.overwrite=true.",
+                record.line,
+            )
+        return spelled
+
+    def _claim_folder(self, worker: Worker) -> None:
+        self._manifest.note_backend(worker.backend_name, worker.exact)
+        self._manifest.keys_as_spelled = self._keys_as_spelled
+        self._manifest.write(self._folder, self._rows)
+        for name, text in self._invocation.files.items():
+            (self._folder.path / name).parent.mkdir(exist_ok=True)
+            (self._folder.path / name).write_text(text, "utf-8")
 
     def _answer_missing(self, worker: Worker, prompter: Prompter, journal: Journal) -> None:
         rows, totals = self._rows, journal.totals

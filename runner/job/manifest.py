@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any
@@ -10,15 +11,17 @@ import numpy as np
 from loguru import logger
 
 from ...models.checkpoint import Checkpoint
-from ...ops import SetupError
+from ...ops import ARITHMETIC, SetupError
+from ..input.digests import DIGEST_BYTES
 from ..input.records import shown
-from ..input.rows import DIGEST_BYTES, Rows
+from ..input.rows import Rows
 from ..input.settings import SHAPING_KEYS
 from ..output.folder import Folder, replacing, write_json
 from ..output.journal import json_line
 from .config import JobConfig
+from .keys import ADDED_KEYS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no check values, and its digests followed the order of each row's keys
 _CURE = "Put that back to go on, choose another output.dir, or start again with output.overwrite=true."
 
 
@@ -30,6 +33,9 @@ class Manifest:
     rows: int
     rows_sha256: str
     backends: list[str] = field(default_factory=list)
+    arithmetic: list[int] = field(default_factory=list)  # each version that has written results, like `backends`
+    keys_as_spelled: bool = False  # it began in format 1, with JSON keys that only their case kept from being fields
+    format_version: int = FORMAT_VERSION
 
     @classmethod
     def of(cls, config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> "Manifest":
@@ -54,17 +60,25 @@ class Manifest:
         cure = "Choose another output.dir, or replace the files with output.overwrite=true."
         try:
             stored = json.loads(folder.manifest.read_bytes())
-            if (version := stored.pop("format_version")) != FORMAT_VERSION:
+            if (version := stored["format_version"]) > FORMAT_VERSION:
                 raise SetupError(
                     f"{folder.manifest} has format version {version}, and this paddlewheel reads {FORMAT_VERSION}.\n"
                     f"Upgrade paddlewheel to go on. Otherwise: {cure}"
                 )
+            if version == 1:
+                stored |= {"arithmetic": [1], "keys_as_spelled": True}
             manifest = cls(**stored | {"settings": dict(stored["settings"]), "rows": int(stored["rows"])})
             datetime.fromisoformat(manifest.started)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             cause = "holds files that a job would replace, and its job.json is missing or damaged"
             raise SetupError(f"{folder.path} {cause}.\n{cure}") from None
         return manifest
+
+    @classmethod
+    def reads_keys_as_spelled(cls, folder: Folder) -> bool:
+        with suppress(SetupError):  # it is reported once the folder is locked
+            return folder.has_results and cls.read(folder).keys_as_spelled
+        return False
 
     @property
     def start(self) -> datetime:
@@ -73,20 +87,21 @@ class Manifest:
     def take_over(self, earlier: "Manifest", folder: Folder, rows: Rows) -> None:
         """Go on from an earlier run, or refuse with what differs."""
         differences = []
-        # A key that one side lacks came with another version, and has no say.
-        for key, then in earlier.settings.items():
+        added = {key: value for key, value in ADDED_KEYS.items() if key in self.settings}
+        for key, then in (added | earlier.settings).items():
             if (now := self.settings.get(key, then)) == then:
                 continue
             if key == "model.revision":
                 differences.append(f"the model was {earlier.model} ({then}), and is now {self.model} ({now})")
             else:
                 differences.append(f"{key} was {shown(then)}, and is now {shown(now)}")
-        if hashlib.sha256(rows.digests[: earlier.rows * DIGEST_BYTES]).hexdigest() != earlier.rows_sha256:
-            differences.append(_changed_rows(earlier.rows, folder, rows))
+        digests = rows.digests if earlier.format_version > 1 else rows.literal_digests()
+        if hashlib.sha256(digests[: earlier.rows * DIGEST_BYTES]).hexdigest() != earlier.rows_sha256:
+            differences.append(_changed_rows(earlier.rows, folder, rows, digests))
         if differences:
             listing = "".join(f"  {difference}\n" for difference in differences)
             raise SetupError(f"{folder.path} holds the results of another job:\n{listing}{_CURE}")
-        self.started, self.backends = earlier.started, earlier.backends
+        self.started, self.backends, self.arithmetic = earlier.started, earlier.backends, earlier.arithmetic
 
     def note_backend(self, name: str, exact: bool) -> None:
         if self.backends and self.backends[-1] != name:
@@ -99,18 +114,31 @@ class Manifest:
             logger.warning("The {} backend is not exact: new results may differ from an unbroken run's.", name)
         if self.backends[-1:] != [name]:
             self.backends.append(name)
+        if self.arithmetic[-1:] != [ARITHMETIC]:
+            self.arithmetic.append(ARITHMETIC)
+            if len(self.arithmetic) > 1:
+                logger.warning(
+                    "This job was begun by a paddlewheel whose kernels rounded differently (arithmetic {}, now {}), so"
+                    " its results will mix the bits of both. For one arithmetic, use output.overwrite=true.",
+                    *self.arithmetic[-2:],
+                )
+
+    @property
+    def mixed_bits(self) -> bool:
+        """Whether the results come from more than one backend, or version of the arithmetic."""
+        return len(self.backends) > 1 or len(self.arithmetic) > 1
 
     def write(self, folder: Folder, rows: Rows) -> None:
         with replacing(folder.digests) as file:
             file.write(rows.digests)
-        write_json(folder.manifest, {"format_version": FORMAT_VERSION, **asdict(self)})
+        write_json(folder.manifest, {"format_version": self.format_version} | asdict(self))
 
 
-def _changed_rows(count: int, folder: Folder, rows: Rows) -> str:
+def _changed_rows(count: int, folder: Folder, rows: Rows, digests: bytearray) -> str:
     """`job.json` tells that rows changed. The digests beside it tell which."""
     stored = folder.digests.read_bytes() if folder.digests.exists() else b""
     common = min(count, len(rows), len(stored) // DIGEST_BYTES)
-    changed = np.flatnonzero(np.frombuffer(stored, np.uint64, common) != np.frombuffer(rows.digests, np.uint64, common))
+    changed = np.flatnonzero(np.frombuffer(stored, np.uint64, common) != np.frombuffer(digests, np.uint64, common))
     facts = [f"the input had {count:,} rows, and now has {len(rows):,}"] if len(rows) < count else []
     if len(changed):
         first = rows[int(changed[0])]

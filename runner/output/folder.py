@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import sys
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ class Folder:
         self.summary = path / "summary.json"
         self.manifest = path / "job.json"
         self.digests = path / "rows.digests"
+        self.checks = path / "results.checks"
         self.profile = path / "profile.json"
         self.report = path / "report.html"
         self.log = path / "job.log"
@@ -38,7 +40,16 @@ class Folder:
         """Refuse an input that is, under any name, a file that the job may write."""
         if input_path is None:
             return
-        ours = [self.results, self.journal, self.manifest, self.digests, self.log, self._lock, *self._derived]
+        ours = [
+            self.results,
+            self.journal,
+            self.manifest,
+            self.digests,
+            self.checks,
+            self.log,
+            self._lock,
+            *self._derived,
+        ]
         for file in [*ours, *self.path.glob(f"*{_UNFINISHED}"), *self.path.glob(".hydra/*")]:
             with suppress(OSError, ValueError):
                 piped = input_path == STANDARD_INPUT
@@ -83,11 +94,18 @@ class Folder:
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
 
+    def read_checks(self) -> bytes:
+        return self.checks.read_bytes() if self.checks.exists() else b""
+
+    def write_checks(self, checks: "array[int]") -> None:
+        with replacing(self.checks) as file:
+            file.write(checks)
+
     def reopen(self, keep_results: bool) -> None:
         """Make the job unfinished. Finished results become the journal again."""
         if keep_results and self.results.exists() and not self.journal.exists():
             self.results.replace(self.journal)
-        for file in [self.results, *self._derived] + ([] if keep_results else [self.journal]):
+        for file in [self.results, *self._derived] + ([] if keep_results else [self.journal, self.checks]):
             file.unlink(missing_ok=True)
 
 

@@ -1,13 +1,18 @@
-"""`results.partial.jsonl`: the lines of `results.jsonl`, in the order in which they finished."""
+"""`results.partial.jsonl`: the lines of `results.jsonl`, in the order in which they finished.
 
+Each line ends in the CRC-32 of the result that it holds, as a last field that `results.jsonl` leaves out. A finished
+job keeps those values apart, for the day when its results become a journal again.
+"""
+
+import errno
 import hashlib
 import json
 import os
 import threading
+import zlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +22,8 @@ from .answers import Answer
 
 SYNC_SECONDS = 0.5
 _MISSING = -1
+_SEAL = b', "check": "%08x"}\n'
+_SEAL_BYTES = len(_SEAL % 0)
 
 _decode = json.JSONDecoder().decode
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False).encode
@@ -46,11 +53,16 @@ class Totals:
 class Journal:
     """Appends results, and knows where in the file each slot's line is.
 
-    Opening it keeps every whole line that holds an answer. Failures are not kept, so their rows are tried again.
+    Opening it keeps every undamaged line that holds an answer. Failures are not kept, so their rows are tried again.
     """
 
-    def __init__(self, path: Path, rows: Rows) -> None:
+    def __init__(self, path: Path, rows: Rows, checks: bytes | None = None) -> None:
+        """`checks` has each slot's value, for lines that carry none. With None, such lines are taken on trust."""
         self.totals = Totals()
+        self.damaged = 0  # lines of earlier runs
+        self.checks = array("I", (checks or b"")[: len(checks or b"") // 4 * 4])
+        self.checks += array("I", [0]) * (rows.first_slots[-1] - len(self.checks))
+        self._trusting = checks is None
         self._path = path
         self._rows = rows
         self._offsets = array("q", [_MISSING]) * rows.first_slots[-1]
@@ -81,12 +93,14 @@ class Journal:
     def append(self, answers: Sequence[Answer]) -> None:
         if self._sync_error is not None:
             raise self._sync_error
-        lines = [json_line(answer.line) for answer in answers]
+        plain = [json_line(answer.line) for answer in answers]
+        checks = list(map(zlib.crc32, plain))
+        lines = [line[:-2] + _SEAL % check for line, check in zip(plain, checks, strict=True)]
         unwritten = memoryview(b"".join(lines))
         while unwritten:
             unwritten = unwritten[self._file.write(unwritten) :]
-        for (number, result), line in zip(answers, lines, strict=True):
-            self._keep(number, result, self._size)
+        for (number, result), line, check in zip(answers, lines, checks, strict=True):
+            self._keep(number, result, self._size, check)
             self._size += len(line)
 
     def copy_in_order(self, target: IO[bytes]) -> str:
@@ -95,9 +109,11 @@ class Journal:
             raise RuntimeError(f"The runner returned nothing for row {next(self.missing())[0]}.")
         digest = hashlib.sha256()
         with self._path.open("rb") as file:
-            for offset in self._offsets:
+            for offset, check in zip(self._offsets, self.checks, strict=False):
                 file.seek(offset)
-                line = file.readline()
+                line, _ = _unsealed(file.readline())
+                if zlib.crc32(line) != check:
+                    raise OSError(errno.EIO, "it was changed while the job ran", str(self._path))
                 digest.update(line)
                 target.write(line)
         return digest.hexdigest()
@@ -105,25 +121,31 @@ class Journal:
     def _recover(self) -> int:
         """Index the lines of earlier runs, and return where the last whole one ends."""
         size = 0
-        damage = suppress(ValueError, KeyError, TypeError, RecursionError)  # a power cut can damage any line
         with self._path.open("rb") as file:
             for line in file:
                 if not line.endswith(b"\n"):
                     break
-                with damage:
-                    self._adopt(_decode(line.decode()), size)
+                try:
+                    self._adopt(*_unsealed(line), size)
+                except (ValueError, KeyError, TypeError, RecursionError):
+                    self.damaged += 1
                 size += len(line)
         return size
 
-    def _adopt(self, result: dict[str, Any], offset: int) -> None:
+    def _adopt(self, line: bytes, seal: bytes | None, offset: int) -> None:
+        result, check = _decode(line.decode()), zlib.crc32(line)
+        if seal not in (None, _SEAL % check):
+            raise ValueError
         number = self._rows.find(result["id"])
         if number is None or result["finish_reason"] == "error":
             return
         first, end = self._rows.first_slots[number : number + 2]
         if first <= (slot := first + result["sample"]) < end and self._offsets[slot] == _MISSING:
-            self._keep(number, result, offset)
+            if not (seal or self._trusting or self.checks[slot] == check):
+                raise ValueError
+            self._keep(number, result, offset, check)
 
-    def _keep(self, number: int, result: dict[str, Any], offset: int) -> None:
+    def _keep(self, number: int, result: dict[str, Any], offset: int, check: int) -> None:
         scored = "logprob" in result or "choice_probs" in result  # its tokens were given, not generated
         totals, generated = self.totals, 0 if scored else len(result["token_ids"])
         if result["finish_reason"] == "error":
@@ -135,7 +157,8 @@ class Journal:
             totals.generated_tokens += generated
             totals.cut_off += result["finish_reason"] == "length"
         totals.results += 1
-        self._offsets[self._rows.first_slots[number] + result["sample"]] = offset
+        slot = self._rows.first_slots[number] + result["sample"]
+        self._offsets[slot], self.checks[slot] = offset, check
 
     def _keep_synced(self) -> None:
         """On a thread, so that a slow disk holds up no step and a slow step holds up no sync."""
@@ -147,3 +170,11 @@ class Journal:
                     os.fsync(self._file.fileno())
                 except OSError as error:
                     self._sync_error = error
+
+
+def _unsealed(line: bytes) -> tuple[bytes, bytes | None]:
+    """The line as `results.jsonl` holds it, and the end that stated its check value, if it had one."""
+    line = line.rstrip(b"\r\n") + b"\n"  # a copy by way of Windows may have brought carriage returns
+    if line.startswith(b', "check": "', -_SEAL_BYTES) and not line.endswith(b"}}\n"):
+        return line[:-_SEAL_BYTES] + b"}\n", line[-_SEAL_BYTES:]
+    return line, None

@@ -71,6 +71,8 @@ def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
         )
     if summary["drafted_tokens"]:
         yield from _acceptance_lines(summary)
+    if summary.get("mixed_bits"):
+        yield "Bits     mixed: not all results come from one backend and one version of its arithmetic"
     files = [folder.results, folder.batch_output, *folder.copies.values(), folder.profile, folder.report]
     for place, file in enumerate(file for file in files if file.exists()):
         yield f"{'' if place else 'Results':<9}{file}"

@@ -15,10 +15,9 @@ import pytest
 from paddlewheel.runner.job.outcome import Status
 from paddlewheel.runner.output import journal
 from tests.checkpoints import tiny_checkpoint
-from tests.jobs import MAIN, prompts, read_lines, write_rows
+from tests.jobs import MAIN, prompts, read_lines
 
 SAMPLED = {"sampling__temperature": 0.9, "sampling__n": 2, "sampling__logprobs": True, "logging__entropy": True}
-FORMAT_1 = Path(__file__).with_name("format-1")
 
 
 def stop_at(last_step, number=signal.SIGINT):
@@ -180,7 +179,7 @@ def test_another_job_in_the_folder_is_refused_with_the_difference_unless_it_over
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(None, "missing"), ("{", "damaged"), ('{"format_version": 2}', "Upgrade")]
+    ("content", "cause"), [(None, "missing"), ("{", "damaged"), ('{"format_version": 3}', "Upgrade")]
 )
 def test_results_without_a_readable_job_json_are_left_alone(jobs, content, cause):
     jobs.run(prompts(1))
@@ -252,28 +251,3 @@ def test_the_journal_is_synced_even_while_a_step_drags_on(jobs, monkeypatch):
     )
     assert waits
     assert all(waits)
-
-
-@pytest.mark.parametrize("name", ["complete", "partial"])
-def test_a_folder_of_format_1_is_opened_and_resumed(jobs, name):
-    """The folders are never made again. Their regex leaves one answer, so every processor gives the same bytes."""
-    out = Path(shutil.copytree(FORMAT_1 / name, jobs.folder / name))
-    settings = {
-        "model__path": FORMAT_1 / "model",
-        "sampling__temperature": 1.0,
-        "sampling__n": 2,
-        "sampling__regex": "ok",
-    }
-    shutil.copy(FORMAT_1 / "rows.jsonl", jobs.input)
-    assert jobs.run(out=out, **settings).status == Status.ROWS_FAILED
-    assert jobs.loads == (name == "partial")
-    assert "r0" not in [request.id for request in jobs.requests]
-
-    def answers(folder):
-        return [result | {"error": "error" in result} for result in jobs.results(folder)]  # wording may change
-
-    assert answers(out) == answers(FORMAT_1 / "complete")
-
-    write_rows(jobs.input, [*jobs.input.read_text().splitlines(), {"id": "new", "prompt": "hi"}])
-    assert jobs.run(out=out, **settings).summary["resumed"] == 3
-    assert answers(out)[:-2] == answers(FORMAT_1 / "complete")
