@@ -46,7 +46,7 @@ class Checkpoint:
                 "T.from_pretrained('.').save_pretrained('.')\""
             )
         generation = Config.read(folder / "generation_config.json")
-        self.end_tokens = tuple(sorted({*self.config.integers("eos_token_id"), *generation.integers("eos_token_id")}))
+        self._configured_ends = sorted({*self.config.integers("eos_token_id"), *generation.integers("eos_token_id")})
 
     @classmethod
     def open(cls, path: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -74,6 +74,22 @@ class Checkpoint:
     @property
     def is_encoder_decoder(self) -> bool:
         return self.architecture.is_encoder_decoder
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """The tokenizer's, under keys such as `bos_token`. In its files, each is text or an object with `content`."""
+        files = [Config.read(self.folder / name) for name in ("special_tokens_map.json", "tokenizer_config.json")]
+        entries = [(key, value) for file in files for key, value in file.items() if key.endswith("_token")]
+        texts = [(key, value.get("content") if isinstance(value, dict) else value) for key, value in entries]
+        return {key: text for key, text in texts if isinstance(text, str)}
+
+    @cached_property
+    def end_tokens(self) -> tuple[int, ...]:
+        """The configs', then the tokenizer's. The first is the model's own: it closes a choice after plain text."""
+        text = self.special_tokens.get("eos_token")
+        named = _token_id(Config.read(self.folder / "tokenizer.json"), text) if text else None
+        further = [named] if named is not None and named < self.token_rows else []
+        return tuple(dict.fromkeys(self._configured_ends + further))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -112,6 +128,15 @@ def _is_whole_model(folder: Path) -> bool:
     """Another program may have cached only the tokenizer, without the end tokens or the list of shards."""
     present = {file.name for file in folder.iterdir()}
     return present >= {"config.json", "tokenizer.json"} and bool(present & {_WEIGHTS, _INDEX})
+
+
+def _token_id(tokenizer: Config, text: str) -> int | None:
+    """A vocabulary maps texts to ids or, in a unigram model, lists texts with their scores."""
+    ids = tokenizer.section("model").get("vocab") or {}
+    if isinstance(ids, list):
+        ids = {piece: id for id, (piece, _) in enumerate(ids)}
+    added = (token["id"] for token in tokenizer.get("added_tokens") or () if token["content"] == text)
+    return next(added, ids.get(text))
 
 
 def _hash_piece(file: Path, offset: int) -> bytes:

@@ -7,7 +7,7 @@ import pytest
 
 from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.ops import SetupError
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import END, VOCABULARY, tiny_checkpoint
 
 
 def rewrite_config(folder, dropped=(), **changes):
@@ -97,8 +97,26 @@ def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
     [(2, None, (2,)), ([9, 2], 5, (2, 5, 9)), (0, [7, 0], (0, 7)), (None, 4, (4,)), (None, None, ())],
 )
 def test_end_tokens_are_gathered_from_both_files(tmp_path, config, generation, expected):
-    tiny_checkpoint(tmp_path, eos_token_id=config)
+    (tiny_checkpoint(tmp_path, eos_token_id=config) / "tokenizer_config.json").unlink()
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": generation, "temperature": 0.6}))
+    assert Checkpoint.open(tmp_path).end_tokens == expected
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize(
+    ("config", "named", "expected"),
+    [
+        ({"eos_token_id": 9}, "<|end|>", (9, END)),
+        ({"eos_token_id": None}, {"content": "<|end|>"}, (END,)),
+        ({"eos_token_id": [9, END]}, "<|end|>", (END, 9)),
+        ({"eos_token_id": 9}, "on", (9, VOCABULARY - 1)),
+        ({"eos_token_id": 9, "vocab_size": VOCABULARY - 1}, "on", (9,)),
+        ({"eos_token_id": 9}, "</s>", (9,)),
+    ],
+)
+def test_the_tokenizers_end_token_follows_the_configs_if_the_model_has_it(tmp_path, file, config, named, expected):
+    (tiny_checkpoint(tmp_path, **config) / "tokenizer_config.json").unlink()
+    (tmp_path / file).write_text(json.dumps({"eos_token": named}))
     assert Checkpoint.open(tmp_path).end_tokens == expected
 
 
