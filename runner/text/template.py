@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -15,22 +15,26 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ...models.checkpoint import Checkpoint
 from ...models.config import Config
 from ...ops import SetupError
+from .turns import plain_turns as plain_turns  # released under this path
+from .turns import with_parsed_arguments
 
 _PROBE = "<the user's text>"
+_MARK = "7305186492"  # shows where a turn's text went. Digits pass through every filter as they are.
 
 
 class ChatTemplate:
     """Turns messages into the text of a prompt that ends where the assistant is about to speak."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        """`special_tokens` has keys such as `bos_token`."""
-        environment = ImmutableSandboxedEnvironment(
+    def __init__(self, source: str, special_tokens: Mapping[str, str], tool_source: str | None = None) -> None:
+        """`special_tokens` has keys such as `bos_token`. `tool_source` is used instead where there are tools."""
+        self._environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = _to_json
+        self._environment.filters["tojson"] = _to_json
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, "raise_exception": _raise}
-        self._template = environment.from_string(source, globals={**defaults, **special_tokens})
-        self._template.globals = dict(self._template.globals)  # Jinja's ChainMap would be walked for every row
+        self._environment.globals |= {**defaults, **special_tokens}
+        self._template = self._compile(source)
+        self._tool_source = tool_source
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
@@ -38,10 +42,8 @@ class ChatTemplate:
         settings = Config.read(checkpoint.folder / "tokenizer_config.json")
         file = checkpoint.folder / "chat_template.jinja"
         try:
-            source = file.read_text("utf-8-sig") if file.is_file() else _default_source(settings)
-            if not source:
-                return None
-            return cls(source, _special_tokens(Config.read(checkpoint.folder / "special_tokens_map.json"), settings))
+            source, tool_source = (file.read_text("utf-8-sig"), None) if file.is_file() else _sources(settings)
+            return cls(source, checkpoint.special_tokens, tool_source) if source else None
         except (TemplateSyntaxError, UnicodeError, OSError) as error:
             line = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise SetupError(
@@ -50,18 +52,68 @@ class ChatTemplate:
             ) from error
 
     def render(self, messages: Any, variables: Mapping[str, Any] | None, today: date) -> str:
-        """`today` is what the template gets when it asks for the time. ValueError says why messages do not fit."""
+        """`today` is what the template gets when it asks for the time. ValueError says why messages do not fit.
+
+        With the variable `continue_final_message`, the text ends where that of the last turn does.
+        """
+        turns, variables = plain_turns(messages), variables or {}
+        if not variables.get("continue_final_message"):
+            return self._render(turns, variables, today)
+        if variables.get("add_generation_prompt"):
+            raise ValueError("continue_final_message and add_generation_prompt are both true: keep one")
+        marked = [*turns[:-1], _with_ending(turns[-1], f"{_MARK} ")]
+        text, found, rest = self._render(marked, {**variables, "add_generation_prompt": False}, today).rpartition(_MARK)
+        if not found:
+            raise ValueError("continue_final_message is true, but the model's chat template leaves out the last turn")
+        return text if rest.startswith(" ") else text.rstrip()  # the template trims its turns
+
+    def refuse_omissions(self, messages: Any, variables: Mapping[str, Any], today: date) -> None:
+        """Raise ValueError if a turn, the tool calls or the tools would not reach the prompt."""
         turns = plain_turns(messages)
-        try:
-            return self._template.render({**(variables or {}), "messages": turns, "strftime_now": today.strftime})
-        except Exception as error:  # a template is a program, and may fail in any way on what it did not expect
-            raise ValueError(f"the model's chat template refused the messages: {error}") from error
+        marked = [_with_ending(turn, f"{_MARK}{place}{_MARK}") for place, turn in enumerate(turns)]
+        text = self._render(marked, variables, today)
+        printed = set(text.split(_MARK))
+        for place, turn in enumerate(turns):
+            # Beside a tool call, many templates drop the turn's text by design.
+            if str(place) not in printed and turn["content"].strip() and not turn.get("tool_calls"):
+                raise _omission(f"the {turn['role']!r:.40} turn {turn['content']!r:.40}", "put its text in a user turn")
+
+        def is_same_with(turns: list[dict[str, Any]], variables: Mapping[str, Any]) -> bool:
+            with suppress(ValueError):
+                return self._render(turns, variables, today) == text
+            return False
+
+        if variables.get("tools") and is_same_with(marked, {**variables, "tools": None}):
+            raise _omission("tools", "describe them in a turn's text")
+        if any(turn.get("tool_calls") for turn in turns):
+            without = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in marked]
+            if is_same_with(without, variables):
+                raise _omission("tool_calls", "write them as the turn's text")
 
     def is_applied_to(self, text: str) -> bool:
         """Whether the text has been through this template already, going by what stands around a user's turn."""
         opening, closing = self._markers
         squeezed = "".join(text.split())
         return bool(opening and opening in squeezed) or bool(closing and squeezed.endswith(closing))
+
+    def _compile(self, source: str) -> Template:
+        template = self._environment.from_string(source)
+        template.globals = dict(template.globals)  # Jinja's ChainMap would be walked for every row
+        return template
+
+    @cached_property
+    def _tool_template(self) -> Template:
+        """Compiled late, so that a broken one stops no row without tools."""
+        return self._compile(self._tool_source) if self._tool_source else self._template
+
+    def _render(self, turns: list[dict[str, Any]], variables: Mapping[str, Any], today: date) -> str:
+        try:
+            template = self._tool_template if variables.get("tools") else self._template
+            if any(turn.get("tool_calls") for turn in turns) and not _takes_arguments_as_text(template):
+                turns = list(map(with_parsed_arguments, turns))
+            return template.render({**variables, "messages": turns, "strftime_now": today.strftime})
+        except Exception as error:  # a template is a program, and may fail in any way on what it did not expect
+            raise ValueError(f"the model's chat template refused the messages: {error}") from error
 
     @cached_property
     def _markers(self) -> tuple[str, str]:
@@ -83,49 +135,34 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _default_source(settings: Config) -> str | None:
-    """`chat_template` is a string, or a list of named ones."""
-    source = settings.get("chat_template")
+@lru_cache(maxsize=8)
+def _takes_arguments_as_text(template: Template) -> bool:
+    """Whether a tool call's JSON text comes out as it went in. Most templates want an object, which they encode."""
+    function = {"name": "f", "arguments": '{"key":"value"}'}
+    call = {"id": "123456789", "type": "function", "function": function, **function}
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    with suppress(Exception):
+        return function["arguments"] in template.render(messages=turns, strftime_now=date.min.strftime)
+    return False
+
+
+def _with_ending(turn: dict[str, Any], ending: str) -> dict[str, Any]:
+    return turn | {"content": turn["content"] + ending}
+
+
+def _omission(what: str, cure: str) -> ValueError:
+    return ValueError(f"the model's chat template leaves out {what}: {cure}, or use another model")
+
+
+def _sources(settings: Config) -> tuple[str | None, str | None]:
+    """The default template, and the one for tools. `chat_template` is a string, or a list of named ones."""
+    source, named = settings.get("chat_template"), {}
     if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(named, {}).get("template", source)
+        named = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+        source = named.get("default", source)
     if source and not isinstance(source, str):
         settings.refuse("chat_template", "Name one of the templates default, or set input.chat=false.")
-    return source
-
-
-def _special_tokens(*files: Config) -> dict[str, str]:
-    """A token is a string, or an object with its `content`. Later files win."""
-    entries = [(key, value) for file in files for key, value in file.items() if key.endswith("_token")]
-    texts = [(key, value.get("content") if isinstance(value, dict) else value) for key, value in entries]
-    return {key: text for key, text in texts if isinstance(text, str)}
-
-
-def plain_turns(messages: Any) -> list[dict[str, Any]]:
-    """Checked turns, each with its content as one string, which is all that a text model's template expects."""
-    if not isinstance(messages, list) or not messages:
-        raise ValueError(f"messages must be a list with at least one turn, not {messages!r:.80}")
-    return [_plain_turn(message, f"messages[{number}]") for number, message in enumerate(messages)]
-
-
-def _plain_turn(message: Any, where: str) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError(f'{where} must be an object with a "role" and a "content", not {message!r:.80}')
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list):
-        content = "\n".join(_text_of(part, where) for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"{where}.content must be text or a list of text parts, not {content!r:.80}")
-    return message | {"content": content}
-
-
-def _text_of(part: Any, where: str) -> str:
-    text = part.get("text") if isinstance(part, dict) else part
-    if not isinstance(text, str):
-        raise ValueError(f'{where}.content may hold only parts like {{"type": "text", "text": "…"}}, not {part!r:.80}')
-    return text
+    return source, named.get("tool_use")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -1,5 +1,6 @@
 import json
 from datetime import date
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -32,6 +33,65 @@ def test_published_templates_give_the_tokens_that_transformers_gives(name, monke
     for messages in (HELLO, talk, [{"role": "system", "content": "Be brief."}, *talk]):
         expected = oracle.apply_chat_template(messages, add_generation_prompt=True)
         assert tokenizer.encode(template.render(messages, {}, DAY), add_special_tokens=False) == expected["input_ids"]
+
+
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</>{% endfor %}{{ '<go>' if add_generation_prompt }}"
+CALLS = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}ARGUMENTS{% endfor %}{% endfor %}"
+
+
+def calling(arguments):
+    call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
+    return [*HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}]
+
+
+def oracle_of(folder):
+    from transformers import PreTrainedTokenizerFast
+
+    return partial(PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template, tokenize=False)
+
+
+@pytest.mark.parametrize("source", [TURNS, TURNS.replace("m.content", "m.content | trim")], ids=["kept", "trimmed"])
+def test_a_started_turn_is_continued_as_in_transformers(tmp_path, source):
+    template, oracle = template_of(tmp_path, chat_template=source), oracle_of(tmp_path)
+    for start in ("The river", "The river ", " a\n\n", "", "Hello", "</>", ">"):
+        messages = [*HELLO, {"role": "assistant", "content": start}]
+        expected = oracle(messages, continue_final_message=True)
+        assert template.render(messages, {"continue_final_message": True}, DAY) == expected
+
+
+def test_a_turn_is_not_continued_if_it_is_left_out_or_a_new_one_is_asked_for(tmp_path):
+    with pytest.raises(ValueError, match="both true"):
+        template_of(tmp_path).render(HELLO, {"continue_final_message": True, "add_generation_prompt": True}, DAY)
+    with pytest.raises(ValueError, match="leaves out the last turn"):
+        template_of(tmp_path, chat_template="{{ messages[0].content }}").render(
+            HELLO * 2, {"continue_final_message": True}, DAY
+        )
+
+
+def test_tools_choose_the_template_that_is_named_for_them_as_in_transformers(tmp_path):
+    named = [{"name": "default", "template": TURNS}, {"name": "tool_use", "template": "{{ tools | tojson }}" + TURNS}]
+    template, oracle = template_of(tmp_path, chat_template=named), oracle_of(tmp_path)
+    for tools in (None, TOOLS):
+        assert template.render(HELLO, {"tools": tools}, DAY) == oracle(HELLO, tools=tools, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "{{ c.function.arguments | tojson }}",
+        "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }}{% endfor %}",
+    ],
+)
+def test_arguments_given_as_text_come_out_as_an_object_does_in_transformers(tmp_path, printed):
+    template, oracle = template_of(tmp_path, chat_template=CALLS.replace("ARGUMENTS", printed)), oracle_of(tmp_path)
+    for text, arguments in (('{"a":1, "é": ["b"]}', {"a": 1, "é": ["b"]}), ("", {})):
+        assert template.render(calling(text), {}, DAY) == oracle(calling(arguments))
+
+
+def test_arguments_stay_text_for_a_template_that_takes_them_so(tmp_path):
+    template = template_of(tmp_path, chat_template=CALLS.replace("ARGUMENTS", "{{ ' ' + c.function.arguments }}"))
+    assert template.render(calling('{"a":1}'), {}, DAY) == 'Hello {"a":1}'
 
 
 def test_a_template_may_stand_in_a_named_list(tmp_path):
