@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...models.checkpoint import Checkpoint
-from ..engine.request import SamplingParams
+from ..engine.language import Context
+from ..engine.request import Request, SamplingParams
 from ..text.tokenizer import Tokenizer
 from .records import RowError
 
@@ -25,6 +26,7 @@ class Fitter:
         self.tokenizer = tokenizer
         self._context = context
         self._truncate = overlong == "truncate"
+        self._checkpoint = checkpoint
         self._answer_shares_context = not checkpoint.is_encoder_decoder
 
     def fit_text(
@@ -66,7 +68,7 @@ class Fitter:
             low, high = high, 2 * high
         bisect_left(range(min(high, len(parts[longest]))), True, low, key=too_long)
         if best is None:
-            raise self._no_room()
+            raise self._no_room(continuation, sampling)
         return best._replace(truncated=True)
 
     def fit_tokens(self, prompt: list[int], continuation: str | list[int] | None, sampling: SamplingParams) -> Fitted:
@@ -77,27 +79,41 @@ class Fitter:
         if not self._truncate or (excess := self._excess(whole, sampling)) <= 0:
             return whole
         if excess >= len(prompt):
-            raise self._no_room()
+            raise self._no_room(continuation, sampling)
         return Fitted(prompt[:-excess], continuation, truncated=True)
+
+    def refuse_if_context_can_grow(self, request: Request) -> None:
+        """The runner refuses whatever is too long, but does not know that a decoder's context was set short."""
+        if self._context >= self._checkpoint.max_length or not self._answer_shares_context:
+            return
+        context, before = Context(self._context, is_encoder_decoder=False, can_grow=True), len(request.prompt)
+        context.check_prompt(request)
+        if request.continuation is not None:
+            context.check_scored(before, len(request.continuation), "the continuation")
+        for choice in request.sampling.choices or ():
+            scored = len(self.tokenizer.encode(choice, False)) + bool(self._checkpoint.end_tokens)
+            context.check_scored(before, scored, "a choice with its end token")
 
     def _tokenize(self, text: str, special_tokens: bool, continuation: str | list[int] | None) -> Fitted:
         encode = self.tokenizer.encode
+        start, end = self._special_tokens if special_tokens else ([], [])
         if not isinstance(continuation, str):
-            return Fitted(encode(text, special_tokens), continuation)
+            return Fitted(_between(start, encode(text, False), end), continuation)
         if not self._answer_shares_context:
-            return Fitted(encode(text, special_tokens), encode(continuation, False))
+            return Fitted(_between(start, encode(text, False), end), encode(continuation, False))
         # The two are tokenized as one text. A token that spans the join counts with the continuation.
         context, whole = encode(text, False), encode(text + continuation, False)
         shared = next((place for place, id in enumerate(context) if whole[place : place + 1] != [id]), len(context))
-        prompt = (self._start_tokens if special_tokens else []) + whole[:shared]
+        prompt = _between(start, whole[:shared], [])
         # Unless that token is the very first, which nothing could predict.
         return Fitted(prompt, whole[shared:]) if prompt else Fitted(context, encode(continuation, False))
 
     @cached_property
-    def _start_tokens(self) -> list[int]:
-        """What the tokenizer puts before a text, without what it puts after one."""
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before a text, and what after it."""
         ids, bare = self.tokenizer.encode("a", True), self.tokenizer.encode("a", False)
-        return ids[: ids.index(bare[0])] if bare else []
+        first = ids.index(bare[0]) if bare else len(ids)
+        return ids[:first], ids[first + len(bare) :]
 
     def _excess(self, fitted: Fitted, sampling: SamplingParams) -> int:
         """How many tokens the prompt is too long by, if the whole answer is to fit."""
@@ -130,8 +146,19 @@ class Fitter:
         cure = ", or set input.overlong=truncate" if what == "prompt" else ""
         return RowError(f"the {what} is far longer than the context of {self._context} tokens: shorten it{cure}")
 
-    def _no_room(self) -> RowError:
+    def _no_room(self, continuation: str | list[int] | None, sampling: SamplingParams) -> RowError:
+        if not self._answer_shares_context:
+            cure = "raise model.max_length"
+        elif continuation is not None:
+            cure = "shorten the continuation"
+        else:
+            cure = "shorten the longest choice" if sampling.choices else "lower sampling.max_tokens"
         return RowError(
             f"even with its longest field cut, the prompt and its answer exceed the context of {self._context} tokens: "
-            "lower sampling.max_tokens, or shorten the rest"
+            f"{cure}, or shorten the rest"
         )
+
+
+def _between(start: list[int], ids: list[int], end: list[int]) -> list[int]:
+    """A text that spells out its own start or end gets no second one."""
+    return ([] if ids[: len(start)] == start else start) + ids + ([] if ids[-len(end) :] == end else end)

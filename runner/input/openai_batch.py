@@ -3,32 +3,20 @@
 from typing import Any
 
 from .records import RowError, shown
-from .settings import SAMPLING_KEYS, InputSettings
+from .row_settings import cannot_honour, in_our_words
+from .settings import InputSettings
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
 
-_RENAMED = {
-    "max_completion_tokens": "max_tokens",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "guided_choice": "choices",
-}
-_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 # These do not bear on the answer.
-_IGNORED = {"model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
-# We lack these features, so each is accepted only with a value that leaves it off.
-_SWITCHED_OFF: dict[str, tuple[Any, ...]] = {
-    "stream": (False,),
-    "store": (False,),
-    "echo": (False,),
-    "best_of": (1,),
-    "suffix": ("",),
-    "logit_bias": ({},),
-    "tools": ([],),
-    "tool_choice": ("none",),
-    "modalities": (["text"],),
+_IGNORED = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "stream_options"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_salt", "request_id", "priority"),
 }
+# A row may ask for these, but a response has no place for what they give.
+_ROWS_ONLY: dict[str, tuple[Any, ...]] = {"tools": ([],), "prompt_logprobs": (False,), "continuation": ()}
+_SCHEMA_LABELS = {"type", "name", "description", "strict"}
 
 
 def is_batch_line(fields: dict[str, Any], settings: InputSettings) -> bool:
@@ -50,17 +38,10 @@ def row_fields(line: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         raise RowError(f"body.chat_template_kwargs is {shown(variables)}: use a JSON object")
 
     row = {"temperature": 1.0, **(_take_chat(body) if url == CHAT_URL else _take_completion(body))}
-    if "max_completion_tokens" in body:
-        body.pop("max_tokens", None)
-    for key, value in body.items():
-        name = _RENAMED.get(key, key)
-        if name == "response_format" or (name in SAMPLING_KEYS and name != "prompt_logprobs"):
-            row[name] = value
-        elif name == "structured_outputs" and isinstance(value, dict) and value.keys() <= _STRUCTURED.keys():
-            row.update({_STRUCTURED[kind]: constraint for kind, constraint in value.items()})
-        elif value not in _SWITCHED_OFF.get(name, ()):
-            raise RowError(f"body.{key} is {shown(value)}, which paddlewheel cannot honour: remove it")
-    return row, variables
+    for key, switched_off in _ROWS_ONLY.items():
+        if key in body and (value := body.pop(key)) not in switched_off:
+            raise cannot_honour(f"body.{key}", value)
+    return row | in_our_words(body, "body."), variables
 
 
 def _take_chat(body: dict[str, Any]) -> dict[str, Any]:
@@ -84,15 +65,29 @@ def _take_completion(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def response_schema(response_format: Any) -> dict[str, Any] | None:
-    """The JSON schema that a `response_format` asks for. Plain text has none."""
-    match response_format:
-        case {"type": "text"}:
+    """The JSON schema that a `response_format` asks for, wherever it holds it. Plain text has none."""
+    kind = response_format.get("type") if isinstance(response_format, dict) else None
+    match kind, _contents(response_format):
+        case "text", []:
             return None
-        case {"type": "json_object"}:
+        case "json_object", []:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+        case "json_object", [("schema", dict(schema))]:
+            return schema or {"type": "object"}
+        case "json_schema", [("schema", dict(schema))]:
             return schema
     raise RowError(
         f"response_format is {shown(response_format)}: use the type text, json_object, "
         "or json_schema with the schema under json_schema.schema"
     )
+
+
+def _contents(holder: Any) -> list[tuple[str, Any]]:
+    """All that a `response_format` holds beside its labels, at the top or under `json_schema`."""
+    contents = []
+    for key, value in holder.items() if isinstance(holder, dict) else ():
+        if key == "json_schema" and isinstance(value, dict) and ("schema" in value or "type" not in value):
+            contents += _contents(value)
+        elif key not in _SCHEMA_LABELS and value is not None:
+            contents.append((key, value))
+    return contents

@@ -7,7 +7,7 @@ import random
 import pyarrow.parquet
 import pytest
 
-from paddlewheel.runner.input.settings import SAMPLING_KEYS
+from paddlewheel.runner.input.row_settings import HONOURED
 from paddlewheel.runner.job.outcome import Status
 from tests.jobs import read_lines
 
@@ -17,9 +17,9 @@ VALUES = [
     *("", " ", "a", "(", "{}", "[1]", "=1", "\0", "é\u2028", "\ud83d", "<|end|>", "x" * 600),
     *([], [""], ["a", "b"], [5, 6], [-1], [10**30], [[]], [None], [TURN], [TURN | {"content": [{}]}], [{"role": 1}]),
     *({}, TURN, {"type": "object"}, {"type": "json_object"}, {"type": []}, {"$ref": "#"}, {"choice": 1}),
+    *([TURN, TURN | {"tool_calls": calls}] for calls in (1, [1], [{"function": {"arguments": "{"}}])),
 ]
-FIELDS = sorted({"prompt", "messages", "prompt_token_ids", "continuation", "response_format", "tag", *SAMPLING_KEYS})
-BODY_FIELDS = [*FIELDS, "structured_outputs", "chat_template_kwargs", "max_completion_tokens", "tools", "echo"]
+FIELDS = sorted({"prompt", "messages", "prompt_token_ids", "tag", "echo", "logit_bias", "do_sample", *HONOURED})
 
 
 def odd_line(rng, number):
@@ -32,7 +32,7 @@ def odd_line(rng, number):
         row = {"id": f"r{number}", **prompt, **changes(FIELDS)}
     else:
         url = "/v1/chat/completions" if chat else "/v1/completions"
-        row = {"custom_id": f"r{number}", "url": url, "body": prompt | changes(BODY_FIELDS)}
+        row = {"custom_id": f"r{number}", "url": url, "body": prompt | changes(FIELDS)}
         row |= changes(["url", "body", "method"]) if rng.random() < 0.1 else {}
     line = json.dumps(row)
     return line[: rng.randrange(1, len(line))] if rng.random() < 0.05 else line

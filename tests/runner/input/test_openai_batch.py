@@ -2,7 +2,7 @@ import pytest
 from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 
-from paddlewheel.runner.input.openai_batch import row_fields
+from paddlewheel.runner.input.openai_batch import response_schema, row_fields
 from paddlewheel.runner.job.outcome import Status
 from tests.jobs import read_lines
 
@@ -60,12 +60,71 @@ def test_vllms_spellings_and_switched_off_features_are_accepted():
     )
 
 
+@pytest.mark.parametrize("request_line", [chat, completion])
+def test_fields_that_do_not_bear_on_the_answer_make_no_difference(request_line):
+    harmless = {
+        "prompt_cache_retention": "24h",
+        "prompt_cache_options": {"ttl": "30m"},
+        "prediction": {"type": "content", "content": "Hi"},
+        "store": True,
+        "stream_options": {"include_usage": True},
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "function_call": "none",
+        "verbosity": "medium",
+    }
+    assert row_fields(request_line(**harmless)) == row_fields(request_line())
+
+
+def test_a_bodys_own_limit_replaces_the_default_under_any_name():
+    for limits in ({"max_new_tokens": 3}, {"max_completion_tokens": 3, "max_tokens": 9}):
+        assert row_fields(completion(**limits))[0]["max_tokens"] == 3
+
+
+ZIP = {"type": "object", "required": ["zip"]}
+
+
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+@pytest.mark.parametrize("held", [{"schema": ZIP}, {"json_schema": {"name": "a", "strict": True, "schema": ZIP}}])
+def test_a_schema_is_enforced_wherever_a_response_format_holds_it(kind, held):
+    assert response_schema({"type": kind, **held}) == ZIP
+
+
+@pytest.mark.parametrize(
+    "response_format",
+    [
+        {"type": "text", "schema": ZIP},
+        {"type": "json_object", "json_schema": ZIP},
+        {"type": "json_object", "json_schema": {"type": "array"}},
+        {"type": "json_object", "required": ["zip"]},
+        {"type": "json_object", "schema": "zip"},
+        {"type": "json_schema", "schema": ZIP, "json_schema": {"schema": {}}},
+        {"type": "json_schema", "json_schema": {"schema": {"type": "object"}, "required": ["zip"]}},
+        {"type": "json_schema"},
+    ],
+)
+def test_a_response_format_of_which_a_part_would_be_dropped_is_refused(response_format):
+    with pytest.raises(ValueError, match="response_format is"):
+        response_schema(response_format)
+
+
+def test_a_response_format_without_a_schema_allows_any_text_or_object():
+    assert response_schema({"type": "text", "json_schema": None}) is None
+    assert response_schema({"type": "json_object", "schema": None}) == {"type": "object"}
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         (chat(stream=True), "body.stream"),
         (chat(logit_bias={"5": 1}), "body.logit_bias"),
         (chat(temprature=1), "body.temprature"),
+        (chat(tools=[{"type": "function"}], tool_choice="auto"), "body.tools"),
+        (chat(tool_choice="required"), "body.tool_choice"),
+        (chat(reasoning_effort="low"), "body.reasoning_effort"),
+        (chat(prompt_logprobs=1), "body.prompt_logprobs"),
+        (chat(continuation="x"), "body.continuation"),
+        (chat(regex="a", guided_regex="b"), "body.regex and body.guided_regex"),
         (chat(top_logprobs=2), "needs body.logprobs"),
         (chat(messages=None), "body.messages"),
         (completion(echo=True), "body.echo"),

@@ -1,44 +1,16 @@
 import json
-from datetime import date
+import re
 
 import pytest
 import tokenizers
 
-from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.engine.request import SamplingParams
-from paddlewheel.runner.input.fitting import Fitter
-from paddlewheel.runner.input.prompts import Prompter
-from paddlewheel.runner.input.rows import Row
 from paddlewheel.runner.input.settings import InputSettings
 from paddlewheel.runner.text.tokenizer import Tokenizer
-from tests.checkpoints import END, START, tiny_checkpoint
-
-
-def turn(role, text):
-    return f"<|start|>{role}\n{text}<|end|>\n"
-
-
-def chat(text):
-    return turn("user", text) + "<|start|>assistant\n"
-
-
-class Model:
-    def __init__(self, folder):
-        self.folder = folder
-        self.oracle = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-    def task(self, fields, context=512, sampling=None, **keys):
-        checkpoint, settings = Checkpoint.open(self.folder), InputSettings(**keys)
-        fitter = Fitter(Tokenizer(checkpoint), checkpoint, context, settings.overlong)
-        prompter = Prompter(checkpoint, fitter, settings, sampling or SamplingParams(max_tokens=10), date(2024, 2, 29))
-        return prompter.task(Row(0, 1, "a", fields), [0])
-
-    def prompt(self, fields, **keys):
-        return self.text(self.task(fields, **keys).request.prompt)
-
-    def text(self, ids):
-        return self.oracle.decode(ids, skip_special_tokens=False)
+from tests.checkpoints import CHAT_TEMPLATE, END, START, tiny_checkpoint
+from tests.jobs import Jobs
+from tests.runner.input.prompting import Model, chat, turn
 
 
 @pytest.fixture
@@ -65,6 +37,57 @@ def test_a_system_turn_is_added_only_where_the_row_has_none(llama):
     for role in ("system", "developer", "System "):
         own = [{"role": role, "content": "own"}, user]
         assert llama.prompt({"messages": own}, system="S") == turn("system", "own") + chat("hi")
+
+
+def only_roles(model, *roles):
+    source = CHAT_TEMPLATE.replace("in messages", f"in messages if message.role in {list(roles)}")
+    (model.folder / "chat_template.jinja").write_text(source)
+
+
+def talk(**turns):
+    return [{"role": role, "content": text} for role, text in turns.items()]
+
+
+def test_a_developer_turn_counts_as_system_wherever_it_stands(llama):
+    only_roles(llama, "system", "user", "assistant")
+    prompt = llama.prompt({"messages": talk(system="A", developer="B", user="C")})
+    assert prompt == turn("system", "A") + turn("system", "B") + chat("C")
+
+
+def test_a_turn_that_the_template_leaves_out_fails_its_row_by_name(llama):
+    only_roles(llama, "user", "assistant")
+    assert "leaves out the 'tool' turn 'hi'" in llama.task({"messages": talk(tool="hi", user="hi")}).request
+    assert "leaves out the 'human' turn" in llama.task({"q": talk(human="hi")}, column="q").request
+    assert "leaves out the 'system' turn 'S'" in llama.task({"prompt": "hi"}, system="S").request
+    assert llama.prompt({"messages": talk(system="", user="hi")}) == chat("hi")
+
+
+def test_tool_calls_must_reach_the_prompt_but_the_text_beside_them_need_not(llama):
+    messages = [*talk(user="hi"), {"role": "assistant", "content": "Wait.", "tool_calls": [{"name": "f"}]}]
+    assert "leaves out tool_calls" in llama.task({"messages": messages}).request
+    source = "{% for m in messages %}{{ m.tool_calls[0].name if m.tool_calls else m.content }}{% endfor %}"
+    (llama.folder / "chat_template.jinja").write_text(source)
+    assert llama.prompt({"messages": messages}) == "hif"
+
+
+def test_a_template_may_drop_the_thinking_of_earlier_turns(llama):
+    source = "{% for m in messages %}{{ m.content.split('</think>')[-1] | upper }}{% endfor %}"
+    (llama.folder / "chat_template.jinja").write_text(source)
+    assert llama.prompt({"messages": talk(assistant="<think>hm</think>a", user="b")}) == "AB"
+
+
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_a_row_says_whether_its_last_turn_is_continued_closed_or_answered(llama, in_batch):
+    def prompt(**flags):
+        row = {"messages": talk(user="hi", assistant="The river"), **flags}
+        return llama.prompt({"custom_id": "a", "url": "/v1/chat/completions", "body": row} if in_batch else row)
+
+    started = chat("hi") + "The river"
+    assert prompt(continue_final_message=True) == started
+    assert prompt(continue_final_message=True, add_generation_prompt=False) == started
+    assert prompt(chat_template_kwargs={"continue_final_message": True}) == started
+    assert prompt(add_generation_prompt=False) == started + "<|end|>\n"
+    assert prompt(continue_final_message=False) == prompt() == started + "<|end|>\n<|start|>assistant\n"
 
 
 def test_a_model_without_a_template_takes_text_or_one_user_turn(t5):
@@ -138,12 +161,24 @@ def test_a_prompt_that_would_merge_wholly_into_its_continuation_is_tokenized_apa
     assert (llama.text(request.prompt), llama.text(request.continuation)) == ("th", "e")
 
 
-def test_a_scored_prompt_gets_the_tokenizers_start_token_but_not_its_end_token(llama):
-    around = tokenizers.processors.TemplateProcessing(
+def enclose_texts(model):
+    model.oracle.post_processor = tokenizers.processors.TemplateProcessing(
         single="<|start|> $A <|end|>", special_tokens=[("<|start|>", START), ("<|end|>", END)]
     )
-    llama.oracle.post_processor = around
-    llama.oracle.save(str(llama.folder / "tokenizer.json"))
+    model.oracle.save(str(model.folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize("text", ["x", "<|start|>x", "x<|end|>", "<|start|>x<|end|>"])
+def test_a_text_that_spells_out_its_start_or_end_token_gets_no_second_one(llama, text):
+    enclose_texts(llama)
+    completion = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": text}}
+    assert llama.prompt({"prompt": text}, chat=False) == llama.prompt(completion) == "<|start|>x<|end|>"
+    scored = llama.prompt({"prompt": text, "continuation": "y"}, chat=False)
+    assert scored == "<|start|>" + text.removeprefix("<|start|>")
+
+
+def test_a_scored_prompt_gets_the_tokenizers_start_token_but_not_its_end_token(llama):
+    enclose_texts(llama)
     request = llama.task({"prompt": "x", "continuation": "y"}, chat=False).request
     assert (llama.text(request.prompt), llama.text(request.continuation)) == ("<|start|>x", "y")
     assert llama.prompt({"prompt": "x"}) == chat("x")
@@ -184,3 +219,31 @@ def test_megabytes_of_text_are_refused_without_being_tokenized(llama, monkeypatc
     assert "continuation is far longer" in llama.task({"prompt": "a", "continuation": "0, " * 1_000_000}).request
     assert "choice is far longer" in llama.task({"prompt_token_ids": [5], "choices": ["a", "0, " * 1_000_000]}).request
     assert 0 < sum(lengths) < 60_000
+
+
+def test_a_scored_row_with_no_room_is_not_told_to_lower_max_tokens(llama):
+    keys = {"context": 60, "overlong": "truncate"}
+    assert "shorten the continuation" in llama.task({"prompt": "hi", "continuation": "x" * 60}, **keys).request
+    assert "shorten the longest choice" in llama.task({"prompt": "hi", "choices": ["x" * 60]}, **keys).request
+
+
+@pytest.mark.parametrize(
+    ("family", "length", "can_grow"), [("llama", None, False), ("llama", 500, True), ("t5", 512, True)]
+)
+def test_an_overlong_row_is_told_to_raise_the_context_only_where_that_can_be_done(tmp_path, family, length, can_grow):
+    long, jobs = "x" * 600, Jobs(tmp_path, family)
+    rows = [{"prompt": long}, {"prompt": "a", "continuation": long}, {"prompt": "a", "choices": ["b", long]}]
+    jobs.run(rows, model__max_length=length)
+    for result, what in zip(jobs.results(), ("the prompt", "the continuation", "a choice"), strict=True):
+        assert re.search(f"{what} .*has 6.. tokens.*shorten", result["error"])
+        assert ("model.max_length" in result["error"]) == can_grow
+
+
+def test_an_end_token_that_only_the_tokenizer_names_ends_answers_and_turns_but_not_plain_choices(jobs):
+    tiny_checkpoint(jobs.model, eos_token_id=9)
+    rows = [{"prompt": "hi", "choices": ["a"]}, {"prompt_token_ids": [5], "choices": ["a"]}]
+    jobs.run([*rows, {"prompt": "hi", "temperature": 1e6, "n": 8, "max_tokens": 400}])
+    in_chat, plain, *answers = (result["token_ids"] for result in jobs.results())
+    assert (in_chat[-1], plain[-1]) == (END, 9)
+    assert {answer[-1] for answer in answers} >= {END, 9}
+    assert not any(END in answer[:-1] for answer in answers)

@@ -1,0 +1,41 @@
+"""Makes tasks of rows for a tiny checkpoint, and reads their prompts back."""
+
+from datetime import date
+
+import tokenizers
+
+from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.runner.engine.request import SamplingParams
+from paddlewheel.runner.input.fitting import Fitter
+from paddlewheel.runner.input.prompts import Prompter
+from paddlewheel.runner.input.rows import Row
+from paddlewheel.runner.input.settings import InputSettings
+from paddlewheel.runner.text.tokenizer import Tokenizer
+
+
+def turn(role, text):
+    return f"<|start|>{role}\n{text}<|end|>\n"
+
+
+def chat(text):
+    return turn("user", text) + "<|start|>assistant\n"
+
+
+class Model:
+    def __init__(self, folder):
+        self.folder = folder
+        self.oracle = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+    def prompter(self, context=512, sampling=None, **keys):
+        checkpoint, settings = Checkpoint.open(self.folder), InputSettings(**keys)
+        fitter = Fitter(Tokenizer(checkpoint), checkpoint, context, settings.overlong)
+        return Prompter(checkpoint, fitter, settings, sampling or SamplingParams(max_tokens=10), date(2024, 2, 29))
+
+    def task(self, fields, **keys):
+        return self.prompter(**keys).task(Row(0, 1, "a", fields), [0])
+
+    def prompt(self, fields, **keys):
+        return self.text(self.task(fields, **keys).request.prompt)
+
+    def text(self, ids):
+        return self.oracle.decode(ids, skip_special_tokens=False)
