@@ -1,5 +1,6 @@
 """One rule for keys and column names: one that the job looks for may come in any case, with spaces for underscores."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -23,6 +24,14 @@ def respelled(record: Record, settings: InputSettings) -> Record:
         return record._replace(fields=fields)
     rivals = [key for key, name in zip(given, names, strict=True) if names.count(name) > 1]
     return Record(record.line, Respelled((), record.fields), f"{listed(rivals)} name the same field: keep one")
+
+
+def column_names(cells: Sequence[str], settings: InputSettings) -> Sequence[str]:
+    """Names without stray spaces. One that the job looks for is spelled its way, whatever its case."""
+    names = job_spelling([cell.strip() or f"column {place}" for place, cell in enumerate(cells, 1)], settings)
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise SetupError(f"The input has more than one column called {listed(repeated)}. Rename one of them.")
+    return names
 
 
 def job_spelling(names: Sequence[str], settings: InputSettings) -> tuple[str, ...]:

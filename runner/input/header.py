@@ -78,6 +78,13 @@ def later_header(line: str, header: Header, settings: InputSettings) -> Header |
     return None
 
 
+def ends_in_reordered_header(line: str, header: Header) -> bool:
+    """As when `cat` joins a file that lacks its last line break to one whose columns are in another order."""
+    own = [folded(cell) for cell in header.cells]
+    glued, *rest = [folded(cell.replace('"', "")) for cell in line.rsplit(header.separator, len(own) - 1)]
+    return rest != own[1:] and any(glued.endswith(name) and sorted([name, *rest]) == sorted(own) for name in own)
+
+
 def _searched(head: Sequence[str], settings: InputSettings) -> range:
     line = settings.header_line
     return range(len(head)) if line is None else range(line - 1, min(line, len(head)))

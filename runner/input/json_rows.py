@@ -41,6 +41,13 @@ def _parse_line(number: int, text: str) -> Record:
 
 
 def _complaint(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 3]
+    if found == "```":
+        return "a Markdown code fence"
+    if found.startswith(("//", "/*", "#")):
+        return "a comment"
+    if found.startswith(("}", "]")) and error.doc[: error.pos].rstrip().endswith(","):
+        return "a trailing comma"
     return error.msg[0].lower() + error.msg[1:].removesuffix(" at")
 
 

@@ -21,9 +21,10 @@ from ...ops import SetupError
 from .field_names import folded, respelled
 from .header import HEADER_SEARCH_LINES, starts_as_table
 from .json_rows import read_json_document, read_json_lines, starts_across_lines
+from .parquet_rows import read_parquet
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, bounded_lines
 from .settings import PROMPT_FIELDS, InputSettings
-from .table_rows import read_delimited, read_parquet
+from .table_rows import read_delimited
 
 STANDARD_INPUT = "-"
 EXAMPLE_PROMPTS = Path(__file__).with_name("example_prompts.jsonl")
@@ -111,7 +112,8 @@ def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSe
         _refuse_rows_called_text(head, settings)
     kind = _json_layout(head, kind) if kind in ("json", "jsonl") else kind or _format_of_text(head, settings)
     if kind == "jsonl":
-        text = io.TextIOWrapper(stream, settings.encoding, errors="surrogateescape", newline="\n")
+        newline = "\r" if "\r" in head.strip() and "\n" not in head else "\n"
+        text = io.TextIOWrapper(stream, settings.encoding, errors="surrogateescape", newline=newline)
         return (respelled(record, settings) for record in read_json_lines(bounded_lines(text), settings.encoding))
     text = io.TextIOWrapper(stream, settings.encoding)
     pieces = iter(lambda: text.read(_HEAD_BYTES), "") if kind == "json" else bounded_lines(text)

@@ -44,7 +44,7 @@ def bounded_lines(text: IO[str]) -> Iterator[str]:
     Its two ends still tell a table whether it leaves a quote open, as the cut parts no pair of quotes.
     """
     while line := text.readline(MAX_ROW_BYTES + 1):
-        while len(line) > MAX_ROW_BYTES and not line.endswith("\n") and (more := text.readline(MAX_ROW_BYTES)):
+        while len(line) > MAX_ROW_BYTES and not line.endswith(("\n", "\r")) and (more := text.readline(MAX_ROW_BYTES)):
             line += more
             if len(line) > MAX_ROW_BYTES + _END_KEPT:
                 line = line[:MAX_ROW_BYTES].rstrip('"').ljust(MAX_ROW_BYTES + 1) + line[-_END_KEPT:].lstrip('"')

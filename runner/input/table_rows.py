@@ -1,21 +1,21 @@
-"""Rows from tables: CSV, TSV and Parquet."""
+"""Rows from CSV and TSV."""
 
 import csv
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import IO, Any, get_type_hints
+from typing import Any, get_type_hints
 
 from loguru import logger
 
 from ...ops import SetupError
 from ..engine.request import SamplingParams
 from .cells import CellReader, Cells, Dialect
-from .field_names import ROW_FIELDS, folded, job_spelling, missing_column
-from .header import HEADER_SEARCH_LINES, Header, find_header, later_header, starts_as_table
+from .field_names import ROW_FIELDS, column_names, folded, missing_column
+from .header import HEADER_SEARCH_LINES, Header, ends_in_reordered_header, find_header, later_header, starts_as_table
+from .parquet_rows import read_parquet
 from .records import MAX_ROW_BYTES, Record, listed, shown
 from .settings import PROMPT_FIELDS, InputSettings
 
@@ -24,6 +24,7 @@ __all__ = ["HEADER_SEARCH_LINES", "Header", "missing_column", "read_delimited", 
 _TEXT_FIELDS = ("prompt", "continuation")
 _SETTING_TYPES = get_type_hints(SamplingParams)
 _LONGEST_HEADER = 1 << 16
+_FENCE = "```"  # around a table copied from Markdown
 
 
 def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Record]:
@@ -35,15 +36,18 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
     header = find_header(head, settings)
     table = _Table(header, head[header.start], settings)
     reader = CellReader(chain(head[header.end :], lines), header.end + 1, table.dialect)
+    fenced = any(line.startswith(_FENCE) for line in head[: header.start])
     for cells in reader:
-        if (header := table.next_header(cells)) is None:
+        if fenced and cells.text.strip() == _FENCE:
+            continue
+        if (joined := table.next_header(cells)) is None:
             if cells.error or any(map(str.strip, cells.values)):
                 yield table.record(cells)
-        elif len(header.cells) == 1 and not cells.text.startswith("\ufeff"):
+        elif len(joined.cells) == 1 and not cells.text.startswith("\ufeff"):
             cure = "delete it, or if it is a prompt, put it in quotes and the header in none"
             yield Record(cells.line, {}, f"the line repeats the header; {cure}")
         else:
-            names, table = table.names, _Table(header, cells.text, settings)
+            names, table = table.names, _Table(joined, cells.text, settings)
             reader.dialect = table.dialect
             if {*map(folded, names)} != {*map(folded, table.names)}:
                 logger.warning("Line {} is taken for a joined file's header: {}.", cells.line, listed(table.names))
@@ -53,7 +57,7 @@ class _Table:
     """What one header makes of the rows under it."""
 
     def __init__(self, header: Header, text: str, settings: InputSettings) -> None:
-        self.names = _column_names(header.cells, settings)
+        self.names = column_names(header.cells, settings)
         self.dialect = Dialect(header.separator, header.padded, len(self.names))
         self._header, self._settings = header, settings
         self._quotes_mark_prompts = len(self.names) == 1 and '"' not in text
@@ -69,11 +73,14 @@ class _Table:
         return later_header(cells.text, self._header, self._settings)
 
     def record(self, cells: Cells) -> Record:
-        line, _, values, error = cells
+        line, text, values, error = cells
         names = self.names
+        too_wide = any(map(str.strip, values[len(names) :]))
+        if (error or too_wide) and ends_in_reordered_header(text[-_LONGEST_HEADER:], self._header):
+            raise SetupError(f"Line {line} of the input runs into a joined file's header. Add a line break before it.")
         if error is not None:
             return Record(line, {}, error)
-        if any(map(str.strip, values[len(names) :])):
+        if too_wide:
             cause = f"the row has {len(values)} cells and the header {len(names)}"
             return Record(line, {}, f"{cause}; put quotes around text that holds {shown(self._header.separator)}")
         row: dict[str, Any] = dict(zip(names, chain(values, [""] * (len(names) - len(values))), strict=False))
@@ -83,32 +90,6 @@ class _Table:
         for name in self._typed:
             row[name] = _typed(name, row[name])
         return Record(line, row)
-
-
-def read_parquet(file: IO[bytes], settings: InputSettings) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        table = pyarrow.parquet.ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
-        names = _column_names(table.schema_arrow.names, settings)
-        for batch in table.iter_batches(batch_size=256, use_threads=False):
-            for values in zip(*(column.to_pylist() for column in batch.columns), strict=True):
-                number += 1
-                yield Record(number, dict(zip(names, values, strict=True)))
-    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise SetupError(f"The Parquet input is damaged after row {number}: {error}\nWrite it again.") from None
-
-
-def _column_names(cells: Sequence[str], settings: InputSettings) -> Sequence[str]:
-    """Names without stray spaces. One that the job looks for is spelled its way, whatever its case."""
-    names = job_spelling([cell.strip() or f"column {place}" for place, cell in enumerate(cells, 1)], settings)
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise SetupError(f"The input has more than one column called {listed(repeated)}. Rename one of them.")
-    return names
 
 
 def _typed(name: str, cell: str) -> Any:
