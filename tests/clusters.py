@@ -27,8 +27,11 @@ class TwoNodes:
         self._head.close()
 
 
-def staged_runner(stage, fatal=None, fatal_once=None, held=None, stall_second_node=False, **settings):
-    """The first three cues are each a row's id. A stall lasts until the folder `stage` has a file `go`."""
+def staged_runner(stage, fatal=None, fatal_once=None, held=None, stall_second_node=False, ray_error=None, **settings):
+    """The first three cues are each a row's id. A stall lasts until the folder `stage` has a file `go`.
+
+    `ray_error` names an exception of Ray's, which takes the place of the death at `fatal_once`.
+    """
     import ray
 
     stage, node = Path(stage), ray.get_runtime_context().get_node_id()
@@ -41,6 +44,8 @@ def staged_runner(stage, fatal=None, fatal_once=None, held=None, stall_second_no
     def staged_add(request):
         if request.id == fatal or (request.id == fatal_once and not (stage / "died").exists()):
             (stage / "died").touch()
+            if ray_error:
+                raise getattr(ray.exceptions, ray_error)(*["staged"] * (3 if "Object" in ray_error else 0))
             os.kill(os.getpid(), signal.SIGKILL)
         while (stalls or request.id == held) and not (stage / "go").exists():
             time.sleep(0.1)

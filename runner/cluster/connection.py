@@ -1,19 +1,21 @@
 """Connects this process to a Ray cluster, which it first starts if no address is given."""
 
 import logging
+import os
 import socket
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from loguru import logger
 
 from ...ops import SetupError
 from ...ops.host import usable_cores
 from ..interrupts import interruptible
-from .node import private_node
+from .node import LOOPBACK, private_node
 from .recipe import Recipe
 from .settings import ClusterSettings
 
@@ -21,10 +23,14 @@ if TYPE_CHECKING:
     from .pool import Pool
 
 _CONNECT_SECONDS = 10
-_DRIVER_SWITCHES: dict[str, Any] = {
-    "ENABLE_RAY_CLUSTER": False,  # or Ray looks up this machine's outward address, to put in place of a loopback one
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,  # or under `uv run` each worker installs the packages anew
-    "NUM_REDIS_GET_RETRIES": 3,  # of reaching the head, some seconds each
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\x04"  # the type of a server's first frame, in its fourth byte
+_DRIVER_SWITCHES = {  # Ray reads them as it is imported
+    **LOOPBACK,  # or it looks up this machine's outward address, to put in place of a loopback one
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` each worker installs the packages anew
+    "RAY_NUM_REDIS_GET_RETRIES": "3",  # of reaching the head, some seconds each
+    "RAY_DEDUP_LOGS": "0",  # or it holds back repeated notices, and prints them as it shuts down
+    "RAY_COLOR_PREFIX": "0",
 }
 
 
@@ -34,9 +40,20 @@ def pool(launch: Recipe) -> Iterator["Pool"]:
     if find_spec("ray") is None:
         raise SetupError("cluster=ray needs Ray, which is not installed. In the checkout, run: pip install '.[ray]'")
     with connected(launch.config.cluster):
+        from ray.exceptions import RayError, RayTaskError
+
         from .pool import Pool
 
-        yield Pool(launch)
+        try:
+            yield Pool(launch)
+        except RayError as error:  # such as a full object store, or the end of this node
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            if not isinstance(cause, RayError):
+                raise
+            raise SetupError(
+                f"Ray failed with {type(cause).__name__}: {str(cause).strip()}\n"
+                "Finished rows are kept. Mend the cluster and run the job again, or use cluster=none."
+            ) from None
 
 
 @contextmanager
@@ -45,35 +62,66 @@ def connected(settings: ClusterSettings) -> Iterator[None]:
         if settings.head:
             _knock(*settings.head)
         address = settings.address or stack.enter_context(private_node(usable_cores()))
+        if "ray" not in sys.modules:
+            os.environ.update(_DRIVER_SWITCHES)
+        elif not settings.address:  # too late for `LOOPBACK`, but Ray leaves this spelling of it alone
+            address = address.replace("127.0.0.1", "[::ffff:127.0.0.1]")
 
-        import ray  # only now, as it reads the private node's token when it loads
-        from ray._private import ray_constants, worker
+        import ray  # only now, as it reads the switches and the private node's token when it loads
 
-        stack.enter_context(patch.multiple(ray_constants, **_DRIVER_SWITCHES))
-        stack.enter_context(patch.object(worker, "print_to_stdstream", _log_notice))
+        stack.enter_context(redirect_stdout(cast(TextIO, _WithoutNotices(sys.stdout))))
         stack.callback(ray.shutdown)
         try:
             with interruptible():  # puts back the handler of SIGTERM, which Ray takes
                 ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+            cause = str(error.__cause__ or error).strip()
+            if cause.startswith("Failed to connect to GCS"):
+                raise _no_head(address) from None
             raise SetupError(
-                f"The Ray cluster at {address} cannot be joined: {str(error.__cause__ or error).strip()}\n"
+                f"The Ray cluster at {address} cannot be joined: {cause}\n"
                 "Run the job on one of its nodes, with its versions of Ray and Python, and its token."
             ) from None
         yield
 
 
-def _log_notice(notice: dict[str, Any], ignore_prefix: bool) -> None:
-    """Ray would print it among the answers, on standard output."""
-    logger.debug("Ray: {}", "\n".join(notice["lines"]))
+class _WithoutNotices:
+    """Standard output, where a thread of Ray's would print its notices among the answers. They go to the log."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if not threading.current_thread().name.startswith("ray_"):
+            return self._stream.write(text)
+        if text.strip():
+            logger.debug("Ray: {}", text)
+        return len(text)
 
 
 def _knock(host: str, port: int) -> None:
-    """Ray would go on trying for minutes."""
+    """Ray would go on trying for minutes, or blame a missing token. A head speaks gRPC, and so HTTP/2."""
     try:
-        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+        door = socket.create_connection((host, port), _CONNECT_SECONDS)
     except OSError as error:
         raise SetupError(
             f"cluster.address: nothing answers at {host}:{port} ({error.strerror or error}). "
             "Start the cluster with `ray start --head`, or set it to null to start one here."
         ) from None
+    with door, suppress(OSError):
+        if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+            return
+        door.sendall(_HTTP2_GREETING)
+        if door.recv(4)[3:] == _HTTP2_SETTINGS:
+            return
+    raise _no_head(f"{host}:{port}")
+
+
+def _no_head(address: str) -> SetupError:
+    return SetupError(
+        f"cluster.address: no Ray head answers at {address}. Give the address that `ray start --head` prints, "
+        "whose port is 6379 by default, and not the dashboard's or the client's."
+    )

@@ -4,13 +4,16 @@
 Even with the dashboard and usage reports off, it starts a server that asks three clouds' metadata services where it is.
 """
 
+import ctypes
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -57,31 +60,39 @@ def private_node(cores: int, join: str | None = None) -> Iterator[str]:
 
 
 def _start(cores: int, join: str | None, folder: str) -> Any:
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-    from ray._private.services import wait_for_node
+    """Of Ray's ways to start a node, only `Cluster` adds a second on loopback."""
+    os.environ["RAY_TMPDIR"] = folder  # which also keeps the address from `ray.init("auto")` in other programs
+    from ray.cluster_utils import Cluster
 
-    class PrivateNode(Node):
-        def start_api_server(self, **options: Any) -> None:
-            """It serves the dashboard and probes the clouds. Actors need neither."""
+    cluster: Any = Cluster(enable_token_auth=os.environ["RAY_AUTH_MODE"].lower() == "token")
+    if join:
+        cluster.head_node = SimpleNamespace(gcs_address=join)
+    # No option turns off the server that probes the clouds, but Ray goes on without it if its port is taken.
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cluster.add_node(
+            num_cpus=cores,
+            num_gpus=0 if join else _count_gpus(),
+            memory=available_memory(),
+            object_store_memory=_OBJECT_STORE_BYTES,
+            resources={"TPU": 0},  # a TPU's type is asked of Google's metadata service
+            include_dashboard=False,
+            dashboard_host="127.0.0.1",
+            dashboard_port=taken.getsockname()[1],
+            dashboard_agent_listen_port=0,
+            include_log_monitor=False,
+            no_monitor=True,  # the autoscaler
+        )
+    return cluster
 
-    parameters = RayParams(
-        gcs_address=join,
-        num_cpus=cores,
-        memory=available_memory(),
-        object_store_memory=_OBJECT_STORE_BYTES,
-        resources={"TPU": 0},  # a TPU's type is asked of Google's metadata service
-        include_dashboard=False,
-        include_log_monitor=False,  # type: ignore[arg-type]  # Ray annotates it as text
-        no_monitor=True,  # the autoscaler
-        dashboard_agent_listen_port=0,
-        min_worker_port=0,
-        max_worker_port=0,
-        temp_dir=folder,
-    )
-    node = PrivateNode(parameters, head=join is None)
-    wait_for_node(node.gcs_address, node.plasma_store_socket_name)
-    return node
+
+def _count_gpus() -> int:
+    """`Cluster` looks for every accelerator but these. The driver counts those that CUDA_VISIBLE_DEVICES leaves."""
+    count = ctypes.c_int()
+    with suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
 
 
 def _keep(cores: int, join: str | None) -> None:
@@ -89,9 +100,9 @@ def _keep(cores: int, join: str | None) -> None:
     # Not under TMPDIR, which may be too long for the path of a socket.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         with redirect_stdout(sys.stderr):
-            node = _start(cores, join, folder)
+            cluster = _start(cores, join, folder)
         try:
-            print(node.gcs_address, flush=True)
+            print(cluster.address, flush=True)
             sys.stdin.read()
         finally:
             _end_descendants()

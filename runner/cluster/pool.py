@@ -10,7 +10,14 @@ from typing import Any
 
 import ray
 from loguru import logger
-from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+from ray.exceptions import (
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayTaskError,
+    WorkerCrashedError,
+)
 
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
@@ -28,7 +35,8 @@ _WAIT_SECONDS = 0.2  # the longest that a step keeps the job from its progress b
 _PATIENCE_SECONDS = 30  # that the first worker to load waits for the others
 _LOAD_DEATHS = 3  # of one worker in a row, after which the job stops
 _FUTILE_DEATHS = 10  # for each worker, with no result between them, after which the job stops
-_DEATHS = (RayActorError, OutOfMemoryError)
+# A large reply waits in the object store of the worker's node, and is lost with that node.
+_DEATHS = (RayActorError, OutOfMemoryError, NodeDiedError, WorkerCrashedError, ObjectLostError)
 
 
 @dataclass(eq=False)

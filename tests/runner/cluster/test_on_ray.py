@@ -6,15 +6,18 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
-from contextlib import closing, suppress
-from unittest.mock import patch
+from contextlib import closing, nullcontext, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import Mock, patch
 
 import psutil
 import pytest
 
 from paddlewheel.ops import SetupError
 from paddlewheel.ops.host import usable_cores
+from paddlewheel.runner.cluster import connection
 from paddlewheel.runner.cluster.connection import connected
 from paddlewheel.runner.cluster.settings import ClusterSettings
 from tests.clusters import TwoNodes
@@ -123,12 +126,14 @@ def test_a_cluster_of_our_own_stays_on_loopback_gives_the_same_bytes_and_leaves_
         with suppress(psutil.NoSuchProcess):
             sockets += process.net_connections("inet")
             commands.append(process.cmdline())
+    head = next(process for process in family if process.name() == "gcs_server").environ()
     (driver.stage / "go").touch()
     driver.ends_with(0)
 
     assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 5  # head, node, driver and two workers
     assert [each for each in sockets if not all(is_loopback(end.ip) for end in (each.laddr, each.raddr) if end)] == []
-    assert not [word for command in commands for word in command if word.endswith("dashboard.py")]
+    assert not [word for command in commands for word in command if word.endswith(("dashboard.py", "monitor.py"))]
+    assert head["RAY_AUTH_MODE"] == "token" and len(head["RAY_AUTH_TOKEN"]) == 64
     wait_until(lambda: not running(family))
 
     assert alone.bytes(driver.out) == alone.bytes()
@@ -183,6 +188,20 @@ def test_what_a_worker_refuses_reaches_the_user_as_it_would_without_ray(driver, 
     assert "Traceback" not in driver.log
 
 
+def test_rows_whose_reply_is_lost_are_done_again(driver, alone, two_nodes):
+    driver.start(two_nodes.override, "+runner.fatal_once=r17", "+runner.ray_error=ObjectLostError").ends_with(0)
+
+    assert alone.bytes(driver.out) == alone.bytes()
+    assert driver.summary["worker_restarts"] == 1
+
+
+def test_a_failure_of_ray_itself_is_named_and_keeps_the_finished_rows(driver, two_nodes):
+    driver.start(two_nodes.override, "+runner.fatal_once=r37", "+runner.ray_error=LocalRayletDiedError").ends_with(2)
+
+    assert "Ray failed with LocalRayletDiedError" in driver.log and "Traceback" not in driver.log
+    assert read_lines(driver.journal)
+
+
 def test_a_job_outlives_a_node_and_gives_the_same_bytes(driver, alone, two_nodes):
     """It stands last of those on `two_nodes`, as it leaves one."""
     driver.start(two_nodes.override, "+runner.stall_second_node=true")
@@ -210,6 +229,35 @@ def test_an_address_where_nothing_listens_is_named_at_once():
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(SetupError, match=f"nothing answers at {address}"):
             connected(ClusterSettings("ray", address=address)).__enter__()
+
+
+def test_a_port_that_is_not_rays_is_called_so():
+    with HTTPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}"
+        with pytest.raises(SetupError, match=f"no Ray head answers at {address}"):
+            connected(ClusterSettings("ray", address=address)).__enter__()
+
+
+@pytest.fixture
+def mock_ray(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", ray := Mock())
+    monkeypatch.setattr(connection, "private_node", lambda cores: nullcontext("127.0.0.1:7"))
+    return ray
+
+
+def test_a_ray_that_was_imported_early_is_not_given_an_address_that_it_would_replace_with_an_outward_one(mock_ray):
+    with connected(ClusterSettings("ray")):
+        host = mock_ray.init.call_args.args[0].removesuffix(":7").strip("[]")
+    assert is_loopback(host) and host not in ("127.0.0.1", "::1")
+
+
+def test_only_what_rays_threads_print_is_kept_from_the_answers(mock_ray, capsys):
+    with connected(ClusterSettings("ray")):
+        for name in ("ray_listen_error_messages", "another"):
+            (thread := threading.Thread(target=print, args=[name], name=name)).start()
+            thread.join()
+    assert capsys.readouterr().out == "another\n"
 
 
 def test_a_job_without_a_cluster_never_imports_ray(alone, tmp_path):
