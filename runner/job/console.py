@@ -15,6 +15,7 @@ from ..engine.settings import LoggingSettings
 from ..input.rows import Rows
 from ..input.task import Task
 from ..output.copies import results_by_row
+from .terminal import deliver, escaped, remark, say
 
 if TYPE_CHECKING:
     from loguru import Message
@@ -25,21 +26,20 @@ _YEAR_SECONDS = 365 * 86_400
 
 
 def show_message(message: "Message") -> None:
-    """A loguru sink. It looks up standard error each time, as a live progress bar stands in for it."""
+    """A loguru sink."""
     level = message.record["level"]
     prefix = f"{level.name.capitalize()}: " if level.no >= logger.level("WARNING").no else ""
-    with suppress(OSError):
-        print(f"{prefix}{message}", end="", file=sys.stderr, flush=True)
+    remark(f"{prefix}{message}", end="")
 
 
 def show_answers(rows: Rows, results: Path, with_prompts: bool) -> None:
     """With no input file, the answers are what was asked for, so they go to standard output."""
     for row, samples in results_by_row(rows, results):
         if with_prompts:
-            print(f"> {row.fields.get('prompt') or row.fields['messages'][-1]['content']}")
+            say(f"> {row.fields.get('prompt') or row.fields['messages'][-1]['content']}")
         for result in samples:
             if "error" not in result:
-                print(result["text"], end="\n\n" if rows.first_slots[-1] > 1 else "\n", flush=True)
+                deliver(result["text"] + ("\n\n" if rows.first_slots[-1] > 1 else "\n"))
 
 
 class JobLog:
@@ -75,7 +75,7 @@ class JobLog:
             self._held.append(str(line))
         else:
             with suppress(OSError):  # a full disk is the journal's to report
-                self._file.write(line.encode("utf-8", "backslashreplace"))
+                self._file.write(escaped(line).encode("utf-8", "backslashreplace"))
 
 
 class Pace:
@@ -106,7 +106,7 @@ class Pace:
 @contextmanager
 def progress(pace: Pace, enabled: bool) -> Iterator[Callable[[int, int], None]]:
     """Gives `update(results done, tokens generated in this run)`, which is cheap enough to call on every step."""
-    on_terminal = enabled and sys.stderr.isatty()
+    on_terminal = enabled and sys.stderr is not None and sys.stderr.isatty()
     pause = BAR_SECONDS if on_terminal else LINE_SECONDS if enabled else float("inf")
     with _bar(pace.done_before, pace.total) if on_terminal else _lines() as show:
         start = last = perf_counter()

@@ -10,6 +10,7 @@ from ..input.prompts import Prompter
 from ..input.rows import Rows
 from ..text.grammar import Grammars
 from .outcome import Status
+from .terminal import say
 
 _FAILURES_SHOWN = 20
 
@@ -29,18 +30,18 @@ def dry_run(rows: Rows, prompter: Prompter, checkpoint: Checkpoint, context: int
         if isinstance(request, str):
             failed += 1
             if failed <= _FAILURES_SHOWN:
-                print(f"line {row.line}: {request}")
+                say(f"line {row.line}: {request}")
             continue
         first = first or request
         truncated += task.truncated
         tokens += len(request.prompt)
         longest = max(longest, len(request.prompt))
     if failed > _FAILURES_SHOWN:
-        print(f"... and {failed - _FAILURES_SHOWN:,} more")
-    print(f"{len(rows):,} rows: {len(rows) - failed:,} ready, {failed:,} would fail, {truncated:,} truncated")
-    print(f"{tokens:,} prompt tokens, {longest:,} in the longest prompt, {rows.first_slots[-1]:,} results to make")
+        say(f"... and {failed - _FAILURES_SHOWN:,} more")
+    say(f"{len(rows):,} rows: {len(rows) - failed:,} ready, {failed:,} would fail, {truncated:,} truncated")
+    say(f"{tokens:,} prompt tokens, {longest:,} in the longest prompt, {rows.first_slots[-1]:,} results to make")
     if first is not None:
-        print(f"The first prompt:\n{tokenizer.decode(first.prompt, False)}")
+        say(f"The first prompt:\n{tokenizer.decode(first.prompt, False)}")
     return Status.ROWS_FAILED if failed else Status.DONE
 
 

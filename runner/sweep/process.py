@@ -1,22 +1,19 @@
 """Runs a job in a new process, so that it inherits no cache, counter or memory, and its death ends no sweep."""
 
-import io
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
-from loguru import logger
-
 from ..job.config import JobConfig
 from ..job.launch import Launch
 from ..job.outcome import Invocation, Outcome, Status
+from ..job.terminal import own_streams
 
 
 def run_apart(config: JobConfig, launch: Launch, invocation: Invocation) -> Outcome:
@@ -70,13 +67,9 @@ def _start_deaf_to_ctrl_c(process: BaseProcess) -> None:
 def _work(config: JobConfig, launch: Launch, invocation: Invocation, sender: Connection) -> None:
     from ..job.job import run_job
 
-    logger.remove()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     threading.Thread(target=_stop_with_parent, daemon=True).start()
-    outcome = run_job(config, launch, invocation)
-    with suppress(BrokenPipeError):
-        sender.send(outcome)
+    with own_streams():
+        sender.send(run_job(config, launch, invocation))
 
 
 def _stop_with_parent() -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..input.settings import InputSettings
 from ..job.outcome import Outcome
+from ..job.terminal import escaped
 
 TIE = 1.03  # times the fastest job's seconds
 
@@ -121,7 +122,7 @@ class Table:
         headings += [figure.heading.rpartition(" ")[::2] for figure in self.figures] + [("", "results"), ("", "")]
         lines = [list(line) for line in zip(*headings, strict=True)]
         for job in self.jobs:
-            settings = [value if len(value) <= 40 else f"…{value[-39:]}" for value in self.settings(job)]
+            settings = map(_cell, self.settings(job))
             lines.append([job.name, *settings, *self.cells(job), results_of(job), self.mark(job)])
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         sides = "<" * (1 + len(self.varied)) + ">" * len(self.figures) + "<<"
@@ -131,6 +132,12 @@ class Table:
         for job in self.failed:
             yield f"Failed: {self.label(job)}"
             yield from (f"  {line}" for line in str(job.outcome.error).splitlines())
+
+
+def _cell(value: str) -> str:
+    """On one line, and as wide as it will be shown."""
+    text = escaped(value).replace("\n", r"\n").replace("\t", r"\t")
+    return text if len(text) <= 40 else f"…{text[-39:]}"
 
 
 def results_of(job: Job) -> str:

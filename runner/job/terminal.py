@@ -1,0 +1,72 @@
+"""Standard output and standard error: text cannot command the terminal, and a reader that leaves stops no job."""
+
+import io
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from loguru import logger
+
+from ...ops import SetupError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+
+
+def escaped(text: str) -> str:
+    """With its control characters spelled out, as in \\x1b."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str, end: str = "\n") -> None:
+    """For people, on standard output."""
+    _output(escaped(text) + end)
+
+
+def deliver(text: str) -> None:
+    """An answer, on standard output. A file or a program gets it as it is."""
+    _output(escaped(text) if sys.stdout and sys.stdout.isatty() else text)
+
+
+def remark(text: str, end: str = "\n") -> None:
+    """On standard error, which is looked up each time, as a live progress bar stands in for it."""
+    with suppress(OSError):
+        _write(sys.stderr, escaped(text) + end)
+
+
+@contextmanager
+def own_streams() -> Iterator[None]:
+    """Around all that a process of ours does. It covers what libraries print too."""
+    logger.remove()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    except BrokenPipeError:
+        sys.exit(128 + signal.SIGPIPE)
+    finally:
+        remark("", end="")
+        _output("")
+
+
+def _output(text: str) -> None:
+    try:
+        _write(sys.stdout, text)
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        pass
+    except OSError as error:
+        raise SetupError(f"Standard output cannot be written: {error.strerror}. Send it elsewhere.") from None
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    if stream is None:  # the process was started without it
+        return
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())  # or what is buffered would fail again, at Python's exit
+        raise
