@@ -5,13 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..ops import SetupError
+from .presets import preset
 
 
 def fetch(name: str, revision: str | None, files: Sequence[str], suffices: Callable[[Path], bool]) -> Path:
     """The folder, named after its commit, that holds those of `files` that the model has.
 
-    A cached folder will do if it `suffices`, and is not known to lack any of the files.
+    A cached folder will do if it is known to lack none of the files. Where that is not known, it must `suffice`.
     """
+    if section := preset(name):
+        raise SetupError(f"{name!r} is a preset, as in model={name}. Where a path is wanted, use {section['path']}.")
+
     # These are slow to import, and a local folder needs neither.
     from huggingface_hub import errors, snapshot_download
     from loguru import logger
@@ -22,7 +26,7 @@ def fetch(name: str, revision: str | None, files: Sequence[str], suffices: Calla
     try:
         with suppress(FileNotFoundError):
             folder = snapshot(cached=True)
-            if suffices(folder):
+            if _is_listed(folder) or suffices(folder):
                 return folder
         logger.info("Fetching files of {} from the hub", name)
         return snapshot(cached=False)
@@ -43,3 +47,8 @@ def fetch(name: str, revision: str | None, files: Sequence[str], suffices: Calla
             f"{name!r} is not a folder, is not wholly cached at revision {revision or 'main'}, and could not be "
             f"downloaded ({cause}). Check the name, the revision, the network and the free disk space."
         ) from error
+
+
+def _is_listed(snapshot: Path) -> bool:
+    """Whether the cache has the commit's list of files. The library then refuses a snapshot that lacks a wanted one."""
+    return (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").is_file()

@@ -1,4 +1,9 @@
-"""What is known about the presets' checkpoints. It goes by hub name, so no other `model.path` inherits it."""
+"""The presets of conf/model, and what is known about their checkpoints. That goes by hub name, never by preset."""
+
+from pathlib import Path
+from typing import Any
+
+_FOLDER = Path(__file__).parents[1] / "conf" / "model"
 
 _REVISIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
@@ -21,6 +26,19 @@ _DRAFT_MODELS = {
     "Qwen/Qwen3-30B-A3B": ["Qwen/Qwen3-0.6B"],
     "baidu/ERNIE-4.5-21B-A3B-PT": ["baidu/ERNIE-4.5-0.3B-PT"],
 }
+
+
+def preset(name: str) -> dict[str, Any] | None:
+    """The `model` section that `model=NAME` composes, if there is such a preset."""
+    import yaml
+
+    if name not in (file.stem for file in _FOLDER.glob("*.yaml")):
+        return None
+    own = yaml.safe_load((_FOLDER / f"{name}.yaml").read_text("utf-8"))
+    section: dict[str, Any] = {}
+    for default in own.pop("defaults", ()):
+        section |= preset(default) or {}
+    return section | own
 
 
 def pinned_revision(path: str) -> str | None:

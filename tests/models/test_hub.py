@@ -102,6 +102,13 @@ def test_a_cached_model_makes_no_request(hub, revision):
     assert hub.requests == []
 
 
+def test_a_model_whose_weights_were_never_wanted_opens_again_with_no_request_and_no_bar(hub, capfd):
+    folder = Checkpoint.open(NAME).folder
+    hub.requests.clear()
+    capfd.readouterr()
+    assert (Checkpoint.open(NAME).folder, hub.requests, capfd.readouterr().err) == (folder, [], "")
+
+
 @pytest.mark.parametrize("lost", ["tokenizer.json", "tokenizer_config.json"])
 def test_an_interrupted_download_is_completed(hub, lost):
     (Checkpoint.open(NAME).weight_files()[0].parent / lost).unlink()
