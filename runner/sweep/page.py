@@ -1,9 +1,10 @@
 """`sweep.html`: the table, speed against each varied setting, and the answers that differ."""
 
 import json
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import groupby, islice, takewhile
+from dataclasses import dataclass, field
+from itertools import groupby, takewhile
 from string import ascii_letters
 from typing import IO, Any, NamedTuple
 
@@ -17,6 +18,10 @@ _MOST_COLUMNS = 6  # of answers
 _MOST_ROWS = 20
 _SHARED_LETTERS = 120  # shown before two answers part
 _OWN_LETTERS = 400
+_FIGURES_SHOWN = ("confidence", "logprob", "mean_entropy")
+_OF_THE_PROMPT = ("id", "input", "prompt_tokens", "truncated")
+
+_Results = tuple[dict[str, Any], ...]  # one sample, from each job
 
 
 class Plot(NamedTuple):
@@ -32,18 +37,42 @@ class Difference(NamedTuple):
     endings: list[str]
 
 
+@dataclass
+class _Disagreement:
+    """Rows that differ in one way: how many there are, and the first few."""
+
+    rows: int = 0
+    first: list[Difference] = field(default_factory=list)
+
+
+class _Comparison:
+    """One pass over the rows that the jobs share. A row is shown by its first sample on which they disagree."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.rows = 0
+        self.in_text, self.in_figures = _Disagreement(), _Disagreement()
+        for prompt, samples in _side_by_side(jobs) if len(jobs) > 1 else ():
+            self.rows += 1
+            if results := next((it for it in samples if len({*map(_as_text, it)}) > 1), None):
+                kind, describe = self.in_text, _in_text
+            elif results := next((it for it in samples if _unequal_fields(it)), None):
+                kind, describe = self.in_figures, _in_figures
+            else:
+                continue
+            kind.rows += 1
+            if len(kind.first) < _MOST_ROWS:
+                kind.first.append(Difference(results[0]["id"], clipped(prompt), *describe(results)))
+
+
 def sweep_page(table: Table, name: str) -> bytes:
     compared = _one_for_each_result(table)[:_MOST_COLUMNS]
-    with closing(_differences(compared)) as differences:
-        shown = list(islice(differences, _MOST_ROWS + 1)) if len(compared) > 1 else []
     return render(
         "sweep.html",
         name=name,
         table=table,
         plots=list(_plots(table)),
         compared=[(job, _what_sets_apart(job, table)) for job in compared],
-        differences=shown[:_MOST_ROWS],
-        more=len(shown) > _MOST_ROWS,
+        comparison=_Comparison(compared),
         results_of=results_of,
     )
 
@@ -85,26 +114,51 @@ def _what_sets_apart(job: Job, table: Table) -> list[str]:
     return [f"{key}={job.overrides[key]}" for key in shared if key in job.overrides]
 
 
-def _differences(jobs: Sequence[Job]) -> Generator[Difference, None, None]:
-    """For each row, the first sample in which the jobs do not all agree."""
+def _side_by_side(jobs: Sequence[Job]) -> Iterator[tuple[str, list[_Results]]]:
+    """Each row's prompt, and its samples."""
     settings = jobs[0].input
     assert settings is not None
     with ExitStack() as stack:
         files = [stack.enter_context(Folder(job.folder).results.open("rb")) for job in jobs]
         records = sampled(stack.enter_context(closing(read_records(settings))), settings)
         for record, *answers in zip(records, *map(_by_row, files), strict=False):
-            for results in zip(*answers, strict=False):
-                if len(set(texts := [_as_text(result) for result in results])) > 1:
-                    yield _difference(results[0]["id"], prompt_of(record.fields, settings), texts)
-                    break
+            yield prompt_of(record.fields, settings), list(zip(*answers, strict=False))
 
 
-def _difference(id: str | int, prompt: str, texts: list[str]) -> Difference:
+def _in_text(results: _Results) -> tuple[str, list[str]]:
+    texts = list(map(_as_text, results))
     shared = "".join(letters[0] for letters in takewhile(lambda it: len(set(it)) == 1, zip(*texts, strict=False)))
     shared = shared.rstrip(ascii_letters)  # back to the start of the word
     endings = [text[len(shared) :] for text in texts]
     endings = [ending[:_OWN_LETTERS] + "…" * (len(ending) > _OWN_LETTERS) for ending in endings]
-    return Difference(id, clipped(prompt), "…" * (len(shared) > _SHARED_LETTERS) + shared[-_SHARED_LETTERS:], endings)
+    figures = [_figures(result, ("confidence", "logprob")) for result in results]
+    return _last_of(shared), list(map("".join, zip(endings, figures, strict=True)))
+
+
+def _in_figures(results: _Results) -> tuple[str, list[str]]:
+    """Short figures are given, in as many digits as tell them apart. Lists of them are only named."""
+    unequal = _unequal_fields(results)
+    short = [name for name in _FIGURES_SHOWN if name in unequal]
+    if not short:
+        return _last_of(_as_text(results[0])), [f" (differs in {', '.join(unequal)})"] * len(results)
+    for digits in (3, 6, 17):
+        if len(set(figures := [_figures(result, short, digits) for result in results])) > 1:
+            break
+    return _last_of(_as_text(results[0])), figures
+
+
+def _unequal_fields(results: _Results) -> list[str]:
+    """Of those that all have. One that only some jobs asked for is no disagreement, and nor is the prompt's length."""
+    names = (name for name in results[0] if name not in _OF_THE_PROMPT and all(name in it for it in results))
+    return [name for name in names if any(result[name] != results[0][name] for result in results)]
+
+
+def _figures(result: dict[str, Any], names: Sequence[str], digits: int = 3) -> str:
+    return "".join(f" ({name} {result[name]:.{digits}f})" for name in names if name in result)
+
+
+def _last_of(text: str) -> str:
+    return "…" * (len(text) > _SHARED_LETTERS) + text[-_SHARED_LETTERS:]
 
 
 def _by_row(file: IO[bytes]) -> Iterator[list[dict[str, Any]]]:
@@ -112,7 +166,4 @@ def _by_row(file: IO[bytes]) -> Iterator[list[dict[str, Any]]]:
 
 
 def _as_text(result: dict[str, Any]) -> str:
-    if "error" in result:
-        return f"Failed at {result['error']}"
-    figures = (f" ({name} {result[name]:.3f})" for name in ("confidence", "logprob") if name in result)
-    return str(result["text"]) + "".join(figures)
+    return f"Failed at {result['error']}" if "error" in result else str(result["text"])
