@@ -88,5 +88,16 @@ hydra:
         paddlewheel 'input.prompt="Hello, who are you?"'
         paddlewheel -m speculation=none,suffix prefill.chunk_size=128,512 output.dir=sweep
         paddlewheel -m +experiment=tune input.path=prompts.jsonl
-    footer: |
-      The same command with the same output.dir resumes a job. --hydra-help lists Hydra's own flags.
+    template: |
+      ${hydra.help.header}
+      Groups, each chosen as in model=smollm2-135m. An experiment takes a plus: +experiment=tune.
+
+      $APP_CONFIG_GROUPS
+      Keys, with the values that this command gives them:
+
+      ${described_keys:}
+
+      ${hydra.help.footer}
+    footer: |-
+      The same command with the same output.dir resumes a job.
+      --version prints the version, and --hydra-help lists Hydra's own flags.

@@ -14,8 +14,7 @@ def main(tmp_path, monkeypatch, capfd):
 
     def main(*arguments, tiny=True):
         defaults = ["model.path=model", "device=cpu", "device.threads=1", "sampling.max_tokens=4"] if tiny else []
-        flags = [word for word in arguments if word.startswith("-")]
-        monkeypatch.setattr(sys, "argv", [str(MAIN), *flags, *defaults, *(w for w in arguments if w not in flags)])
+        monkeypatch.setattr(sys, "argv", [str(MAIN), *defaults, *arguments])
         with pytest.raises(SystemExit) as exit:
             runpy.run_path(str(MAIN), run_name="__main__")
         return exit.value.code, *capfd.readouterr()

@@ -1,7 +1,10 @@
 """The command line, through the checkout's main.py."""
 
 import json
+import os
 import pickle
+import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -15,11 +18,13 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
+import paddlewheel
 from paddlewheel.runner.command.command_line import target_of
 from paddlewheel.runner.engine.runner import Runner
 from paddlewheel.runner.job import job
 from paddlewheel.runner.job.config import JobConfig, build
 from paddlewheel.runner.job.outcome import Outcome, Status
+from paddlewheel.runner.sweep import process
 from tests.jobs import MAIN, read_lines, write_rows
 
 CONF = MAIN.with_name("conf")
@@ -86,7 +91,13 @@ def test_a_refused_run_leaves_the_record_of_the_command_that_made_the_folder(mai
         ("+sampling.temprature=1", "Did you mean sampling.temperature?"),
         ("temperature=1", "Did you mean sampling.temperature?"),
         ("+device.thread=1", "Did you mean device.threads?"),
+        ("temprature=1", "Did you mean sampling.temperature?"),
+        ("path=x", "Did you mean input.path or model.path?"),
         ("model=llama", "smollm2-360m"),
+        ("model.path=smollm2-135m", "use HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("speculation=null", "Choose from cascade, draft, maxgram, none, suffix"),
+        ("prefill=256", "Choose from chunked, whole"),
+        ("cache=false", "block_size, num_blocks, block_ratio, prefix"),
         ("model.path=./absent", "absent"),
         ("input.path=absent.csv", "No such file"),
         ("output.dir=rows.jsonl", "Choose another output.dir"),
@@ -105,6 +116,135 @@ def test_a_mistake_gets_a_few_plain_lines_and_status_2(main, argument, cure):
     assert cure in log
     assert len(log.splitlines()) <= 4
     assert not list(Path("outputs").glob("*"))
+
+
+@pytest.mark.parametrize(
+    ("slip", "right"),
+    [
+        ("model=owner/name", "model.path=owner/name"),
+        ("model=model", "model.path=model"),
+        ("+model=smollm2-135m", "model=smollm2-135m"),
+        ("output=out", "output.dir=out"),
+        ("-m output=out sampling.seed=1,2", "output.dir=out"),
+        ("output.path=out", "output.dir=out"),
+        ("+output.path=out", "output.dir=out"),
+        ("input=rows.jsonl", "input.path=rows.jsonl"),
+        ("rows.jsonl", "input.path=rows.jsonl"),
+        ("input.template_args.x=1", "+input.template_args.x=1"),
+        ("input.template_args={x:1}", "+input.template_args={x:1}"),
+        ("experiment=chunks", "+experiment=chunks"),
+        ("logging=DEBUG", "logging.level=DEBUG"),
+        ("batch_size=4", "scheduler.max_batch_size=4"),
+        ("--max-tokens 3", "sampling.max_tokens=3"),
+        ("--model=smollm2-135m", "model=smollm2-135m"),
+        ("--dry-run", "dry_run=true"),
+    ],
+)
+def test_a_slip_gets_its_right_spelling_and_that_composes(main, slip, right):
+    status, _, log = main(*slip.split(), tiny=False)
+    (advised,) = shlex.split(re.fullmatch(r"Error: .* Did you mean (.*)\?\n", log)[1])
+    assert (status in (1, 2), advised) == (True, right)
+    assert main(right, "--cfg", "job", tiny=False)[0] == 0
+
+
+def test_a_spelling_that_a_users_own_config_allows_is_no_slip(main, launched):
+    Path("a=b/output").mkdir(parents=True)
+    Path("a=b/output/out.yaml").write_text("dir: mine")
+    Path("a=b/job.yaml").write_text("defaults: [config, {output: null}, _self_]")
+    own = ("--config-dir", "a=b", "output=out", "-cn", "job")
+    assert (main(*own)[0], launched[0][0].output.dir) == (0, "mine")
+    assert "Did you mean sampling.seed?" in main(*own, "seed=1")[2]
+
+
+@pytest.mark.parametrize("flags", [["-m"], ["--multi"], ["--cfg", "job"], ["--info"], ["-c", "job", "--resolve"]])
+def test_flags_work_anywhere_among_the_overrides(main, monkeypatch, flags):
+    seeds = []
+    monkeypatch.setattr(process, "run_apart", lambda config, *_: seeds.append(config.sampling.seed) or Outcome(0))
+    before, after = ["output.dir=out"], ["sampling.seed=1,2" if "m" in flags[0] else "sampling.seed=31"]
+    status, shown, _ = main(*before, *flags, *after)
+    assert (status, seeds == [1, 2] or "seed: 31" in shown) == (0, True)
+
+
+def test_the_version_is_our_own(main):
+    assert main("--version") == (0, f"paddlewheel {paddlewheel.__version__}\n", "")
+
+
+def test_help_gives_every_key_with_its_value_and_comment_and_every_choice(main):
+    status, shown, _ = main("--help", "model=qwen3-0.6b", "sampling.top_k=7", "input.system=$5", tiny=False)
+    text = " ".join(shown.split())
+    assert status == 0
+    assert "sampling.top_k=7 sample among" in text
+    assert "input.system=$5 a system turn" in text
+    assert "model.path=Qwen/Qwen3-0.6B a hub name" in text
+    own = (CONF / "config.yaml").read_text().partition("\nhydra:")[0]
+    bases = ["device/auto", "model/smollm2-360m", "speculation/none", "prefill/chunked", "logging/default"]
+    for source in (own, *((CONF / f"{name}.yaml").read_text() for name in (*bases, "cluster/none"))):
+        for key, comment in re.findall(r"^ *(\w+): .*? # (.*)", source, re.MULTILINE):
+            assert re.search(rf"[. ]{key}=\S+ {re.escape(comment)}", text), key
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        sections = OmegaConf.to_container(hydra.compose("config"))
+    for name in sections.keys() - {"dry_run"}:
+        for key in sections[name].keys() - {"_target_", "_convert_"}:
+            assert re.search(rf"^  {name}\.{key}\S*=\S+\s\s\s*\S", shown, re.MULTILINE), key
+    for file in CONF.glob("*/*.yaml"):
+        assert re.search(rf"^{file.parent.name}:.* {file.stem}(,|$)", shown, re.MULTILINE)
+
+
+def run_alone(arguments, **streams):
+    """In a process of its own, whose output is buffered as a user's is."""
+    command = [sys.executable, str(MAIN), "model.path=model", "device=cpu", "device.threads=1", "logging=quiet"]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    streams = {"stderr": subprocess.PIPE} | streams
+    return subprocess.run([*command, *arguments.split()], env=environment, text=True, check=False, **streams)
+
+
+@pytest.fixture
+def closed_pipe():
+    reading, writing = os.pipe()
+    os.close(reading)
+    yield writing
+    os.close(writing)
+
+
+@pytest.mark.parametrize("arguments", ["--help", "--cfg job", "dry_run=true output.dir=out"])
+def test_a_closed_standard_output_gives_a_quiet_end(main, closed_pipe, arguments):
+    done = run_alone(arguments, stdout=closed_pipe)
+    assert (done.returncode in (0, 141), done.stderr) == (True, "")
+
+
+def test_a_sweep_that_nobody_reads_still_saves_its_results_and_its_table(main, closed_pipe):
+    arguments = "-m input.prompt=hi sampling.max_tokens=2 output.dir=out logging.level=INFO"
+    assert run_alone(arguments, stdout=closed_pipe, stderr=closed_pipe).returncode == 0
+    assert (len(list(Path("out").glob("*/results.jsonl"))), Path("out/sweep.html").exists()) == (1, True)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_standard_output_is_not_blamed_on_the_folder(main):
+    with Path("/dev/full").open("w") as full:
+        done = run_alone("dry_run=true output.dir=out", stdout=full)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "Standard output cannot be written" in done.stderr
+
+
+def test_control_characters_are_spelled_out_in_a_dry_run_a_jobs_log_and_a_mistake(main):
+    rows = [{"prompt": "\x1b[31mred\r\x07"}, {"id": "a\x9b", "prompt": "hi", "regex": "(\x1b[31mred"}]
+    write_rows(Path("rows.jsonl"), rows)
+    dry, real = (main("input.path=rows.jsonl", "output.dir=out", f"dry_run={it}") for it in ("true", "false"))
+    texts = [dry[1], real[2], Path("out/job.log").read_bytes().decode(), main("model='\x1b[31mred'")[2]]
+    assert r"\x1b[31mred\r\x07" in texts[0]
+    for text in texts:
+        assert "[31mred" in text
+        assert text.replace("\n", "").isprintable()
+
+
+def test_an_answer_keeps_its_control_characters_unless_it_goes_to_a_terminal(main, monkeypatch):
+    arguments = ("input.prompt=hi", "sampling.choices=['\x1b[31mred']", "output.dir=out")
+    assert main(*arguments)[1] == "\x1b[31mred\n"
+    screen, line = pty.openpty()
+    with os.fdopen(screen, "rb", 0) as screen, os.fdopen(line, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        main(*arguments)
+        assert screen.readline() == b"\\x1b[31mred\r\n"
 
 
 def test_the_quoting_that_a_parse_error_shows_works(main, launched):
@@ -131,11 +271,12 @@ def test_a_schema_may_be_a_file_and_the_launch_can_be_sent_to_another_process(ma
     assert isinstance(launch.runner(), Runner)
 
 
-def test_help_and_config_errors_import_nothing_heavy(main):
-    command = [sys.executable, "-X", "importtime", str(MAIN), "+sampling.temprature=1"]
+@pytest.mark.parametrize(("argument", "status"), [("+sampling.temprature=1", 2), ("--help", 0), ("--version", 0)])
+def test_help_and_config_errors_import_nothing_heavy(main, argument, status):
+    command = [sys.executable, "-X", "importtime", str(MAIN), argument]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, "hydra" in imported) == (2, True)
+    assert (done.returncode, "hydra" in imported) == (status, True)
     assert imported.isdisjoint({"paddle", "pyarrow", "rich", "huggingface_hub", "llguidance", "ml_dtypes", "jinja2"})
 
 

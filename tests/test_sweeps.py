@@ -102,6 +102,29 @@ def test_the_page_shows_differing_answers_side_by_side_and_text_stays_text(main)
     assert len([dot for dot in page.find("i") if "style" in dot]) == 2 * 4  # each job, in the plot of each setting
 
 
+def test_rows_whose_text_differs_are_counted_apart_from_those_that_differ_only_in_figures(main):
+    scored = [{"id": f"scored{n}", "prompt": f"hi {n}", "continuation": " in"} for n in range(21)]
+    listed = {"id": "listed", "prompt": "hi", "regex": "ok", "logprobs": True}
+    agreed = {"id": "agreed", "prompt": "hi", "regex": "ok"}
+    write_rows(Path("rows.jsonl"), [listed, *scored, agreed, {"id": "worded", "prompt": "hi", "max_tokens": 20}])
+    assert main(*SWEEP, "input.system=one,another")[0] == 0
+    left, right = (read_lines(Path("sweep", line["folder"], "results.jsonl")) for line in table())
+    assert [one["id"] for one, other in zip(left, right, strict=True) if one["text"] != other["text"]] == ["worded"]
+
+    in_text, in_figures = Page(Path("sweep/sweep.html")).text.split("Where only the figures differ")
+    assert ("differs in 1 of 24 rows" in in_text, "worded" in in_text, "scored" in in_text) == (True, True, False)
+    assert ("22 of 24 rows" in in_figures, in_figures.count("scored"), "agreed" in in_figures) == (True, 19, False)
+    assert "ok (differs in logprobs)" in in_figures
+    assert f" in (logprob {left[1]['logprob']:.3f}) in (logprob {right[1]['logprob']:.3f})" in in_figures
+
+
+def test_control_characters_are_spelled_out_and_the_table_keeps_its_columns(main):
+    _, shown, log = main(*SWEEP, "input.system='\x1b[31mred',plain", "sampling.seed=1,'\x9b'")
+    assert (shown + log).replace("\n", "").isprintable()
+    red, plain = (line for line in shown.splitlines() if " 1 " in line)
+    assert (r"\x1b[31mred" in red, red.index(" 1 ")) == (True, plain.index(" 1 "))
+
+
 @pytest.mark.parametrize(
     ("argument", "cure"),
     [
@@ -193,4 +216,4 @@ def test_tuning_without_the_sweeper_names_the_extra(main, monkeypatch):
     Plugins.instance()  # which registers the sweepers
     monkeypatch.delitem(ConfigStore.instance().repo["hydra"]["sweeper"], "optuna.yaml")
     status, _, log = main(*SWEEP, "+experiment=tune")
-    assert (status, "paddlewheel[sweep]" in log) == (2, True)
+    assert (status, "make install EXTRAS=sweep" in log) == (2, True)

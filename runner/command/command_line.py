@@ -1,7 +1,6 @@
 """The edge between Hydra and the program: plain values go in, and an exit status comes out."""
 
 import functools
-import io
 import os
 import re
 import shlex
@@ -13,28 +12,27 @@ from typing import Any, NoReturn
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import ConfigCompositionException, HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
-from loguru import logger
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException
 
 from ...ops import SetupError
-from ..job.config import arguments, unknown_key
+from ..job.config import arguments
 from ..job.outcome import Invocation, Outcome, Status
+from ..job.terminal import own_streams, remark, say
+from .arguments import Arguments
 from .folders import register_resolvers
+from .keys import described_keys
+from .mistakes import NOT_A_CHOICE, explained, setting_among
 
-SHIPPED = Path(__file__).parents[2] / "conf"
 PARSE_ERROR = 1  # Hydra's own status
-_QUOTING = (
-    "A value with commas, quotes, brackets, ! or letters beyond ASCII needs quotes inside the shell's, and ${ needs a "
-    "backslash:\n  'input.prompt=\"Hello, Zoë! What is \\${x}?\"'\nOr put the text in a file, and use input.path."
-)
 # In these texts, typed on the command line, \n is a line break. In a stop string \t and \r count too.
 _ESCAPED_KEYS = ("input.prompt", "input.template", "input.system")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\\": "\\"}
 
 register_resolvers()
+OmegaConf.register_new_resolver("described_keys", described_keys, replace=True)
 
 
 class Speed(float):
@@ -66,8 +64,16 @@ def command(config_path: str, config_name: str) -> Callable[[Callable[[DictConfi
                     sys.exit(int(outcome.status))
                 return Speed.of(outcome)
 
-            with _own_process():
-                run_one()
+            typed = Arguments.of(sys.argv[1:])
+            with _own_process(typed):
+                if typed.ask_for_the_version:
+                    from ... import __version__
+
+                    say(f"paddlewheel {__version__}")
+                elif advice := setting_among(typed.flags):
+                    raise SetupError(advice)
+                else:
+                    run_one()
             sys.exit(int(Status.ROWS_FAILED if any(one.status for one in outcomes.values()) else Status.DONE))
 
         return run_all
@@ -128,10 +134,10 @@ def _outcome_of(job: Callable[[DictConfig], Outcome], composed: DictConfig) -> O
     try:
         return job(composed)
     except KeyboardInterrupt:  # one that the job did not see, and so has not answered
-        print(f"Interrupted. To go on, run:\n  {invocation(composed).resume_command}", file=sys.stderr)
+        remark(f"Interrupted. To go on, run:\n  {invocation(composed).resume_command}")
         return Outcome(Status.INTERRUPTED)
     except (SetupError, OmegaConfBaseException) as error:
-        message = str(error) if isinstance(error, SetupError) else _config_mistake(error)
+        message = explained(error, task_overrides(HydraConfig.get()))
         complain(message)
         return Outcome(Status.UNUSABLE, error=message)
     finally:
@@ -141,55 +147,29 @@ def _outcome_of(job: Callable[[DictConfig], Outcome], composed: DictConfig) -> O
 
 
 @contextmanager
-def _own_process() -> Iterator[None]:
+def _own_process(typed: Arguments) -> Iterator[None]:
     """Take over what is global to a process, and turn what Hydra raises into a message and a status."""
-    logger.remove()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print the error its own way, and exit with 1
+    sys.argv[1:] = typed.overrides + typed.flags
     try:
-        yield
+        with own_streams():
+            yield
     except KeyboardInterrupt:
         sys.exit(int(Status.INTERRUPTED))
     except OverrideParseException as error:
-        complain(f"The override {error.override} cannot be parsed.\n{_QUOTING}", PARSE_ERROR)
-    except (HydraException, OmegaConfBaseException) as error:
-        complain(_config_mistake(error), Status.UNUSABLE)
+        complain(explained(error, typed.overrides), PARSE_ERROR)
+    except (SetupError, HydraException, OmegaConfBaseException) as error:
+        complain(explained(error, typed.overrides), Status.UNUSABLE)
+    except ValueError as error:
+        if not str(error).startswith(NOT_A_CHOICE):
+            raise
+        complain(explained(error, typed.overrides), Status.UNUSABLE)
     except OSError as error:
         complain(f"{error.filename} cannot be used: {error.strerror}. Choose another output.dir.", Status.UNUSABLE)
 
 
-def _config_mistake(error: Exception) -> str:
-    text = str(error).strip()
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file == "hydra/sweeper/optuna":
-        return "Tuning needs Hydra's Optuna sweeper: pip install 'paddlewheel[sweep]'"
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        other = " For any other checkpoint, set model.path to its hub name or folder." if "model" in text else ""
-        return f"There is no {group}={choice}. Choose from {', '.join(error.options)}.{other}"
-    if unknown := re.match(r"Could not override '([^']+)'", text):
-        return str(unknown_key(unknown[1], _known_keys()))
-    if isinstance(error, ConfigCompositionException) and text.startswith("Ambiguous value"):
-        return f"{text.splitlines()[0]}. For a sweep, add -m. For a list, use [a,b].\n{_QUOTING}"
-    if isinstance(error, OmegaConfBaseException):
-        hint = f"\n{_QUOTING}" if isinstance(error, InterpolationResolutionError | GrammarParseError) else ""
-        return f"{error.full_key or 'The config'}: {text.splitlines()[0]}{hint}"
-    cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-    hint = f"\n{_QUOTING}" if isinstance(error.__cause__, GrammarParseError) else ""
-    return text.partition("\n\n")[0] + cause + hint
-
-
-def _known_keys() -> list[str]:
-    with hydra.initialize_config_dir(str(SHIPPED), version_base="1.3"):
-        composed = hydra.compose("config")
-    sections = {str(name): section for name, section in composed.items() if isinstance(section, DictConfig)}
-    return [*map(str, composed), *(f"{name}.{key!s}" for name, section in sections.items() for key in section)]
-
-
 def complain(message: str, status: int | None = None) -> None:
-    sink = logger.add(sys.stderr, format="Error: {message}", colorize=False)
-    logger.error("{}", message)
-    logger.remove(sink)
+    remark(f"Error: {message}")
     if status is not None:
         sys.exit(int(status))
 
@@ -207,11 +187,7 @@ def _resume_command(folder: Path) -> str:
     words = [word for word in sys.argv[1:] if not re.match(r"\+*output\.(dir|overwrite)=", word)]
     plain = re.fullmatch(r"[\w/.-]*[A-Za-z/][\w/.-]*", str(folder), re.ASCII)
     escaped = str(folder).replace('"', '\\"').replace("${", "\\${")
-    # Overrides must stand together, so this one goes after the last of them.
-    place = max(
-        (at + 1 for at, word in enumerate(words) if "=" in word and not word.startswith("-")), default=len(words)
-    )
-    words.insert(place, f"output.dir={folder}" if plain else f'output.dir="{escaped}"')
+    words.append(f"output.dir={folder}" if plain else f'output.dir="{escaped}"')
     return shlex.join(program() + words)
 
 

@@ -1,7 +1,6 @@
 """The Hydra callback that ends every sweep with a table, `sweep.csv` and `sweep.html`."""
 
 import logging
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,11 @@ from hydra.core.utils import JobReturn
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from ...ops import SetupError
 from ..input.settings import InputSettings
 from ..job.config import build
 from ..job.outcome import Status
+from ..job.terminal import remark, say
 from ..sweep.table import Job, Table, overrides_of, results_of
 from .command_line import complain, near, plain_values, task_overrides
 from .tuned import TUNED, is_shipped, tuned_command, tuned_config
@@ -32,7 +33,9 @@ class SweepReport(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         logging.getLogger("optuna.storages").setLevel(logging.WARNING)  # it announces the study's random name
-        self._folder = near(Path(config.hydra.sweep.dir).absolute())
+        if (folder := OmegaConf.select(config, "hydra.sweep.dir", throw_on_resolution_failure=False)) is None:
+            return  # Hydra raises the cause next
+        self._folder = near(Path(folder).absolute())
         for override in OverridesParser.create().parse_overrides(task_overrides(config.hydra)):
             if not override.is_sweep_override():
                 self._held.add(override.get_key_element())
@@ -45,7 +48,7 @@ class SweepReport(Callback):
         _refuse_unrepeatable(OmegaConf.select(config, "input.path", throw_on_resolution_failure=False), self._folder)
         if OmegaConf.select(config, "logging.progress", throw_on_resolution_failure=False):
             own = [word for word in task_overrides(config.hydra) if word.partition("=")[0] not in self._held]
-            print(f"\nJob {int(config.hydra.job.num) + 1}:", *own, file=sys.stderr, flush=True)
+            remark(" ".join([f"\nJob {int(config.hydra.job.num) + 1}:", *own]))
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
         if self._folder is None or job_return.cfg is None:
@@ -64,14 +67,16 @@ class SweepReport(Callback):
         if self._folder is None or not self._jobs:
             return
         table = Table(list(self._jobs.values()))
-        print("", *(line.rstrip() for line in table.text_lines()), sep="\n", flush=True)
         try:
+            say("".join(f"\n{line.rstrip()}" for line in table.text_lines()))
             _save(table, self._folder)
             if self._tune:
                 self._save_winner(table, self._folder)
             else:
                 for winner in table.winners:
-                    print(f"Fastest with the results {results_of(winner)}:\n  {overrides_of(winner)}")
+                    say(f"Fastest with the results {results_of(winner)}:\n  {overrides_of(winner)}")
+        except SetupError as error:
+            complain(str(error), Status.UNUSABLE)
         except OSError as error:
             where = error.filename or self._folder
             complain(f"{where} cannot be written: {error.strerror}. Fix that, and run this again.", Status.UNUSABLE)
@@ -85,13 +90,13 @@ class SweepReport(Callback):
             return
         best = min(trials, key=lambda job: job.summary["seconds"])
         if not best.summary.get("exact", True):
-            print(f"Warning: {best.summary['backend']} is not exact, so speed settings may change its answers.")
+            say(f"Warning: {best.summary['backend']} is not exact, so speed settings may change its answers.")
         elif len({results_of(job) for job in trials}) > 1:
-            print("Warning: the trials' results differ, so the search varied more than speed settings.")
+            say("Warning: the trials' results differ, so the search varied more than speed settings.")
         with replacing(folder / TUNED) as file:
             file.write(self._tuned[best.folder].encode())
-        print(f"Fastest: {table.label(best)}\nThat is in {folder / TUNED}. For the whole input, run:")
-        print(f"  {tuned_command(folder, best.overrides.get('input.path'))}")
+        say(f"Fastest: {table.label(best)}\nThat is in {folder / TUNED}. For the whole input, run:")
+        say(f"  {tuned_command(folder, best.overrides.get('input.path'))}")
 
 
 def _save(table: Table, folder: Path) -> None:
@@ -103,7 +108,7 @@ def _save(table: Table, folder: Path) -> None:
         write_csv(file, table.csv_lines())
     with replacing(folder / _PAGE) as file:
         file.write(sweep_page(table, folder.resolve().name))
-    print(f"Saved as {folder / _CSV} and {folder / _PAGE}")
+    say(f"Saved as {folder / _CSV} and {folder / _PAGE}")
 
 
 def _reproduces(key: str, value: str) -> bool:

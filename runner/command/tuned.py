@@ -8,7 +8,8 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from .command_line import SHIPPED, program, with_typed_line_breaks
+from .command_line import program, with_typed_line_breaks
+from .keys import choices_of
 
 TUNED = "tuned.yaml"
 _OF_THE_SEARCH = (("input", "sample"), ("output", "dir"), ("output", "overwrite"))
@@ -35,7 +36,7 @@ def tuned_command(folder: Path, input_path: str | None) -> str:
 
 
 def is_shipped(group: str, choice: object) -> bool:
-    return any(file.stem == choice for file in (SHIPPED / group).glob("*.yaml"))
+    return choice in choices_of(group)
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

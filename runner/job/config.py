@@ -5,7 +5,7 @@ import inspect
 import json
 import types
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -47,12 +47,17 @@ class JobConfig:
     dry_run: bool = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.sampling.json_schema, str):
-            self.sampling.json_schema = _read_schema(self.sampling.json_schema)
-        try:
-            self.sampling.check()
-        except ValueError as error:
-            raise SetupError(str(error)) from None
+        settle(self.sampling)
+
+
+def settle(sampling: SamplingParams) -> None:
+    """Read a schema that is given as text or as a file, and check the section."""
+    if isinstance(sampling.json_schema, str | Path):
+        sampling.json_schema = _read_schema(str(sampling.json_schema))
+    try:
+        sampling.check()
+    except ValueError as error:
+        raise SetupError(str(error)) from None
 
 
 def build(target: Callable[..., T], values: Mapping[str, Any], section: str = "") -> T:
@@ -75,10 +80,20 @@ def arguments(target: Callable[..., Any], values: Mapping[str, Any], section: st
 
 
 def unknown_key(key: str, known: Collection[str], otherwise: str = "Run with --help to see every key.") -> SetupError:
-    elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    likely = elsewhere or difflib.get_close_matches(key, known, n=1, cutoff=0.8)
-    cure = f"Did you mean {likely[0]}?" if likely else otherwise
+    likely = likely_keys(key, known)
+    cure = f"Did you mean {' or '.join(likely)}?" if likely else otherwise
     return SetupError(f"There is no setting called {key}. {cure}")
+
+
+def likely_keys(key: str, known: Collection[str], likeness: float = 0.8) -> list[str]:
+    """Those of the same name in any section, or else the most similar one, with or without its section."""
+    names = {name: name.rpartition(".")[2] for name in known}
+    name = key.rpartition(".")[2]
+    if name not in names.values():
+        if similar := difflib.get_close_matches(key, known, n=1, cutoff=likeness):
+            return similar
+        name = next(iter(difflib.get_close_matches(name, names.values(), n=1, cutoff=likeness)), name)
+    return [full for full, last in names.items() if last == name]
 
 
 def _typed(value: Any, hint: Any, key: str, example: str = '"1.10"') -> Any:
@@ -108,6 +123,8 @@ def _typed(value: Any, hint: Any, key: str, example: str = '"1.10"') -> Any:
 def _describe(hint: Any) -> str:
     if get_origin(hint) is Literal:
         return f"one of {', '.join(get_args(hint))}"
+    if is_dataclass(hint):
+        return f"a section of keys, which are {', '.join(key.name for key in fields(hint))}"
     return _NAMES.get(get_origin(hint) or hint, "a section of keys")
 
 
