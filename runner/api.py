@@ -1,41 +1,53 @@
 """paddlewheel from Python: load a model once, and generate from any iterable."""
 
+import json
+import math
+import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from datetime import date
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from loguru import logger
 
+from ..models.presets import preset
 from ..models.settings import ModelSettings
 from ..ops import Backend, SetupError
 from ..ops.devices import open_device
 from .engine.load import load_runner
 from .engine.request import SamplingParams
 from .engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
+from .input.field_names import respelled
 from .input.fitting import Fitter
 from .input.prompts import Prompter
-from .input.records import Record, shown
+from .input.records import TOO_DEEP, Record, shown
 from .input.rows import count_samples, make_row
 from .input.settings import SHAPING_KEYS, InputSettings
 from .input.task import Task
-from .job.config import build, unknown_key
+from .job.config import build, settle, unknown_key
 from .job.loop import answer
+from .job.sharing import SharedRunner
 from .speculation import SpeculationSettings
 from .text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
 _MODEL_KEYS = tuple(field.name for field in fields(ModelSettings) if field.name != "path")
+_STANDARD_ERROR = sys.stderr  # as it is before any caller redirects it for a while
 
 
 class LLM:
     """A loaded model.
 
-    >>> llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", max_batch_size=64)
+    >>> llm = LLM("smollm2-360m", max_batch_size=64)
     >>> for result in llm.generate(["Name a river.", "Name a lake."], max_tokens=32):
     ...     print(result["id"], result["text"])
 
+    `path` is a folder, a preset or a hub name.
     `settings` are `entropy`, `entropy_of` and the keys of the config's model, scheduler, cache and prefill sections.
     What cannot be used raises SetupError.
     """
@@ -49,8 +61,10 @@ class LLM:
         speculation: str | SpeculationSettings = "suffix",
         **settings: Any,
     ) -> None:
+        _log_only_warnings_by_default()
         keywords = _Keywords(settings)
-        model = build(ModelSettings, {"path": str(path), **keywords.take(_MODEL_KEYS)}, "model")
+        named = None if Path(path).is_dir() else preset(str(path))
+        model = build(ModelSettings, (named or {"path": str(path)}) | keywords.take(_MODEL_KEYS), "model")
         scheduler = keywords.section(SchedulerSettings, "scheduler")
         cache = keywords.section(CacheSettings, "cache")
         prefill = keywords.section(PrefillSettings, "prefill")
@@ -62,15 +76,14 @@ class LLM:
         self.context_length = model.context_length(self.checkpoint)
         self.tokenizer = Tokenizer(self.checkpoint)
         backend = open_device(device, threads) if isinstance(device, str) else device
-        self._runner = load_runner(backend, model, scheduler, cache, prefill, drafts, logging)
-        self._current_call: object = None
+        self._runner = SharedRunner(load_runner(backend, model, scheduler, cache, prefill, drafts, logging))
 
     def generate(self, rows: str | Iterable[str | Mapping[str, Any]], **settings: Any) -> Iterator[dict[str, Any]]:
         """Each result as it finishes, with the fields of a line of `results.jsonl`. A bad row gets an `error`.
 
         A row is a prompt, or a mapping with the fields of an input row. Rows are drawn only as there is room for them.
         `settings` are the keys of the config's sampling section, and those of its input section that shape a prompt.
-        One call runs at a time: reading from a new one drops what an earlier one had not finished.
+        Calls may overlap or nest. They share the batch, and each gives the results that it would give alone.
         """
         if hasattr(rows, "columns"):  # iterating over it would give the columns, and their names would be the prompts
             raise SetupError('rows is a table. Give its rows, as in frame.to_dict("records").')
@@ -78,10 +91,7 @@ class LLM:
         sampling = keywords.section(SamplingParams, "sampling")
         shaping = build(InputSettings, keywords.take(SHAPING_KEYS), "input")
         keywords.refuse_the_rest()
-        try:
-            sampling.check()
-        except ValueError as error:
-            raise SetupError(str(error)) from None
+        settle(sampling)
         fitter = Fitter(self.tokenizer, self.checkpoint, self.context_length, shaping.overlong)
         prompter = Prompter(self.checkpoint, fitter, shaping, sampling, date.today())
 
@@ -93,15 +103,20 @@ class LLM:
         return self._results(tasks())
 
     def _results(self, tasks: Iterable[Task]) -> Iterator[dict[str, Any]]:
-        if self._current_call is not None:  # it was abandoned, or interrupted in the middle of a step
-            self._runner.clear()
-        call = self._current_call = object()
-        for answers in answer(self._runner, tasks):
-            for _, line in answers:
-                yield line
-                if self._current_call is not call:
-                    raise RuntimeError("A later call of generate() has dropped the rest of this one.")
-        self._current_call = None
+        with self._runner.share() as share:
+            for answers in answer(share, tasks):
+                yield from (line for _, line in answers)
+
+
+def _log_only_warnings_by_default() -> None:
+    """loguru's ready-made sink shows every level, and cannot be changed. Its twin differs in our lines alone.
+
+    A program that has removed it, or has set its level, has chosen for itself.
+    """
+    if "LOGURU_LEVEL" not in os.environ:
+        with suppress(ValueError):
+            logger.remove(0)
+            logger.add(_STANDARD_ERROR, filter={"paddlewheel": "WARNING"})
 
 
 class _Keywords:
@@ -126,15 +141,37 @@ class _Keywords:
 
 
 def _record(place: int, given: object, settings: InputSettings) -> Record:
-    if isinstance(given, str):
-        return Record(place, {settings.text_field: given})
-    if isinstance(given, Mapping):
-        return Record(place, {name: _plain(value) for name, value in given.items()})
-    return Record(place, {}, f"a row is a prompt or a mapping of fields, but this is {shown(given)}")
+    try:
+        row = _plain(given)
+    except RecursionError:
+        return Record(place, {}, TOO_DEEP)
+    if isinstance(row, str):
+        return Record(place, {settings.text_field: row})
+    if not isinstance(row, dict):
+        return Record(place, {}, f"a row is a prompt or a mapping of fields, but this is {shown(row)}")
+    record = respelled(Record(place, row), settings)
+    for name in record.fields.keys() & settings.prompt_columns:  # dates and decimals, which a prompt holds as text
+        record.fields[name] = json.loads(json.dumps(record.fields[name], default=_as_text))
+    return record
+
+
+def _as_text(value: object) -> str:
+    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _plain(value: Any) -> Any:
-    """A notebook's tuples, arrays and NumPy numbers, as the lists and numbers that a file would bring."""
+    """A notebook's tuples, arrays, NumPy numbers and empty cells, as the lists, numbers and nulls of a file."""
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    return None if _is_empty_cell(value) else value
+
+
+def _is_empty_cell(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    pandas = sys.modules.get("pandas")  # its markers exist only where the caller has imported it
+    return pandas is not None and (value is pandas.NA or value is pandas.NaT)

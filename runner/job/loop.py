@@ -1,10 +1,11 @@
 """Keeps a runner fed with tasks, and turns what it finishes into lines of results."""
 
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from ..engine.request import Request, Result
-from ..engine.worker import Profile as Profile  # released under this path
-from ..engine.worker import Worker
+from ..engine.worker import Profile as Profile  # these two were released under this path
+from ..engine.worker import Worker as Worker
 from ..input.task import Task
 from ..output.answers import Answer, answer_of
 
@@ -12,7 +13,21 @@ from ..output.answers import Answer, answer_of
 _ROWS_PER_STEP = 1024
 
 
-def answer(worker: Worker, tasks: Iterable[Task]) -> Iterator[list[Answer]]:
+class Stepper(Protocol):
+    """As much of a `Worker` as the loop needs."""
+
+    def add(self, request: Request) -> None: ...
+
+    def step(self) -> list[Result]: ...
+
+    @property
+    def wants_more(self) -> bool: ...
+
+    @property
+    def busy(self) -> bool: ...
+
+
+def answer(worker: Stepper, tasks: Iterable[Task]) -> Iterator[list[Answer]]:
     """After each step, what it finished. Tasks are drawn only as the worker has room for them."""
     waiting = iter(tasks)
     running: dict[str | int, Task] = {}

@@ -1,15 +1,26 @@
 import itertools
+import json
+import os
+import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from decimal import Decimal
 
+import hydra
 import numpy as np
+import pandas
 import pyarrow
 import pytest
 
+from paddlewheel.models import presets
+from paddlewheel.models.settings import ModelSettings
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.api import LLM
+from paddlewheel.runner.engine.runner import Runner
 from tests.checkpoints import tiny_checkpoint
-from tests.jobs import Jobs, prompts
+from tests.jobs import MAIN, Jobs, prompts
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +40,75 @@ def test_results_come_as_they_finish(llm):
     assert [result["id"] for result in llm.generate(rows, ignore_eos=True)] == [1, 0]
 
 
-def test_an_endless_iterable_can_be_abandoned_and_the_next_call_starts_clean(llm):
-    expected = list(llm.generate("hi", max_tokens=5))
-    endless = llm.generate((f"row {n}" for n in itertools.count()), max_tokens=5)
-    assert len(list(itertools.islice(endless, 10))) == 10
-    assert list(llm.generate(["hi"], max_tokens=5)) == expected
-    with pytest.raises(RuntimeError, match="later call"):
-        next(endless)
+def ordered(results):
+    return sorted(results, key=lambda result: (result["id"], result["sample"]))
+
+
+def call(llm, number, rows=None):
+    """Calls with different numbers have the same ids, and differ in their prompts, lengths and samples."""
+    rows = rows or [{"prompt": f"call {number} row {n}", "max_tokens": 1 + (n + number) % 5} for n in range(12)]
+    return llm.generate(rows, temperature=1.0, logprobs=True, n=1 + number % 3)
+
+
+@pytest.fixture(scope="module")
+def apart(llm):
+    return [ordered(call(llm, number)) for number in range(4)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_calls_in_any_order_give_what_they_give_apart_whatever_becomes_of_the_others(llm, apart, monkeypatch, seed):
+    rng, step = random.Random(seed), Runner.step
+
+    def step_or_lose_its_results(runner):
+        results = step(runner)
+        if rng.random() < 0.03:
+            raise KeyboardInterrupt
+        return results
+
+    monkeypatch.setattr(Runner, "step", step_or_lose_its_results)
+    calls, finished = [], 0
+    while finished < 4:
+        if len(calls) < 3:
+            calls.append((number := rng.randrange(4), call(llm, number), []))
+        number, results, seen = calls.pop(rng.randrange(len(calls)))
+        try:
+            seen.append(next(results))
+        except StopIteration:
+            assert ordered(seen) == apart[number]
+            finished += 1
+        except KeyboardInterrupt:
+            pass
+        else:
+            if rng.random() > 0.02:  # or else it is abandoned
+                calls.append((number, results, seen))
+
+
+def test_a_call_may_run_inside_anothers_loop_or_make_its_rows(llm, apart):
+    outer = []
+    for result in call(llm, 0):
+        assert ordered(call(llm, 1)) == apart[1]
+        outer.append(result)
+    assert ordered(outer) == apart[0]
+
+    def follow_up(result):
+        return {"id": result["id"], "prompt": f"again {result['token_ids']}", "max_tokens": 3}
+
+    chained = ordered(call(llm, 2, map(follow_up, call(llm, 0))))
+    assert chained == ordered(call(llm, 2, map(follow_up, apart[0])))
+
+
+def test_calls_may_come_from_several_threads(llm, apart):
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda number: ordered(call(llm, number)), range(4))) == apart
+
+
+def test_what_an_abandoned_call_left_is_not_computed(llm, monkeypatch):
+    rows = ({"prompt": f"row {n}", "max_tokens": 200 if n else 1} for n in itertools.count())
+    assert next(llm.generate(rows, ignore_eos=True))["id"] == 0
+    steps, step = [], Runner.step
+    monkeypatch.setattr(Runner, "step", lambda runner: steps.append(1) or step(runner))
+    (result,) = llm.generate("hi", max_tokens=5, ignore_eos=True)
+    assert (len(result["token_ids"]), len(steps) < 20) == (5, True)
 
 
 def test_a_bad_row_gets_an_error_and_the_others_an_answer(llm):
@@ -50,6 +123,84 @@ def test_numpys_numbers_and_arrays_count_as_plain_ones(llm):
     (result,) = llm.generate([row], temperature=np.float64(0.5), max_tokens=np.int64(4))
     assert "error" not in result
     assert [result] == list(llm.generate([plain], temperature=0.5, max_tokens=4))
+
+
+def test_arrays_count_as_lists_at_any_depth(llm):
+    turns = np.array([{"role": "user", "content": np.array([{"type": "text", "text": "Hi"}])}])
+    (result,) = llm.generate([{"messages": turns, "json_schema": {"enum": np.array(["a", "b"])}}])
+    assert [result] == list(llm.generate("Hi", json_schema={"enum": ["a", "b"]}))
+    assert json.loads(result["text"]) in ("a", "b")
+
+
+@pytest.mark.parametrize("empty", [float("nan"), np.float32("nan"), pandas.NA, pandas.NaT])
+def test_an_empty_cell_counts_as_none_in_every_field(llm, empty):
+    def results(cell):
+        row = {"prompt": "Hi", "id": cell, "temperature": cell, "messages": cell, "note": [cell]}
+        return [*llm.generate([row], max_tokens=3), *llm.generate([row], max_tokens=3, template="{prompt}{messages}")]
+
+    assert results(empty) == results(None)
+    assert not any("error" in result for result in results(empty))
+
+
+def test_a_template_spells_a_date_or_a_decimal_as_it_does_a_files(llm):
+    row = {"day": date(2020, 1, 2), "price": Decimal("1.50"), "tag": date.min}
+    (result,) = llm.generate([row], template="{day} {price}", max_tokens=3)
+    assert result["token_ids"] == next(llm.generate("2020-01-02 1.50", max_tokens=3))["token_ids"]
+    assert result["input"]["tag"] is date.min
+
+
+def test_a_row_that_holds_itself_fails_alone(llm):
+    row = {"prompt": "Hi"}
+    row["again"] = row
+    assert ["error" in result for result in ordered(llm.generate([row, "Hi"], max_tokens=1))] == [True, False]
+
+
+def test_keys_are_spelled_as_a_files_are(llm):
+    (result,) = llm.generate([{"Prompt": "Hi", "ID": "a", "Max_Tokens": 1, 5: "data"}])
+    assert (result["id"], len(result["token_ids"]), result["input"]) == ("a", 1, {5: "data"})
+
+
+def test_a_schema_may_be_a_file(llm, tmp_path):
+    (file := tmp_path / "s.json").write_text('\ufeff{"const": 7}', "utf-8")
+    assert [next(llm.generate("Hi", json_schema=path))["text"] for path in (file, str(file))] == ["7", "7"]
+    with pytest.raises(SetupError, match="the path of a file"):
+        llm.generate("Hi", json_schema="absent.json")
+
+
+def test_a_preset_is_the_section_that_the_command_composes_unless_a_folder_has_its_name(monkeypatch, tmp_path):
+    def refuse(settings):
+        raise LookupError(settings)
+
+    def opened(*arguments, **keywords):
+        with pytest.raises(LookupError) as caught:
+            LLM(*arguments, **keywords)
+        return caught.value.args[0]
+
+    monkeypatch.setattr(ModelSettings, "open", refuse)
+    with hydra.initialize_config_dir(str(MAIN.with_name("conf")), version_base="1.3"):
+        for file in MAIN.parent.glob("conf/model/*.yaml"):
+            assert presets.preset(file.stem) == hydra.compose("config", [f"model={file.stem}"]).model
+    expected = ModelSettings("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    assert opened("smollm2-135m", dtype="float32") == expected
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "smollm2-135m").mkdir()
+    assert opened("smollm2-135m") == ModelSettings("smollm2-135m")
+
+
+def test_only_warnings_are_printed_and_the_hosts_own_lines_and_sinks_stay(llm):
+    script = """if True:
+        import sys
+        from loguru import logger
+        from paddlewheel import LLM
+        logger.add(sys.stdout, level="DEBUG")
+        list(LLM(sys.argv[1], device="cpu", threads=1).generate("<|start|>user\\nHi", max_tokens=1))
+        logger.debug("the host's line")
+    """
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LOGURU")}
+    command = [sys.executable, "-c", script, llm.checkpoint.folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    warning, own = done.stderr.splitlines()
+    assert ("WARNING" in warning, "the host's line" in own, "The cache has" in done.stdout) == (True, True, True)
 
 
 def test_a_table_is_refused_since_its_columns_would_pass_for_rows(llm):
