@@ -13,6 +13,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from loguru import logger
 from rich.console import Console
 from rich.progress import track
 
@@ -20,9 +21,12 @@ from ..models.config import Config
 from ..ops import SetupError
 from .api import LLM
 from .input.settings import SAMPLING_KEYS
+from .job.terminal import escaped
 from .text.template import ChatTemplate
 
 _DEFAULT_MAX_TOKENS = 256
+# The `hf` model's options for how torch loads and runs a checkpoint. No checkpoint's code is run here, trusted or not.
+_OF_TORCH = ("trust_remote_code", "attn_implementation", "logits_cache", "parallelize", "use_fast_tokenizer")
 
 
 @register_model("paddlewheel")
@@ -30,13 +34,33 @@ class PaddlewheelLM(TemplateLM):
     """`settings` are those of `LLM`, with `backend` for its `device`.
 
     The harness always passes its own `device` and `batch_size`. They are torch's, and are ignored.
+    The other keywords mean what they do to the `hf` model.
     """
 
     def __init__(
-        self, pretrained: str, backend: str = "auto", device: Any = None, batch_size: Any = None, **settings: Any
+        self,
+        pretrained: str,
+        backend: str = "auto",
+        device: Any = None,
+        batch_size: Any = None,
+        *,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__()
-        self._llm = LLM(pretrained, device=backend, **settings)
+        self._llm = LLM(pretrained, device=backend, **{k: v for k, v in settings.items() if k not in _OF_TORCH})
+        self._variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._variables["enable_thinking"] = enable_thinking
+        if enable_thinking and think_end_token is None:
+            logger.warning("enable_thinking is set without think_end_token, so the thinking is scored as the answer.")
+        is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
+        self._think_end = int(str(think_end_token)) if is_id else think_end_token
+        self._add_start, self._prefix_token = add_bos_token, prefix_token_id
         checkpoint = self._llm.checkpoint
         self._template = ChatTemplate.of(checkpoint)
         self._special = Config.read(checkpoint.folder / "tokenizer_config.json")
@@ -50,7 +74,7 @@ class PaddlewheelLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        named = self._special_token("bos_token")
+        named = self._special_token("bos_token") if self._prefix_token is None else self._prefix_token
         return self.eot_token_id if named is None else named
 
     @property
@@ -60,13 +84,17 @@ class PaddlewheelLM(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
         tokenizer = self._llm.tokenizer
         if add_special_tokens is None:  # a rendered chat template has its start token already
-            add_special_tokens = not string.startswith(tokenizer.decode([self.prefix_token_id], False))
-        return tokenizer.encode(string, add_special_tokens)
+            has_start = string.startswith(tokenizer.decode([self.prefix_token_id], False))
+            add_special_tokens = self._add_start is not False and not has_start
+        tokens = tokenizer.encode(string, add_special_tokens)
+        start = self._special_token("bos_token") if self._add_start and add_special_tokens else None
+        return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         if self._template is None:
             raise SetupError(f"{self._llm.checkpoint.name} has no chat template. Leave out --apply_chat_template.")
-        text = self._template.render(chat_history, {"add_generation_prompt": add_generation_prompt}, date.today())
+        variables = self._variables | {"add_generation_prompt": add_generation_prompt}
+        text = self._template.render(chat_history, variables, date.today())
         if add_generation_prompt:
             return text
         last = chat_history[-1]["content"]  # the model is to go on from inside this turn
@@ -98,10 +126,15 @@ class PaddlewheelLM(TemplateLM):
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         rows = [self._generation_row(*request.args) for request in requests]
         results = self._run(rows, disable_tqdm)
-        return [
-            postprocess_generated_text(result["text"], row["stop"], None)
-            for row, result in zip(rows, results, strict=True)
-        ]
+        return [self._response(result, row["stop"]) for row, result in zip(rows, results, strict=True)]
+
+    def _response(self, result: dict[str, Any], stop: list[str]) -> str:
+        """What follows the last end of thinking, which is given as text or as a token's id."""
+        if not isinstance(self._think_end, int):
+            return postprocess_generated_text(result["text"], stop, self._think_end)
+        tokens = result["token_ids"]
+        start = max((place + 1 for place, token in enumerate(tokens) if token == self._think_end), default=0)
+        return postprocess_generated_text(self._llm.tokenizer.decode(tokens[start:]).lstrip(), stop, None)
 
     def _generation_row(self, context: str, given: dict[str, Any]) -> dict[str, Any]:
         options = dict(normalize_gen_kwargs(given, _DEFAULT_MAX_TOKENS))
@@ -126,7 +159,7 @@ class PaddlewheelLM(TemplateLM):
             self._llm.generate(rows), "Requests", len(rows), console=Console(stderr=True), disable=quiet
         ):
             if "error" in result:
-                raise SetupError(f"A request of the task failed, at {result['error']}")
+                raise SetupError(f"A request of the task failed, at {escaped(result['error'])}")
             results.append(result)
         return sorted(results, key=lambda result: result["id"])
 

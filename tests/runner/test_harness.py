@@ -5,12 +5,13 @@ import random
 
 import lm_eval
 import pytest
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from transformers import PreTrainedTokenizerFast
 
-import paddlewheel.runner.harness  # noqa: F401  (registers the model)
-from tests.checkpoints import tiny_checkpoint
+from paddlewheel.runner.harness import PaddlewheelLM
+from tests.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
 from tests.jobs import write_rows
 
 CONTEXT = 64
@@ -78,3 +79,34 @@ def test_scores_and_every_response_equal_those_of_the_hf_model(evaluate, tmp_pat
     for task in ("pick", "read"):
         for mine, expected in zip(responses(ours, task), responses(theirs, task), strict=True):
             assert mine == [pytest.approx(response, abs=2e-3) for response in expected]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"trust_remote_code": True, "enable_thinking": False, "think_end_token": "as text"},
+        {"chat_template_args": {"enable_thinking": "maybe"}, "think_end_token": "as an id", "parallelize": False},
+        {"add_bos_token": True, "prefix_token_id": 7},
+        {"add_bos_token": False},
+    ],
+)
+def test_the_usual_options_mean_what_they_do_to_the_hf_model(tmp_path, options):
+    model = tiny_checkpoint(tmp_path)
+    (model / "chat_template.jinja").write_text(CHAT_TEMPLATE + "{{ enable_thinking }}")
+    settings = {"until": ["\n\n"], "max_gen_toks": 24, "do_sample": False}
+    request = Instance("generate_until", {}, ("the sea", settings), 0)
+    plain = PaddlewheelLM(str(model), "cpu", dtype="float32", threads=1)
+    (whole,) = plain.generate_until([request])
+    if "think_end_token" in options:  # a letter that the model does write
+        letter = next(letter for letter in whole[:-1] if letter.isascii() and letter.isalpha())
+        (id,) = plain.tok_encode(letter)
+        options = options | {"think_end_token": letter if options["think_end_token"] == "as text" else str(id)}
+
+    ours = PaddlewheelLM(str(model), "cpu", dtype="float32", threads=1, **options)
+    hf = HFLM(str(model), dtype="float32", device="cpu", **options)
+    turns = [{"role": "user", "content": "Hi"}]
+    assert ours.apply_chat_template(turns) == hf.apply_chat_template(turns)
+    assert (ours.tok_encode("Hi"), ours.prefix_token_id) == (hf.tok_encode("Hi"), hf.prefix_token_id)
+    assert ours.generate_until([request]) == hf.generate_until([request])
+    if "think_end_token" in options:
+        assert len(ours.generate_until([request])[0]) < len(whole)
