@@ -9,7 +9,7 @@ run: .venv/built
 	$(BIN)/python main.py
 
 install: .venv/built
-	$(BIN)/python scripts/install_device.py $(DEVICE)
+	$(BIN)/python scripts/install_device.py $(DEVICE) $(EXTRAS)
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -26,15 +26,15 @@ lint: .venv/built-dev build/types/paddlewheel/__init__.py
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Installing brings Paddle's CPU build back, so the script restores an accelerator's if there was one.
+# The script goes first: after it, pip does not put Paddle's CPU build over an accelerator's.
 .venv/built: $(INSTALLED) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
 	$(BIN)/python scripts/install_device.py
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/built-dev: $(INSTALLED) | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/python scripts/install_device.py
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch .venv/built $@
 
 # mypy needs the top-level folders under the name that they are installed as.

@@ -14,6 +14,7 @@ from loguru import logger
 
 from ...ops import SetupError
 from ...ops.host import usable_cores
+from ...ops.install import how_to_install
 from ..interrupts import interruptible
 from .node import LOOPBACK, private_node
 from .recipe import Recipe
@@ -38,7 +39,7 @@ _DRIVER_SWITCHES = {  # Ray reads them as it is imported
 def pool(launch: Recipe) -> Iterator["Pool"]:
     """Ray ends the actors of a driver that has left, so leaving the cluster is all the cleaning up there is."""
     if find_spec("ray") is None:
-        raise SetupError("cluster=ray needs Ray, which is not installed. In the checkout, run: pip install '.[ray]'")
+        raise SetupError(f"cluster=ray needs Ray, which is not installed. Run {how_to_install('ray')}.")
     with connected(launch.config.cluster):
         from ray.exceptions import RayError, RayTaskError
 
