@@ -11,17 +11,19 @@ from omegaconf import OmegaConf
 
 from .backend import Backend
 from .errors import SetupError
+from .install import how_to_install
+from .paddle_import import gaudi_module, require_own_build
 
 
 class _Accelerator(NamedTuple):
-    place: str
+    name: str  # in Paddle's places
     package: str  # without which Paddle cannot find it
 
 
 _ACCELERATORS = {  # best first
-    "cuda": _Accelerator("gpu:0", "paddlepaddle-gpu"),
-    "hpu": _Accelerator("intel_hpu:0", "paddle-intel-hpu"),
-    "xpu": _Accelerator("xpu:0", "paddlepaddle-xpu"),
+    "cuda": _Accelerator("gpu", "paddlepaddle-gpu"),
+    "hpu": _Accelerator("intel_hpu", "paddle-intel-hpu"),
+    "xpu": _Accelerator("xpu", "paddlepaddle-xpu"),
 }
 _KINDS = ("auto", "cpu", *_ACCELERATORS, "portable")
 BUCKETS: dict[str, Sequence[int]] = {
@@ -50,14 +52,16 @@ def open_device(
     named = buckets is None or (isinstance(buckets, Mapping) and set(buckets) <= BUCKETS.keys())
     _require(named, ".buckets", buckets, "lists under tokens, sequences and blocks")
     if kind == "auto":
-        kind = next((name for name in _ACCELERATORS if _installed(name) and _present(name)), "cpu")
+        kind = next(filter(_usable, _ACCELERATORS), "cpu")
         logger.info("device=auto chose {}", kind)
-    elif kind in ("xpu", "hpu") and place is None and not _present(kind):  # the CUDA backend looks for its own
-        cure = "Check its driver" if _installed(kind) else f"Run `make install DEVICE={kind}` on a machine that has one"
-        raise SetupError(
-            f"device={kind}: Paddle finds no {_ACCELERATORS[kind].place}, which needs the device and "
-            f"{_ACCELERATORS[kind].package}. {cure}, or use device=cpu."
-        )
+    elif kind in _ACCELERATORS and (place is None or kind == "cuda"):
+        require_own_build(kind)
+        if kind != "cuda" and not _present(kind):  # the CUDA backend looks for its own
+            cure = "Check its driver" if _installed(kind) else f"Run {how_to_install(kind)} on a machine that has one"
+            raise SetupError(
+                f"device={kind}: Paddle finds no {_place(kind)}, which needs the device and "
+                f"{_ACCELERATORS[kind].package}. {cure}, or use device=cpu."
+            )
 
     if kind == "cpu":
         from .cpu import CpuBackend
@@ -69,7 +73,7 @@ def open_device(
         return CudaBackend()
     from .portable import Buckets, PortableBackend
 
-    place = place or (_ACCELERATORS[kind].place if kind in _ACCELERATORS else "cpu")
+    place = place or (_place(kind) if kind in _ACCELERATORS else "cpu")
     sizes = Buckets(**{**BUCKETS, **(buckets or {})}) if (kind == "hpu" if pad is None else pad) else None
     return PortableBackend(place, threads, sizes, memory_gib or (_GAUDI_2_GIB if kind == "hpu" else None))
 
@@ -108,4 +112,20 @@ def _installed(kind: str) -> bool:
 def _present(kind: str) -> bool:
     from .portable import places
 
-    return _ACCELERATORS[kind].place in places()
+    return _place(kind) in places()
+
+
+def _usable(kind: str) -> bool:
+    if not _installed(kind):
+        return False
+    try:
+        require_own_build(kind)
+    except SetupError as error:
+        logger.warning("device=auto passes over {}. {}", kind, error)
+        return False
+    return _present(kind)
+
+
+def _place(kind: str) -> str:
+    """GPUs and XPUs are numbered anew for each process, so its first is 0. A Gaudi keeps its module's number."""
+    return f"{_ACCELERATORS[kind].name}:{(kind == 'hpu' and gaudi_module()) or 0}"

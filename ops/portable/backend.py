@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -14,6 +15,7 @@ from ..backend import Activation, Attention, Precision, Routing, Step
 from ..batch import NULL_BLOCK, Batch, Span
 from ..errors import SetupError
 from ..host import usable_cores
+from ..paddle_import import explaining_build
 from ..sampling import Entropy, Picks, Sampler
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
@@ -29,27 +31,38 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _CACHE_SHARE = 0.8  # of free memory; the rest is for what operators allocate as they run
-_PLUG_IN_EXHAUSTED = "CustomDevice error, the error code is : 2."  # C_FAILED, as a plug-in's allocator returns it
+_PLUG_IN_EXHAUSTED = (
+    "CustomDevice error, the error code is : 2.",  # C_FAILED, as a plug-in's allocator returns it
+    "synDeviceMalloc() failed",  # Gaudi's throws this instead
+)
 _EVERY_STAGE = Sampler(temperature=1, top_k=1, top_p=0.5, presence_penalty=1, top_logprobs=1, entropy=Entropy.SAMPLING)
+
+
+@contextmanager
+def _explained(backend: str, doing: str) -> Iterator[None]:
+    """Turns running out of memory, or a build that does not suit the card, into advice."""
+    try:
+        with explaining_build():
+            yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and not any(words in str(error) for words in _PLUG_IN_EXHAUSTED):
+            raise
+        raise SetupError(
+            f"{backend} ran out of memory in {doing}. Lower cache.num_blocks, scheduler.max_batch_size,"
+            " prefill.chunk_size or model.max_length, or set model.quantization=int8. A model must fit one device."
+        ) from error
 
 
 def _operation(
     method: Callable[Concatenate["PortableBackend", Arguments], Result],
 ) -> Callable[Concatenate["PortableBackend", Arguments], Result]:
-    """Times a method on request, and turns running out of memory into advice."""
+    """Times a method on request, and explains its failures."""
 
     @wraps(method)
     def run(self: "PortableBackend", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         start = time.perf_counter() if self._timing else 0.0
-        try:
+        with _explained(self.name, method.__name__):
             result = method(self, *args, **kwargs)
-        except (MemoryError, OSError) as error:
-            if isinstance(error, OSError) and _PLUG_IN_EXHAUSTED not in str(error):
-                raise
-            raise SetupError(
-                f"{self.name} ran out of memory in {method.__name__}. Lower cache.num_blocks, scheduler.max_batch_size,"
-                " prefill.chunk_size or model.max_length, or set model.quantization=int8. A model must fit one device."
-            ) from error
         if self._timing:
             self.memory.synchronize()
             self._seconds[method.__name__] += time.perf_counter() - start
@@ -116,9 +129,10 @@ class PortableBackend:
         """Nothing is recorded: a step calls `forward`. With buckets, each shape runs once here, and is compiled."""
 
         def step(least: Shape | None = None) -> Rows | None:
-            self._step = Layout(self.memory, batch, self._buckets, least)
             try:
-                return forward()
+                with _explained(self.name, "a step"):
+                    self._step = Layout(self.memory, batch, self._buckets, least)
+                    return forward()
             finally:
                 self._step = None
 

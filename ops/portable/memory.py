@@ -1,5 +1,6 @@
 """All of the backend's allocations and copies, on one Paddle place."""
 
+import os
 import re
 import sys
 from functools import lru_cache
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..errors import SetupError
 from ..host import available_memory
-from ..paddle_import import import_paddle
+from ..paddle_import import explaining_build, import_paddle
 
 paddle = import_paddle()
 Tensor: TypeAlias = Any
@@ -29,6 +30,18 @@ def places() -> list[str]:
     ]
 
 
+def _configure(kind: str) -> None:
+    """Set what the backend needs of Paddle on this kind of place, unless the environment already says."""
+    # Left alone, both may round a float32 product's inputs to TF32's 10 bits.
+    if kind == "xpu" and "XPU_PADDLE_FC_TF32" not in os.environ:
+        os.environ.setdefault("XPU_PADDLE_FC_FLOAT", "1")
+    if kind == "gpu":
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+    # Strided views need a `contiguous` kernel, which a device may lack and the CPU does not stand in for.
+    if kind not in ("cpu", "gpu") and "FLAGS_use_stride_kernel" not in os.environ:
+        paddle.set_flags({"FLAGS_use_stride_kernel": False})
+
+
 class Memory:
     """Nothing else creates a tensor or crosses between host and device, so transfers can be counted here."""
 
@@ -37,7 +50,9 @@ class Memory:
             raise SetupError(f"device.place={place} is not here. Paddle finds: {', '.join(places())}.")
         self.kind, _, number = place.partition(":")
         self._number = int(number or 0)
-        self._place = paddle.CPUPlace() if self.kind == "cpu" else paddle.set_device(place)
+        _configure(self.kind)
+        with explaining_build():
+            self._place = paddle.CPUPlace() if self.kind == "cpu" else paddle.set_device(place)
         self._total_bytes = total_bytes
         self.count = lru_cache(maxsize=256)(self._count)
 

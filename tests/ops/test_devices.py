@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -48,6 +49,29 @@ def test_auto_passes_over_a_build_whose_device_is_missing(monkeypatch):
     assert devices.open_device("auto") == ("xpu:0", None, None, None)
     with pytest.raises(SetupError, match="driver"):
         devices.open_device("hpu")
+
+
+@pytest.mark.parametrize(("visible", "place"), [("", "intel_hpu:0"), ("3", "intel_hpu:3"), ("2,5", "intel_hpu:2")])
+def test_a_gaudi_is_the_first_module_that_the_process_was_given(monkeypatch, visible, place):
+    monkeypatch.setattr("paddlewheel.ops.portable.places", lambda: [f"intel_hpu:{number}" for number in range(8)])
+    monkeypatch.setattr("paddlewheel.ops.portable.PortableBackend", lambda place, *_: place)
+    monkeypatch.setenv("HABANA_VISIBLE_MODULES", visible)
+    assert devices.open_device("hpu") == place
+
+
+@pytest.mark.parametrize(("kind", "package"), [("cuda", "paddlepaddle_gpu"), ("xpu", "paddlepaddle_xpu")])
+def test_a_build_that_the_cpus_has_overwritten_is_named_with_its_cure(monkeypatch, tmp_path, kind, package):
+    if devices._installed(kind):
+        pytest.skip(f"Paddle's build for {kind} is installed")
+    (record := tmp_path / f"{package}-3.3.1.dist-info").mkdir()
+    (record / "METADATA").write_text("Version: 3.3.1")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SetupError, match=f"overwritten.*make install DEVICE={kind}.*paddlewheel-install {kind}"):
+        devices.open_device(kind)
+
+    monkeypatch.setattr(devices, "logger", logger := Mock())
+    assert devices.open_device("auto", threads=1).name.startswith("cpu/")
+    assert "overwritten" in str(logger.warning.call_args)
 
 
 def test_auto_does_not_import_paddle_to_learn_that_there_is_no_accelerator():

@@ -1,8 +1,10 @@
 // A Paddle plug-in device, attached as Gaudi is, with memory and copies of its own and no kernels.
+// It has two modules, and another process holds module 0.
 
 #include <cstdlib>
 #include <cstring>
 
+#include "paddle/common/exception.h"
 #include "paddle/phi/backends/device_ext.h"
 
 namespace {
@@ -14,10 +16,15 @@ C_Status succeed(Arguments...) {
   return C_SUCCESS;
 }
 
+C_Status acquire(C_Device module) {
+  PD_CHECK(module->id == 1, "module ", module->id, " is busy");
+  return C_SUCCESS;
+}
+
 C_Status allocate(C_Device, void** pointer, size_t size) {
   *pointer = size > kMemory ? nullptr : std::malloc(size);
-  if (*pointer == nullptr) return C_FAILED;
-  std::memset(*pointer, 0xFF, size);  // NaN in every float type
+  PD_CHECK(*pointer != nullptr, "[RUNTIME] synDeviceMalloc() failed = 4");  // as Gaudi reports it
+  std::memset(*pointer, 0xFF, size);                                        // NaN in every float type
   return C_SUCCESS;
 }
 
@@ -40,10 +47,11 @@ void InitPlugin(CustomRuntimeParams* params) {
   params->sub_device_type = version;
   C_DeviceInterface& device = *params->interface;
   device.initialize = device.finalize = succeed;
-  device.init_device = device.set_device = device.deinit_device = device.synchronize_device = succeed;
-  device.get_device = [](C_Device current) { return current->id = 0, C_SUCCESS; };
-  device.get_device_count = [](size_t* count) { return *count = 1, C_SUCCESS; };
-  device.get_device_list = [](size_t* ids) { return ids[0] = 0, C_SUCCESS; };
+  device.init_device = device.set_device = acquire;
+  device.deinit_device = device.synchronize_device = succeed;
+  device.get_device = [](C_Device current) { return current->id = 1, C_SUCCESS; };
+  device.get_device_count = [](size_t* count) { return *count = 2, C_SUCCESS; };
+  device.get_device_list = [](size_t* ids) { return ids[0] = 0, ids[1] = 1, C_SUCCESS; };
   device.create_stream = succeed;
   device.destroy_stream = device.synchronize_stream = succeed;
   device.create_event = succeed;

@@ -1,9 +1,12 @@
+import os
+from unittest.mock import Mock, patch
+
 import numpy as np
 import pytest
 
 from paddlewheel.ops import Attention, Batch, Capacity, Precision, Routing, SetupError, Span
 from paddlewheel.ops.check.case import matrix, normal
-from paddlewheel.ops.portable import Buckets, PortableBackend
+from paddlewheel.ops.portable import Buckets, PortableBackend, memory
 from paddlewheel.ops.portable.memory import paddle
 
 FLOAT32 = Precision("float32")
@@ -83,6 +86,49 @@ def test_int8_weights_take_a_byte_each():
 def test_running_out_of_memory_names_the_settings_to_lower():
     with pytest.raises(SetupError, match=r"cache\.num_blocks.*prefill\.chunk_size"):
         PortableBackend(threads=1).new_cache(2**20, 128, 8, 2**20, FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("error", "raised", "words"),
+    [
+        (OSError("(External) CustomDevice error, the error code is : 2."), SetupError, "out of memory"),
+        (OSError("[RUNTIME] synDeviceMalloc() failed = 4"), SetupError, "out of memory"),
+        (OSError("CUDA error(209), no kernel image is available for execution"), SetupError, "DEVICE=cuda"),
+        (RuntimeError("Unsupported GPU architecture"), SetupError, "DEVICE=cuda"),
+        (OSError("[RUNTIME] synLaunch() failed = 26"), OSError, "synLaunch"),
+    ],
+)
+def test_what_a_device_raises_is_explained_when_loading_and_in_a_steps_uploads(monkeypatch, error, raised, words):
+    backend, batch = PortableBackend(threads=1), Batch(Capacity(4, 1, 1, 16, 16, 9))
+    step = backend.capture(batch, lambda: None)
+    batch.fill([Span([1], 0, 1, [1])])
+    monkeypatch.setattr(backend.memory, "upload", Mock(side_effect=error))
+    for use in (lambda: backend.load_table(np.ones(3)), step):
+        with pytest.raises(raised, match=words):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("place", "given", "added"),
+    [
+        ("xpu:0", {}, {"XPU_PADDLE_FC_FLOAT": "1"}),
+        ("xpu:0", {"XPU_PADDLE_FC_TF32": "1"}, {}),
+        ("gpu:0", {}, {"NVIDIA_TF32_OVERRIDE": "0"}),
+        ("cpu", {}, {}),
+    ],
+)
+def test_float32_products_keep_all_their_bits_unless_the_user_asks_for_tf32(monkeypatch, place, given, added):
+    monkeypatch.setattr(memory, "paddle", Mock())
+    monkeypatch.setattr(memory, "places", lambda: [place])
+    with patch.dict(os.environ, given, clear=True):
+        memory.Memory(place)
+        assert os.environ == given | added
+
+
+def test_a_lone_plug_in_device_is_number_0(monkeypatch):
+    monkeypatch.setattr(paddle.base.core, "get_all_custom_device_type", lambda: ["intel_hpu"])
+    monkeypatch.setattr(paddle.base.core, "get_available_custom_device", lambda: ["intel_hpu"])
+    assert memory.places()[-1] == "intel_hpu:0"
 
 
 def test_operations_are_timed_only_on_request():

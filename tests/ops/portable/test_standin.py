@@ -32,7 +32,7 @@ COUNTED_TYPES = ["float16", "bfloat16", "float32", "int32 or bool"]
 SMALL_BUCKETS = ["device.buckets.tokens=[16]", "device.buckets.sequences=[4]", "device.buckets.blocks=[2]"]
 DEVICES = {
     "cpu": ["device=portable"],
-    "xpu": ["device=xpu", "device.place=intel_hpu:0", "device.memory_gib=1"],
+    "xpu": ["device=xpu", "device.place=intel_hpu:1", "device.memory_gib=1"],
     "hpu": ["device=hpu", *SMALL_BUCKETS],
 }
 JOBS = {  # the mixture drafts for itself in int8, and its first three prompts fill the pool just before they grow
@@ -95,7 +95,7 @@ def reports(folder):
     subprocess.run(
         [sys.executable, HERE / "standin_driver.py", folder / "reports.json"],
         input=json.dumps(commands).encode(),
-        env=os.environ | {"CUSTOM_DEVICE_ROOT": str(plug_ins), "FLAGS_use_stride_kernel": "0"},
+        env=os.environ | {"CUSTOM_DEVICE_ROOT": str(plug_ins), "HABANA_VISIBLE_MODULES": "1"},
         check=True,
     )
     return json.loads((folder / "reports.json").read_text())
