@@ -30,10 +30,10 @@ _DRAFT_MODELS = {
 
 def preset(name: str) -> dict[str, Any] | None:
     """The `model` section that `model=NAME` composes, if there is such a preset."""
-    import yaml
-
     if name not in (file.stem for file in _FOLDER.glob("*.yaml")):
         return None
+    import yaml  # type: ignore[import-untyped]
+
     own = yaml.safe_load((_FOLDER / f"{name}.yaml").read_text("utf-8"))
     section: dict[str, Any] = {}
     for default in own.pop("defaults", ()):

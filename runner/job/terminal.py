@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TextIO
 
 from loguru import logger
@@ -67,6 +68,6 @@ def _write(stream: TextIO | None, text: str) -> None:
     try:
         print(text, end="", file=stream, flush=True)
     except OSError:
-        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        with suppress(io.UnsupportedOperation), Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())  # or what is buffered would fail again, at Python's exit
         raise
