@@ -54,7 +54,8 @@ output:
   report: false # write report.html: speed, lengths, acceptance, and the most and least certain answers
 
 scheduler:
-  max_batch_size: 32 # the most sequences that run together
+  max_batch_size: null # the most sequences in one step; null: chosen for the device and model, and 32 on a CPU
+  overlap: true # cuda: plan the next step while the device works on this one
 
 cache:
   block_size: 16 # tokens in a block: 16, 32, 64 or 128

@@ -1,7 +1,7 @@
 """The backend protocol and the batch that it takes. Importing this package does not import Paddle."""
 
-from .backend import ARITHMETIC, Attention, Backend, Precision, Routes, Routing, Step
-from .batch import NULL_BLOCK, Batch, Capacity, Span
+from .backend import ARITHMETIC, Accelerator, Appetite, Attention, Backend, Pending, Precision, Routes, Routing, Step
+from .batch import NULL_BLOCK, Batch, Capacity, Seat, Span
 from .errors import SetupError
 from .sampling import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, Sampler
 
@@ -11,16 +11,20 @@ __all__ = [
     "MAX_TOP_LOGPROBS",
     "NO_TOKEN",
     "NULL_BLOCK",
+    "Accelerator",
+    "Appetite",
     "Attention",
     "Backend",
     "Batch",
     "Capacity",
     "Entropy",
+    "Pending",
     "Picks",
     "Precision",
     "Routes",
     "Routing",
     "Sampler",
+    "Seat",
     "SetupError",
     "Span",
     "Step",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -26,6 +26,7 @@ Routes: TypeAlias = Any
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Step: TypeAlias = Callable[[], Rows | None]
+Pending: TypeAlias = Callable[[], tuple[Picks, float]]  # waits for one step: its picks, and the device's seconds
 
 
 @dataclass(frozen=True)
@@ -188,3 +189,24 @@ class Backend(Protocol):
 
     def join(self, pieces: list[Rows]) -> Rows:
         """Undo `split`, given its pieces or what `add_to` and `zip_add` made of them."""
+
+
+class Appetite(NamedTuple):
+    """The size of a step that keeps a device busy, if its memory allows. The defaults suit a processor."""
+
+    sequences: int = 32
+    prompt_tokens: int = 512
+
+
+@runtime_checkable
+class Accelerator(Protocol):
+    """What a backend may offer besides, if its device works on while Python does."""
+
+    @property
+    def appetite(self) -> Appetite: ...
+
+    def capture_queued(self, batch: Batch, forward: Callable[[], Rows]) -> Callable[[], Pending]:
+        """Like `capture`, but a step samples too, and returns as soon as it is queued. Steps run in order.
+
+        The batch may be filled again at once. Its unknown tokens are those of `Batch.feed`, from this step's last run.
+        """

@@ -2,12 +2,12 @@
 
     | counts | tokens: a record each | spans: a record each | picks: a record each | heap: ragged lists |
 
-Every offset is fixed by the capacity, so a captured step can be replayed on new contents.
+Every offset is fixed by the capacity, so a captured step can be replayed on new contents. A sequence's block table,
+history and sampling settings stay where they were put, so a step writes only what the sequence has gained.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ NO_MASK = -1
 COUNTS = np.dtype([(name, np.int32) for name in ("tokens", "spans", "picks", "heap")])
 TOKEN = np.dtype(
     [
-        ("id", np.int32),
+        ("id", np.int32),  # or ~row: the pick in that row of the step before, which `feed` puts in its place
         ("position", np.int32),
         ("slot", np.int32),  # block × block_size + offset: where its key and value go
         ("span", np.int32),
@@ -59,6 +59,17 @@ PICK = np.dtype(
         ("entropy", np.int32),
     ]
 )
+_SEAT = np.dtype(
+    [
+        ("span", SPAN),  # both records hold all that is the same in every step
+        ("pick", PICK),
+        ("key", np.uint64),
+        ("held_until", np.int32),
+        ("penalizes", np.int32),
+    ]
+)
+_SEATS_PER_SPAN = 4  # beyond so many, most are of sequences that have left, and all are placed anew
+_GROWTH = 256  # positions, at least, that a seat has room to gain
 _GREEDY = Sampler()
 _SMALLEST_TEMPERATURE = 1e-30  # a positive temperature stays positive, with a finite inverse, in float32
 
@@ -85,6 +96,21 @@ class Capacity:
 
 
 @dataclass(slots=True)
+class Seat:
+    """What a batch remembers of one sequence, and only a batch changes.
+
+    Its spans may share one for as long as the tokens and blocks before each one's start stay as they were.
+    """
+
+    era: object = None  # of the batch's heap
+    number: int = 0
+    table: int = 0  # heap offset
+    room: int = 0  # positions that its lists can hold,
+    covered: int = 0  # that its stored blocks cover,
+    end: int = 0  # and that its last span reached
+
+
+@dataclass(slots=True)
 class Span:
     """The part of one sequence that a step computes: `tokens[start:end]`, which is not empty."""
 
@@ -97,6 +123,12 @@ class Span:
     masks: np.ndarray | None = None  # int32 [picks, mask_words]
     source_blocks: Sequence[int] = ()  # where the encoder's output is cached
     source_length: int = 0
+    seat: Seat | None = None
+    fed: int = -1  # if not negative, its one token is still unknown: the pick in this row of the step before
+
+
+class _HeapFull(ValueError):
+    """The lists do not fit the capacity."""
 
 
 class Batch:
@@ -117,7 +149,9 @@ class Batch:
         parts = np.split(self.buffer, edges[1:-1])
         views = [part.view(record) for part, (record, _) in zip(parts, sections.values(), strict=True)]
         self.counts, self.tokens, self.spans, self.picks, self.heap = views
-        self._heap_used = 0
+        self._seats = np.zeros((_SEATS_PER_SPAN + 1) * capacity.spans, _SEAT)
+        self._numbers = np.arange(max(capacity.tokens, capacity.spans, capacity.picks), dtype=np.int32)
+        self._vacate()
 
     def count(self, section: str) -> int:
         """How many `tokens`, `spans`, `picks` or `heap` words are live."""
@@ -126,36 +160,109 @@ class Batch:
     @property
     def used(self) -> np.ndarray:
         """The part of the buffer that a device needs."""
-        return self.buffer[: self.offsets["heap"] + self._heap_used]
+        return self.buffer[: self.offsets["heap"] + self.count("heap")]
 
     def fill(self, spans: Sequence[Span]) -> None:
         """Replace the contents."""
-        size = self.capacity.block_size
-        tokens: list[tuple[int, ...]] = []
-        records: list[tuple[int, ...]] = []
-        picks: list[tuple[Any, ...]] = []
-        self._heap_used = 0
-        for number, span in enumerate(spans):
-            table = self._store(span.blocks[: -(-span.end // size)])
-            source_table = self._store(span.source_blocks)
-            records.append((len(tokens), span.start, span.end, table, span.source_length, source_table))
-            ids, blocks = span.tokens, span.blocks
-            tokens += [(ids[p], p, blocks[p // size] * size + p % size, number) for p in range(span.start, span.end)]
-            if span.picks:
-                picks += self._pick_records(span, len(tokens) - span.end)
-        self.tokens[: len(tokens)] = tokens
-        self.spans[: len(records)] = records
-        self.picks[: len(picks)] = picks
-        self.counts[0] = (len(tokens), len(records), len(picks), self._heap_used)
+        if self._seated > _SEATS_PER_SPAN * len(spans):
+            self._vacate()
+        try:
+            self._fill(spans)
+        except _HeapFull:
+            self._vacate()
+            self._fill(spans)
 
-    def _pick_records(self, span: Span, row_of_position_zero: int) -> list[tuple[Any, ...]]:
-        sampler, penalizes = span.sampler, span.sampler.penalizes
-        history = self._store(span.tokens[: span.end] if penalizes else ())
-        held = self._store(sampler.held_tokens)
+    def feed(self, picked: np.ndarray) -> None:
+        """Put in the tokens that were unknown, from the step before. A device that runs ahead does so in its copy."""
+        ids, picks = self.tokens["id"], self.picks[: self.count("picks")]
+        rows, lengths = picks["row"], picks["history_length"]
+        fed = np.flatnonzero(ids[rows] < 0)
+        ids[rows[fed]] = np.maximum(picked[~ids[rows[fed]]], 0)  # a row that failed has no token, and is dropped
+        kept = fed[lengths[fed] > 0]
+        self.heap[picks["history"][kept] + lengths[kept] - 1] = ids[rows[kept]]
+
+    def _vacate(self) -> None:
+        self._era, self._seated, self._heap_used = object(), 0, 0
+
+    def _fill(self, spans: Sequence[Span]) -> None:
+        """This loop is all that Python does for each sequence. NumPy makes the records."""
+        era = self._era
+        ids: list[int] = []
+        facts: list[int] = []
+        for span in spans:
+            seat, tokens, start, end = span.seat, span.tokens, span.start, span.end
+            if seat is None or seat.era is not era or seat.end != start or seat.covered < end:
+                seat = self._seat(span)
+            seat.end = end
+            ids.extend(tokens[start:end] if span.fed < 0 else (~span.fed,))
+            facts += (seat.number, start, end, span.picks, tokens[end] if end < len(tokens) else NO_TOKEN)
+        numbers, starts, ends, picks, following = np.array(facts, np.int32).reshape(-1, 5).T
+        seats = self._seats.take(numbers)
+        self._write_tokens(ids, seats, starts, ends)
+        self._write_picks(seats, picks, following)
+        lasting = self._heap_used
+        self._write_masks(spans, picks)
+        self.counts[0] = (len(ids), len(spans), picks.sum(), self._heap_used)
+        self._heap_used = lasting
+
+    def _write_tokens(self, ids: list[int], seats: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+        spans, tokens, lengths = self.spans[: len(seats)], self.tokens[: len(ids)], ends - starts
+        firsts = lengths.cumsum() - lengths
+        spans[:] = seats["span"]
+        spans["first"], spans["start"], spans["end"] = firsts, starts, ends
+        owners = self._numbers[: len(seats)].repeat(lengths)
+        positions = self._numbers[: len(ids)] + (starts - firsts)[owners]
+        places, offsets = np.divmod(positions, self.capacity.block_size)
+        tokens["id"], tokens["position"], tokens["span"] = ids, positions, owners
+        tokens["slot"] = self.heap[spans["table"][owners] + places] * self.capacity.block_size + offsets
+        if np.count_nonzero(seats["penalizes"]):
+            kept = np.flatnonzero(seats["penalizes"][owners])
+            self.heap[seats["pick"]["history"][owners[kept]] + positions[kept]] = tokens["id"][kept]
+
+    def _write_picks(self, seats: np.ndarray, counts: np.ndarray, following: np.ndarray) -> None:
+        spans, seats = self.spans[: len(seats)], seats.repeat(counts)
+        picks, owners = self.picks[: len(seats)], self._numbers[: len(spans)].repeat(counts)
+        later = (counts.cumsum() - 1)[owners] - self._numbers[: len(seats)]  # picks of the same span
+        positions = spans["end"][owners] - later  # of the picked tokens
+        rows = (spans["first"] - spans["start"] - 1)[owners] + positions
+        picks[:] = seats["pick"]
+        picks["row"] = rows
+        picks["given"] = np.where(later, self.tokens["id"].take(rows + 1, mode="clip"), following[owners])
+        picks["history_length"] = positions * seats["penalizes"]
+        picks["held_length"] *= positions < seats["held_until"]
+        if np.count_nonzero(picks["temperature"]):
+            keys = position_key(seats["key"], positions.astype(np.uint64))
+            picks["key_low"], picks["key_high"] = keys & 0xFFFFFFFF, keys >> 32
+
+    def _write_masks(self, spans: Sequence[Span], counts: np.ndarray) -> None:
+        if masked := [(number, span.masks) for number, span in enumerate(spans) if span.masks is not None]:
+            ends, offsets, words = counts.cumsum().tolist(), self.picks["mask"], self.capacity.mask_words
+            for number, masks in masked:
+                count = spans[number].picks
+                offset = self._store(masks[:count].ravel())
+                offsets[ends[number] - count : ends[number]] = range(offset, offset + count * words, words)
+
+    def _seat(self, span: Span) -> Seat:
+        """Its seat, with all that lies before the span's start, and with the blocks up to its end."""
+        seat, size = span.seat or Seat(), self.capacity.block_size
+        if seat.era is not self._era or seat.end < span.start or seat.room < span.end:
+            self._place(seat, span)
+        first, last = min(seat.covered, span.start) // size, -(-span.end // size)
+        self.heap[seat.table + first : seat.table + last] = span.blocks[first:last]
+        seat.covered = min(last * size, seat.room)
+        return seat
+
+    def _place(self, seat: Seat, span: Span) -> None:
+        sampler, capacity = span.sampler, self.capacity
+        growth = max(span.end // 4, _GROWTH) if span.seat else 0
+        room = max(min(span.end + growth, capacity.length), span.end)
+        table = self._store((), -(-room // capacity.block_size))
+        history = self._store(span.tokens[: span.start], room) if sampler.penalizes else 0
+        lists = (history, 0, self._store(sampler.held_tokens), len(sampler.held_tokens), NO_MASK)
         settings = (
             sampler.prompt_length,
             sampler.temperature and max(sampler.temperature, _SMALLEST_TEMPERATURE),
-            min(sampler.top_k, self.capacity.vocabulary),
+            min(sampler.top_k, capacity.vocabulary),
             sampler.top_p,
             sampler.min_p,
             sampler.repetition_penalty,
@@ -165,29 +272,22 @@ class Batch:
             sampler.top_logprobs,
             sampler.entropy,
         )
-        records = []
-        for number, position in enumerate(range(span.end - span.picks + 1, span.end + 1)):  # of the picked token
-            key = position_key(sampler.key, position) if sampler.temperature else 0
-            records.append(
-                (
-                    row_of_position_zero + position - 1,
-                    span.tokens[position] if position < len(span.tokens) else NO_TOKEN,
-                    key & 0xFFFFFFFF,
-                    key >> 32,
-                    history,
-                    position if penalizes else 0,
-                    held,
-                    len(sampler.held_tokens) if position < sampler.held_until else 0,
-                    NO_MASK if span.masks is None else self._store(span.masks[number]),
-                    *settings,
-                )
-            )
-        return records
+        self._seats[self._seated] = (
+            (0, 0, 0, table, span.source_length, self._store(span.source_blocks)),
+            (0, 0, 0, 0, *lists, *settings),
+            sampler.key % 2**64,
+            min(sampler.held_until, 2**31 - 1),
+            sampler.penalizes,
+        )
+        seat.era, seat.number, seat.table, seat.room, seat.covered = self._era, self._seated, table, room, 0
+        self._seated += 1
 
-    def _store(self, values: Sequence[int] | np.ndarray) -> int:
-        """Append to the heap and return the offset."""
-        offset = self._heap_used
-        if len(values):
-            self._heap_used += len(values)
-            self.heap[offset : self._heap_used] = values
+    def _store(self, values: Sequence[int] | np.ndarray, room: int = 0) -> int:
+        """Append to the heap, with room for so many words at least, and return the offset."""
+        offset, count = self._heap_used, len(values)
+        self._heap_used += max(count, room)
+        if self._heap_used > len(self.heap):
+            raise _HeapFull("the spans' tables, histories and masks exceed the batch's capacity")
+        if count:
+            self.heap[offset : offset + count] = values
         return offset

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ MAX_HELD_TOKENS = 1024
 NO_TOKEN = -1
 
 _MASK_64 = (1 << 64) - 1
+Bits = TypeVar("Bits", int, np.ndarray)  # one number, or an array of uint64
 
 
 class Entropy(IntEnum):
@@ -68,7 +69,7 @@ class Picks(NamedTuple):
     top_logprobs: np.ndarray  # [picks, MAX_TOP_LOGPROBS]
 
 
-def position_key(key: int, position: int) -> int:
+def position_key(key: Bits, position: Bits) -> Bits:
     """The 64 bits that decide the noise at one position: output number `position` of SplitMix64 seeded with `key`."""
     x = (key + (position + 1) * 0x9E3779B97F4A7C15) & _MASK_64
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64

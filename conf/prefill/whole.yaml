@@ -1,2 +1,2 @@
 chunked: false # compute each prompt in one step
-chunk_size: 512 # the most prompt tokens in one step, unless one prompt alone is longer
+chunk_size: null # the most prompt tokens in one step, unless one prompt alone is longer; null: chosen for the device

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from time import perf_counter
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from ..errors import SetupError
 from ..workspace import Lease
 from .launch import Launch
 from .tensors import Buffer, Pointer
+
+Wait: TypeAlias = Callable[[], tuple[np.ndarray, float]]  # gives a step's downloaded bytes, and the device's seconds
 
 _OLDEST_CAPABILITY = 80  # Ampere, the first with bfloat16 tensor cores
 
@@ -41,6 +45,7 @@ class Memory(ABC):
     """Copies, launches and graphs all run in the order of the calls, on one stream."""
 
     gpu: Gpu
+    timed = True  # whether its launches take a card's time, so that variants can be raced
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
@@ -67,6 +72,15 @@ class Memory(ABC):
     @abstractmethod
     def record(self, launch_all: Callable[[], None]) -> Callable[[], None]:
         """Capture the launches in a CUDA graph, without running them, and return what replays it."""
+
+    def enqueue(self, target: Buffer, data: np.ndarray, work: Callable[[], None], source: Buffer, size: int) -> Wait:
+        """Upload `data`, do the work, and download `size` bytes. Here that all happens at once: see `Pipelined`."""
+        start = perf_counter()
+        self.upload(target, data)
+        work()
+        fetched = self.download(source, size) if size else np.empty(0, np.uint8)
+        seconds = perf_counter() - start
+        return lambda: (fetched, seconds)
 
     def bind(self, launch: Launch) -> Callable[[int], None]:
         """What queues the launch on a stream."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..errors import SetupError
 from ..paddle_import import import_paddle
-from .memory import Gpu, Memory
+from .memory import Gpu
+from .pipelined import Pipelined, call_driver
 
 
-class PaddleMemory(Memory):
+class PaddleMemory(Pipelined):
     def __init__(self) -> None:
         self._paddle = import_paddle()
         self._place, self.gpu = self._open()
@@ -34,22 +35,21 @@ class PaddleMemory(Memory):
         return self._paddle._C_ops.empty([size], self._paddle.uint8, self._place)
 
     def upload(self, buffer: Any, data: np.ndarray) -> None:
-        # `_slice` always shares memory, where indexing may copy. The driver stages pageable memory before it returns.
+        # The driver stages pageable memory before it returns.
         source = self._paddle.to_tensor(data, place=self._paddle.CPUPlace())
-        buffer._slice(0, data.size).copy_(source, False)
+        _start_of(self._paddle, buffer, data.size).copy_(source, False)
 
     def download(self, buffer: Any, size: int) -> np.ndarray:
         self.synchronize()
         # `numpy()` on a slice would fetch the whole buffer.
-        return buffer._slice(0, size)._copy_to(self._paddle.CPUPlace(), True).numpy()
+        return _start_of(self._paddle, buffer, size)._copy_to(self._paddle.CPUPlace(), True).numpy()
 
     def free_bytes(self) -> int:
         """Paddle 3.1 counts only its own allocations, so ask the driver, which also sees other processes'."""
         self.synchronize()
         self._paddle.device.cuda.empty_cache()
         free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        if status := ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
-            raise SetupError(f"device=cuda: the driver gave error {status} for its free memory. Check `nvidia-smi`.")
+        call_driver("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value
 
     def stream(self) -> int:
@@ -66,3 +66,8 @@ class PaddleMemory(Memory):
         finally:
             graph.capture_end()
         return graph.replay
+
+
+def _start_of(paddle: Any, buffer: Any, size: int) -> Any:
+    """A view. Indexing may copy, and so does `_slice` once the caller has made another device the default."""
+    return paddle.base.core.eager.Tensor(buffer.get_tensor()._slice(0, size), buffer.place)

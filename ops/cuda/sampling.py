@@ -1,9 +1,11 @@
-"""Launches the sampling kernel, and makes the step's one download."""
+"""Launches the sampling kernel, and the one that feeds its picks to the next step."""
+
+from functools import partial
 
 import numpy as np
 
 from ..sampling import MAX_TOP_LOGPROBS, Picks
-from .launch import Extent, Launch, covering
+from .launch import Extent, Launch, covering, tiles
 from .memory import fetched
 from .program import Bound, DeviceBatch, Program
 from .tensors import FLOAT32, INT32, Pointer
@@ -21,15 +23,36 @@ RESULT = np.dtype(
 _RESULT_WORDS = RESULT.itemsize // 4
 _ROWS_AT_ONCE = 256  # enough to fill a GPU; each needs a row of scratch
 _BLOCK = 4096
+_FED_AT_ONCE = 128
+
+
+def new_results(program: Program, batch: DeviceBatch) -> Pointer:
+    return program.allocate(INT32, batch.capacity.picks * _RESULT_WORDS)
+
+
+def picks_of(results: np.ndarray) -> Picks:
+    records = results.view(RESULT)
+    return Picks(*(records[field] for field in Picks._fields))
+
+
+def feed(program: Program, results: Pointer, batch: DeviceBatch) -> None:
+    places = {"tokens": batch.tokens, "picks": batch.picks, "heap": batch.heap, "count": batch.pick_count.word}
+
+    def launch(picks: int) -> Launch:
+        return Launch("feed.feed", (tiles(picks, _FED_AT_ONCE),), results=results, **places, BLOCK=_FED_AT_ONCE)
+
+    program.add("feed", batch.pick_count, launch)
 
 
 class Sampling:
     """Picks tokens from one step's logits, which are always in the same place."""
 
-    def __init__(self, program: Program, logits: Pointer, width: int, batch: DeviceBatch) -> None:
+    def __init__(
+        self, program: Program, logits: Pointer, width: int, batch: DeviceBatch, results: Pointer | None = None
+    ) -> None:
         self._program, self._logits, self._width, self._batch = program, logits, width, batch
         self._scratch = program.allocate(FLOAT32, min(batch.capacity.picks, _ROWS_AT_ONCE) * width)
-        self._results = program.allocate(INT32, batch.capacity.picks * _RESULT_WORDS)
+        self._results = results or new_results(program, batch)
         self._bound: dict[tuple[int, int], Bound] = {}
 
     def __call__(self, picks: int) -> Picks:
@@ -38,8 +61,13 @@ class Sampling:
             if part not in self._bound:
                 self._bound[part] = self._program.bind("sample", self._launch(*part))
             self._program.run(self._bound[part])
-        records = fetched(self._program.memory, self._results, picks * _RESULT_WORDS).view(RESULT)
-        return Picks(*(records[field] for field in Picks._fields))
+        return picks_of(fetched(self._program.memory, self._results, picks * _RESULT_WORDS))
+
+    def record(self) -> None:
+        """Make it a part of the step that the program is recording."""
+        count = self._batch.pick_count
+        for first in range(0, count.limit, _ROWS_AT_ONCE):
+            self._program.add("sample", count.piece(first, _ROWS_AT_ONCE), partial(self._launch, first))
 
     def _launch(self, first: int, rows: int) -> Launch:
         width = self._width
@@ -53,6 +81,7 @@ class Sampling:
             picks=self._batch.picks,
             heap=self._batch.heap,
             results=self._results,
+            count=self._batch.pick_count.word,
             first=first,
             width=Extent(width),
             vocabulary=min(self._batch.capacity.vocabulary, width),

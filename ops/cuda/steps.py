@@ -1,16 +1,19 @@
 """The half of the CUDA backend that captures steps and runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..backend import Step
+from ..backend import Appetite, Pending, Step
 from ..batch import Batch
 from ..sampling import Picks
+from .launch import covering
 from .memory import Memory
 from .program import DeviceBatch, Program, Recording, Stopwatch
-from .sampling import Sampling
+from .sampling import RESULT, Sampling, feed, new_results, picks_of
 from .tensors import FLOAT32, Rows
 
 
@@ -24,28 +27,51 @@ class Steps:
         self._batches: WeakKeyDictionary[Batch, DeviceBatch] = WeakKeyDictionary()
         self._samplings: WeakKeyDictionary[Rows, Sampling] = WeakKeyDictionary()
 
+    @property
+    def appetite(self) -> Appetite:
+        """On an H100, 1,024 sequences and 8,192 prompt tokens. Reading the weights is then a small part of a step."""
+        sequences = covering(4 * self._memory.gpu.processors, least=Appetite().sequences)
+        return Appetite(sequences, max(8 * sequences, Appetite().prompt_tokens))
+
     def capture(self, batch: Batch, forward: Callable[[], Rows | None]) -> Step:
-        if batch not in self._batches:
-            self._batches[batch] = DeviceBatch(self._memory, batch)
-        memory, words = self._memory, self._batches[batch].words.lease.buffer
-        immediate, recording = self._program, Recording(memory, self._stopwatch, batch.capacity.tokens)
-        self._program = recording
-        try:
+        words = self._twin(batch).words.lease.buffer
+        with self._recording(batch) as recording:
             result = forward()
-        finally:
-            self._program = immediate
-        recording.finish()
 
         def step() -> Rows | None:
-            memory.upload(words, batch.used.view(np.uint8))
+            self._memory.upload(words, batch.used.view(np.uint8))
             recording.replay(batch.count("tokens"))
             return result
 
         return step
 
+    def capture_queued(self, batch: Batch, forward: Callable[[], Rows]) -> Callable[[], Pending]:
+        twin = self._twin(batch)
+        results = new_results(self._program, twin)  # not from the step's workspace: the next step reads it
+        with self._recording(batch) as recording:
+            feed(recording, results, twin)
+            logits = _checked(forward())
+            Sampling(recording, logits.data, logits.width, twin, results).record()
+
+        def step() -> Pending:
+            wait = self._memory.enqueue(
+                twin.words.lease.buffer,
+                batch.used.view(np.uint8),
+                partial(recording.replay, batch.count("tokens")),
+                results.lease.buffer,
+                batch.count("picks") * RESULT.itemsize,
+            )
+
+            def pending() -> tuple[Picks, float]:
+                data, seconds = wait()
+                return picks_of(data), seconds
+
+            return pending
+
+        return step
+
     def sample(self, logits: Rows, batch: Batch) -> Picks:
-        if logits.start.dtype != FLOAT32:
-            raise ValueError(f"sample needs float32 logits, not {logits.start.dtype}")
+        _checked(logits)
         if logits not in self._samplings:
             self._samplings[logits] = Sampling(self._program, logits.data, logits.width, self._batches[batch])
         return self._samplings[logits](batch.count("picks"))
@@ -56,3 +82,24 @@ class Steps:
 
     def kernel_seconds(self) -> dict[str, float]:
         return dict(self._stopwatch.seconds)
+
+    def _twin(self, batch: Batch) -> DeviceBatch:
+        if batch not in self._batches:
+            self._batches[batch] = DeviceBatch(self._memory, batch)
+        return self._batches[batch]
+
+    @contextmanager
+    def _recording(self, batch: Batch) -> Iterator[Recording]:
+        immediate, recording = self._program, Recording(self._memory, self._stopwatch, batch.capacity.tokens)
+        self._program = recording
+        try:
+            yield recording
+        finally:
+            self._program = immediate
+        recording.finish()
+
+
+def _checked(logits: Rows) -> Rows:
+    if logits.start.dtype != FLOAT32:
+        raise ValueError(f"sample needs float32 logits, not {logits.start.dtype}")
+    return logits

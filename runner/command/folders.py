@@ -9,7 +9,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ..job.keys import ADDED_KEYS
+from ..job.keys import ADDED_KEYS, FIRST_DEFAULTS
 
 # Jobs of a sweep that differ only in these share a folder.
 _COSMETIC = re.compile(r"output\..*|logging\.(level|progress)|dry_run")
@@ -28,6 +28,10 @@ def _settings_hash(*, _root_: DictConfig) -> str:
         OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"])
     )
     values = {key: value for key, value in _leaves(sections) if not _COSMETIC.fullmatch(key)}
+    # A null that was typed is another job than a 32 beside it in the same sweep.
+    typed: Any = OmegaConf.to_container(_root_.hydra.overrides.task)
+    typed = {override.partition("=")[0].lstrip("+") for override in typed}
+    values |= {key: first for key, first in FIRST_DEFAULTS.items() if values.get(key, 0) is None and key not in typed}
     settings = sorted(f"{key}={value!r}" for key, value in values.items() if (key, value) not in ADDED_KEYS.items())
     return hashlib.sha256(ascii(settings).encode()).hexdigest()[:8]
 

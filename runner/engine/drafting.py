@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ...models.checkpoint import Checkpoint
 from ...models.model import Model
@@ -66,6 +66,17 @@ class Drafter(Protocol):
 
     def release(self, text: Text, finished: bool) -> None:
         """The text, which may never have been drafted for, has finished or been evicted."""
+
+
+@runtime_checkable
+class Paced(Protocol):
+    """A drafter that knows when to rest. A step that is not drafted for can be planned while the one before it runs."""
+
+    def wants(self, batch: int) -> bool:
+        """Whether to be asked for drafts for so many texts now."""
+
+    def charge(self, seconds: float) -> None:
+        """The device has stood idle for so long, the drafter's own work included, because it wanted to be asked."""
 
 
 class Speculation(Protocol):

@@ -5,7 +5,7 @@ from functools import partial
 from time import perf_counter
 
 from ...models.model import EncoderDecoder, Model
-from ...ops import Backend, Batch, Capacity, Picks, Span
+from ...ops import Accelerator, Backend, Batch, Capacity, Pending, Picks, Span, Step
 from .profiler import Profiler
 
 
@@ -16,12 +16,17 @@ class Executor:
         self, backend: Backend, model: Model, capacity: Capacity, num_blocks: int, profiler: Profiler | None = None
     ) -> None:
         """Blocks 1 to `num_blocks` are for sequences; block 0 is the null block."""
-        self.seconds = 0.0  # that the last `execute` took, without the encoder
-        self._backend = backend
+        self.seconds = 0.0  # that the device took for the last step collected, without the encoder
         self._phase = (profiler or Profiler(backend)).phase
         self._batch = Batch(capacity)
         caches = model.new_caches(num_blocks + 1, capacity.block_size)
-        self._forward = backend.capture(self._batch, partial(model.forward, self._batch, caches))
+        forward = partial(model.forward, self._batch, caches)
+        self.queues = isinstance(backend, Accelerator)  # whether `submit` returns before its step has run
+        self._latest: Pending | None = None
+        if isinstance(backend, Accelerator):
+            self._start = backend.capture_queued(self._batch, forward)
+        else:
+            self._start = partial(_run, backend, backend.capture(self._batch, forward), self._batch)
         if isinstance(model, EncoderDecoder):
             self._encode = backend.capture(self._batch, partial(model.encode, self._batch, caches))
 
@@ -33,15 +38,28 @@ class Executor:
             self._encode()
 
     def execute(self, spans: Sequence[Span], sources: Sequence[Span] = ()) -> Picks:
-        """Compute the spans, once any sources that they read have been encoded."""
+        return self.collect(self.submit(spans, sources))
+
+    def submit(self, spans: Sequence[Span], sources: Sequence[Span] = ()) -> Pending:
+        """Start on the spans, once any sources that they read have been encoded. One earlier step may be pending."""
         if sources:
             self.encode(sources)
-        start = perf_counter()
         with self._phase("prepare"):
             self._batch.fill(spans)
         with self._phase("forward"):
-            logits = self._forward()
+            self._latest = self._start()
+        return self._latest
+
+    def collect(self, pending: Pending) -> Picks:
         with self._phase("sample"):
-            picks = self._backend.sample(logits, self._batch)
-        self.seconds = perf_counter() - start
+            picks, self.seconds = pending()
+        if pending is not self._latest:
+            self._batch.feed(picks.tokens)
         return picks
+
+
+def _run(backend: Backend, forward: Step, batch: Batch) -> Pending:
+    """A step of a backend that has no queue. Its logits last until the next, so it is collected before that."""
+    start = perf_counter()
+    logits = forward()
+    return lambda: (backend.sample(logits, batch), perf_counter() - start)

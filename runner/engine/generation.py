@@ -2,7 +2,7 @@
 
 from collections import abc
 
-from ...ops import Picks, Sampler, Span
+from ...ops import NO_TOKEN, Picks, Sampler, Span
 from .records import Records
 from .sequence import NOT_FINITE, Sequence
 from .stopping import Stopping
@@ -17,6 +17,7 @@ class Generation(Sequence):
         self.next_row = self.known - 1
         self.least_positions = self.next_row + stopping.fewest_tokens  # the last token is never computed
         self.most_positions = self.next_row + stopping.max_tokens
+        self.horizon = 0 if stopping.grammar else self.most_positions  # a mask needs the token before it
         self.finished = stopping.max_tokens == 0
 
     @property
@@ -27,7 +28,7 @@ class Generation(Sequence):
         """Under a grammar the span carries masks, and loses the draft from its first illegal token on."""
         stopping = self.stopping
         if stopping.grammar is None or end < self.known:
-            return super().span(end, draft)
+            return Sequence.span(self, end, draft)
         masks = stopping.grammar.masks(draft, held=stopping.min_tokens - stopping.count)
         span = super().span(end, draft[: len(masks) - 1])
         span.masks = masks
@@ -35,27 +36,28 @@ class Generation(Sequence):
 
     def advance(self, span: Span, picks: Picks, first: int) -> int:
         """Keep the longest prefix of the draft that equals the picks, and the pick after it."""
-        if not span.picks:
-            self.computed = span.end
-            return 0
-        before = self.known
-        for row in range(first, first + span.picks):
-            self.computed = self.known
-            self._append(picks, row)
-            if self.finished or self.computed == span.end or self.tokens[-1] != span.tokens[self.computed]:
-                break
-        self.next_row = self.computed
-        self.decoding = True
-        return self.known - before
+        if span.picks == 1:  # nearly every span
+            gained = self._append(picks, first)
+        elif span.picks:
+            gained = 0
+            for row in range(first, first + span.picks):
+                gained += self._append(picks, row)
+                if self.finished or self.computed == span.end or self.tokens[-1] != span.tokens[self.computed]:
+                    break
+        else:
+            self.computed, gained = span.end, 0
+        return gained
 
-    def _append(self, picks: Picks, row: int) -> None:
-        if not self.records.add(picks, row):
-            self.fail(NOT_FINITE)
-            return
+    def _append(self, picks: Picks, row: int) -> int:
+        self.computed = self.next_row = self.known
         token = picks.tokens.item(row)
+        if token == NO_TOKEN or (self.records.wanted and not self.records.add(picks, row)):
+            self.fail(NOT_FINITE)
+            return 0
         self.tokens.append(token)
         self.known += 1
         try:
             self.finished = self.stopping.push(token)
         except ValueError as error:
             self.fail(str(error))
+        return 1

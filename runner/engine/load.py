@@ -3,26 +3,23 @@
 from loguru import logger
 
 from ...models.load import load_model
-from ...models.model import EncoderDecoder, Model
+from ...models.model import EncoderDecoder
 from ...models.settings import ModelSettings
-from ...ops import Backend, Capacity, SetupError
+from ...ops import Accelerator, Backend
 from ..text.grammar import Grammars
 from ..text.tokenizer import Tokenizer
-from .blocks import BlockPool
-from .drafting import Drafter, Speculation
+from .drafting import Speculation
 from .executor import Executor
 from .language import Language
 from .profiler import Profiler
 from .request import Request, SamplingParams
 from .runner import Runner
-from .scheduler import Budget, Scheduler
+from .scheduler import Scheduler
 from .settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
+from .sizing import RETAINED_BYTES as RETAINED_BYTES  # these two were released under this path
+from .sizing import SCORED_PICKS as SCORED_PICKS
+from .sizing import block_pool, fitted_appetite, step_budget, step_capacity
 from .statistics import Statistics
-
-SCORED_PICKS = 256  # rows of logits in one step, beyond one for each sequence
-RETAINED_BYTES = 192 << 20  # of idle prefix blocks, beyond which a pool sized from free memory touches no new page
-_WORKSPACE_BYTES_PER_TOKEN = 256 << 10  # about ten float32 activations of a model 8 billion parameters large
-_USABLE_MEMORY = 0.9
 
 
 def load_runner(
@@ -44,9 +41,18 @@ def load_runner(
     drafter = speculation.load(backend, checkpoint, target, precision) if speculation else None
 
     vocabulary = min(tokenizer.size, target.token_rows)
-    budget = _budget(scheduler, cache, prefill, drafter)
-    capacity = _capacity(budget, target, cache.block_size, vocabulary)
-    pool = _pool(cache, capacity, target, drafter, backend.free_memory())
+    free, on_host = backend.free_memory(), getattr(backend, "on_host", not isinstance(backend, Accelerator))
+    budget = step_budget(scheduler, cache, prefill, drafter, fitted_appetite(backend, target, free))
+    capacity = step_capacity(budget, target, cache.block_size, vocabulary)
+    pool = block_pool(cache, capacity, target, drafter, free, on_host)
+    logger.log(
+        "DEBUG" if on_host else "INFO",
+        "Running with scheduler.max_batch_size={} prefill.chunk_size={} cache.num_blocks={} ({:,} MiB)",
+        budget.sequences,
+        budget.prompt_tokens,
+        pool.size,
+        pool.size * pool.block_size * target.cache_bytes_per_token >> 20,
+    )
     profiler = Profiler(backend)
     executor = Executor(backend, target, capacity, pool.size, profiler)
     end_tokens = list(checkpoint.end_tokens)
@@ -60,48 +66,7 @@ def load_runner(
     if logging.profile:
         profiler.start()
     planner = Scheduler(pool, budget, Statistics())
-    return Runner(backend, language, planner, executor, profiler, drafter, logging.entropy_kind)
-
-
-def _budget(
-    scheduler: SchedulerSettings, cache: CacheSettings, prefill: PrefillSettings, drafter: Drafter | None
-) -> Budget:
-    sequences = scheduler.max_batch_size
-    # Drafts are seldom all long at once, and each of their tokens needs a row of logits.
-    drafts = min(sequences * drafter.longest_draft, max(2 * SCORED_PICKS, 4 * sequences)) if drafter else 0
-    return Budget(sequences, prefill.chunk_size, max(SCORED_PICKS, drafts), prefill.chunked, cache.block_ratio)
-
-
-def _capacity(budget: Budget, model: Model, block_size: int, vocabulary: int) -> Capacity:
-    prompt_tokens = min(budget.prompt_tokens, budget.sequences * model.max_length)
-    if not budget.chunked or isinstance(model, EncoderDecoder):
-        prompt_tokens = max(prompt_tokens, model.max_length)
-    picks = budget.sequences + budget.extra_picks
-    return Capacity(prompt_tokens + picks, budget.sequences, picks, model.max_length, block_size, vocabulary)
-
-
-def _pool(cache: CacheSettings, capacity: Capacity, model: Model, drafter: Drafter | None, free: int) -> BlockPool:
-    token_bytes = model.cache_bytes_per_token + (drafter.cache_bytes_per_token if drafter else 0)
-    block_bytes = token_bytes * cache.block_size
-    if cache.num_blocks is not None:
-        if cache.num_blocks * block_bytes > free:
-            raise SetupError(
-                f"cache.num_blocks is {cache.num_blocks}, which takes {cache.num_blocks * block_bytes >> 20} MiB, but"
-                f" {free >> 20} MiB are free: lower it, or set it to null."
-            )
-        return BlockPool(cache.num_blocks, cache.block_size, cache.prefix)
-
-    workspace = capacity.tokens * _WORKSPACE_BYTES_PER_TOKEN + 2 * capacity.picks * model.token_rows * 4
-    affordable = int(_USABLE_MEMORY * free - min(workspace, free / 2)) // block_bytes
-    if affordable < 1:
-        raise SetupError(
-            f"Only {free >> 20} MiB are free once the weights are loaded, which leaves no room for the cache:"
-            " free some memory, or use a smaller model or model.quantization=int8."
-        )
-    contexts = capacity.spans * (2 if isinstance(model, EncoderDecoder) else 1)
-    size = min(affordable, contexts * -(-model.max_length // cache.block_size))
-    logger.debug("The cache has {} blocks of {} tokens ({} MiB)", size, cache.block_size, size * block_bytes >> 20)
-    return BlockPool(size, cache.block_size, cache.prefix, retained=RETAINED_BYTES // block_bytes)
+    return Runner(backend, language, planner, executor, profiler, drafter, logging.entropy_kind, scheduler.overlap)
 
 
 def _warm_up(runner: Runner) -> None:

@@ -10,6 +10,7 @@ class Records:
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
+        self.wanted = bool(sampler.logprobs or sampler.entropy or sampler.top_logprobs)
         self.logprobs: list[float] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []
         self.entropies: list[float] = []

@@ -2,19 +2,26 @@
 
 from collections import deque
 from collections.abc import Iterator
+from time import perf_counter
+from typing import NamedTuple
 
 from loguru import logger
 
-from ...ops import Backend, Entropy
+from ...ops import Backend, Entropy, Pending, Picks
 from .drafting import Drafter
 from .executor import Executor
 from .language import Language
 from .profiler import Profiler
 from .request import MAX_SAMPLES, Request, Result
 from .row import Row, samples_of
-from .scheduler import Scheduler
+from .scheduler import Plan, Scheduler
 from .sequence import Sequence
 from .speculator import Speculator
+
+
+class _Flight(NamedTuple):
+    plan: Plan
+    pending: Pending
 
 
 class Runner:
@@ -29,7 +36,9 @@ class Runner:
         profiler: Profiler,
         drafter: Drafter | None = None,
         entropy: Entropy = Entropy.OFF,
+        overlap: bool = False,
     ) -> None:
+        """With `overlap`, a step is left running on the device, and the next is planned before it ends."""
         self.backend_name = backend.name
         self.exact = backend.exact
         self.statistics = scheduler.statistics
@@ -39,6 +48,9 @@ class Runner:
         self._executor = executor
         self._speculator = Speculator(drafter, self.statistics)
         self._entropy = entropy
+        self._overlap = overlap and executor.queues
+        self.seats = scheduler.budget.sequences * (1 + self._overlap)  # the most sequences that it can have under way
+        self._flight: _Flight | None = None
         self._arrivals: deque[tuple[Row, Iterator[Sequence]]] = deque()  # rows with sequences not yet queued
         self._row_of: dict[Sequence, Row] = {}
         self._results: list[Result] = []
@@ -51,7 +63,7 @@ class Runner:
     @property
     def busy(self) -> bool:
         """Whether any result is still to come."""
-        return bool(self._results or self._arrivals or self._row_of)
+        return bool(self._results or self._arrivals or self._row_of or self._flight)
 
     def add(self, request: Request) -> None:
         """Queue a request. One that cannot run comes back from `step` as error results."""
@@ -65,8 +77,11 @@ class Runner:
 
     def step(self) -> list[Result]:
         """Run one batch, and return the results that are now complete."""
-        if self._scheduler.busy:
-            self._run_batch()
+        run = self._run_overlapped if self._overlap else self._run_batch
+        if (self._flight or self._scheduler.busy) and (finished := run()):
+            with self.profiler.phase("update"):
+                for sequence in finished:
+                    self._finish(sequence)
         results, self._results = self._results, []
         self._queue_arrivals()
         return results
@@ -75,23 +90,48 @@ class Runner:
         """Drop every request, and empty the prefix cache. Safe after an exception has cut a step short."""
         self._speculator.release(self._row_of, finished=False)
         self._scheduler = Scheduler(self._scheduler.pool.emptied(), self._scheduler.budget, self.statistics)
+        self._flight = None  # it still runs, but before whatever writes to its blocks next
         self._arrivals.clear()
         self._row_of.clear()
         self._results.clear()
 
-    def _run_batch(self) -> None:
-        scheduler, phase = self._scheduler, self.profiler.phase
-        with phase("draft"):
-            drafts = self._speculator.propose(scheduler)
-        with phase("schedule"):
-            plan = scheduler.plan(drafts)
-        picks = self._executor.execute(plan.spans, plan.sources)
-        with phase("update"):
-            finished = scheduler.commit(plan, picks)
+    def _run_batch(self) -> list[Sequence]:
+        """Returns the sequences that have finished."""
+        plan = self._plan()
+        return self._commit(plan, self._executor.execute(plan.spans, plan.sources))
+
+    def _run_overlapped(self) -> list[Sequence]:
+        """Likewise, but the next step is on the device by then: if possible, since before this one ended."""
+        flight = self._flight or self._submit()
+        assert flight, "with no step under way, a plan is never empty"
+        with self.profiler.phase("schedule"):
+            could_go_ahead = self._scheduler.may_plan_ahead()
+        goes_ahead = could_go_ahead and self._speculator.rests(self._scheduler)
+        self._flight = self._submit(drafting=False) if goes_ahead else None
+        picks, idle_since = self._executor.collect(flight.pending), perf_counter()
+        finished = self._commit(flight.plan, picks)
+        if self._flight is None:
+            self._flight = self._submit()
+            if could_go_ahead:
+                self._speculator.charge(perf_counter() - idle_since)
+        return finished
+
+    def _submit(self, drafting: bool = True) -> _Flight | None:
+        plan = self._plan(drafting)
+        return _Flight(plan, self._executor.submit(plan.spans, plan.sources)) if plan.spans else None
+
+    def _plan(self, drafting: bool = True) -> Plan:
+        with self.profiler.phase("draft"):
+            drafts = self._speculator.propose(self._scheduler) if drafting else {}
+        with self.profiler.phase("schedule"):
+            return self._scheduler.plan(drafts)
+
+    def _commit(self, plan: Plan, picks: Picks) -> list[Sequence]:
+        with self.profiler.phase("update"):
+            finished = self._scheduler.commit(plan, picks)
             self._speculator.observe(plan, finished, self._executor.seconds)
-            for sequence in finished:
-                self._finish(sequence)
-        self.profiler.end_step(len(plan.sequences), scheduler.pool.free)
+        self.profiler.end_step(len(plan.sequences), self._scheduler.pool.free)
+        return finished
 
     def _has_room(self) -> bool:
         return max(len(self._scheduler.waiting), len(self._results)) < self._scheduler.budget.sequences

@@ -1,6 +1,7 @@
 """Decides which sequences get how many tokens and which blocks. It has no phases and no tensors.
 
 A prompt, a chunk of one, a decode, a draft and a recovery are all "compute what is missing, within the budget".
+A step may be planned while the one before it runs. Steps run in order, so it can count on that one's keys and picks.
 """
 
 from collections import abc, deque
@@ -33,6 +34,7 @@ class Plan:
     evicted: list[Sequence] = field(default_factory=list)
     prompt_tokens: int = 0
     extra_picks: int = 0
+    picks: int = 0
 
 
 class Scheduler:
@@ -53,50 +55,92 @@ class Scheduler:
         """Queue a sequence, or fail it if the pool can never hold it."""
         self._fail_if_over_pool(sequence, sequence.least_positions)
         if not sequence.finished:
+            sequence.may_outgrow = self._blocks(sequence, sequence.most_positions) > self.pool.size
             sequence.arrival = self._arrivals = self._arrivals + 1
             self.waiting.append(sequence)
 
+    def ready(self) -> list[Sequence]:
+        """Those that can decode a token: one that is known, or one that the step under way is picking."""
+        return [it for it in self.running if it.decoding and (it.planned < it.horizon or it.planned < it.known)]
+
     def decoding(self) -> dict[Sequence, int]:
         """The sequences that can take a draft, each with the most draft tokens that there is room for."""
-        spare = max(0, self.pool.free - sum(map(self._lacks_block, self.running)))
-        return {sequence: self._draft_room(sequence, spare) for sequence in self.running if sequence.decoding}
+        ready = self.ready()
+        spare = max(0, self.pool.free - len(self._needy(ready)))
+        return {sequence: self._draft_room(sequence, spare) for sequence in ready}
+
+    def may_plan_ahead(self) -> bool:
+        """Whether to plan the next step before the last, which has no drafts, is committed.
+
+        Not if that would evict. Nor if some sequences must wait for their picks and the others do not fill a step:
+        two small steps read the weights twice, which costs more than the wait for Python.
+        """
+        pool, ready = self.pool, self.ready()
+        if pool.free < len(ready) and pool.free < len(self._needy(ready)):
+            return False
+        if len(ready) == len(self.running) or not any(
+            not sequence.horizon and sequence.decoding and sequence.planned == sequence.known
+            for sequence in self.running
+        ):
+            return True
+        starters = 0
+        if self.waiting and not self.evicted:
+            starters = (pool.free - self._room_to_grow()) // self._blocks(self.waiting[0], self.waiting[0].known)
+        return len(ready) + min(starters, len(self.waiting)) >= self.budget.sequences
 
     def plan(self, drafts: abc.Mapping[Sequence, abc.Sequence[int]]) -> Plan:
+        """It may be empty, if the step before is not yet committed."""
         plan = Plan()
-        self._grow(plan)
-        decoding = [sequence for sequence in self.running if sequence.decoding]
+        decoding = self._grow(plan)
+        prompts = [sequence for sequence in self.running if not sequence.decoding and sequence.planned < sequence.known]
+        del decoding[self.budget.sequences - len(prompts) :]
         # Prompts go strictly one after another, so each finds in the cache all that it shares with those before it.
-        if all(self._prefill(sequence, plan) for sequence in self.running if not sequence.decoding):
-            while (sequence := self._admit(plan)) and self._prefill(sequence, plan):
+        if all(self._prefill(sequence, plan) for sequence in prompts):
+            places = self.budget.sequences - len(decoding)
+            while len(plan.spans) < places and (sequence := self._admit(plan)) and self._prefill(sequence, plan):
                 pass
         for sequence in decoding:  # last, so that drafts get only the blocks that nobody else wants
-            self._decode(sequence, drafts.get(sequence, ()), plan)
+            if drafts and (draft := drafts.get(sequence)):
+                self._enter(sequence, self._drafted(sequence, draft, plan), plan)
+            else:
+                self._enter(sequence, sequence.span(sequence.planned + 1), plan)
         return plan
 
     def commit(self, plan: Plan, picks: Picks) -> list[Sequence]:
         """Hand out the picks, take back the blocks of rejected drafts, and return the sequences that have finished."""
-        pool, statistics = self.pool, self.statistics
-        finished, row = [], 0
+        pool, statistics, size = self.pool, self.statistics, self.pool.block_size
+        finished, row, tokens, gainers = [], 0, 0, 0
         for sequence, span in zip(plan.sequences, plan.spans, strict=True):
-            gained = sequence.advance(span, picks, row)
-            row += span.picks
-            statistics.generated_tokens += gained
-            statistics.generating_steps += gained > 0
-            pool.publish(sequence.table, sequence.tokens, sequence.computed)
+            first, row = row, row + span.picks
+            if sequence.finished:  # in the step before, after this one was planned
+                continue
+            if gained := sequence.advance(span, picks, first):
+                tokens, gainers = tokens + gained, gainers + 1
+            if sequence.computed // size > sequence.table.published:
+                pool.publish(sequence.table, sequence.tokens, sequence.computed)
             if sequence.computed < span.end:
                 pool.resize(sequence.table, sequence.computed)
-            self._fail_if_over_pool(sequence, sequence.known)
+                sequence.planned = sequence.computed
+            if sequence.may_outgrow:
+                self._fail_if_over_pool(sequence, sequence.known)
             if sequence.finished:
                 self._release(sequence)
                 finished.append(sequence)
         if finished:
             self.running = [sequence for sequence in self.running if not sequence.finished]
+        statistics.generated_tokens += tokens
+        statistics.generating_steps += gainers
         statistics.steps += 1
         return finished
 
-    def _grow(self, plan: Plan) -> None:
-        """Give a block to each sequence that crosses a block's edge, evicting others while too few are free."""
-        needy = dict.fromkeys(filter(self._lacks_block, self.running))
+    def _needy(self, ready: list[Sequence]) -> list[Sequence]:
+        size = self.pool.block_size
+        return [it for it in ready if not it.planned % size and it.planned == len(it.table.blocks) * size]
+
+    def _grow(self, plan: Plan) -> list[Sequence]:
+        """Give a block to each ready sequence at a block's edge, evicting while too few are free. Returns the ready."""
+        ready = self.ready()
+        needy = dict.fromkeys(self._needy(ready))
         if len(needy) > self.pool.free:
             victims = sorted(self.running, key=lambda sequence: (self._decode_blocks(sequence), sequence.arrival))
             # The only one left always finds its block, since one that outgrows the pool has failed by now.
@@ -106,8 +150,10 @@ class Scheduler:
                 self._evict(victim)
                 plan.evicted.append(victim)
             self.running = [sequence for sequence in self.running if sequence.table.blocks]
+            ready = self.ready()
         for sequence in needy:
-            self.pool.resize(sequence.table, sequence.known)
+            self.pool.resize(sequence.table, sequence.planned + 1)
+        return ready
 
     def _evict(self, sequence: Sequence) -> None:
         former = len(sequence.table.blocks) + len(sequence.source_table.blocks)
@@ -119,17 +165,19 @@ class Scheduler:
     def _admit(self, plan: Plan) -> Sequence | None:
         """Start the sequence that was evicted last, or else the one that has waited longest, if there is room."""
         pool, budget = self.pool, self.budget
-        if len(self.running) == budget.sequences or plan.prompt_tokens >= budget.prompt_tokens:
+        if plan.prompt_tokens >= budget.prompt_tokens:
             return None
         if self.evicted:
             sequence, wanted = self.evicted[-1]
             if pool.free < wanted or not self._start(sequence, plan, pool.free):
                 return None
             return self.evicted.pop()[0]
-        room_to_grow = pool.size - int(budget.block_ratio * pool.size) if self.running else 0
-        if self.waiting and self._start(self.waiting[0], plan, pool.free - room_to_grow):
+        if self.waiting and self._start(self.waiting[0], plan, pool.free - self._room_to_grow()):
             return self.waiting.popleft()
         return None
+
+    def _room_to_grow(self) -> int:
+        return self.pool.size - int(self.budget.block_ratio * self.pool.size) if self.running else 0
 
     def _start(self, sequence: Sequence, plan: Plan, free: int) -> bool:
         """Reserve blocks for all of its known tokens, if that takes at most `free` and the step has room for it."""
@@ -155,7 +203,7 @@ class Scheduler:
             pool.publish(sequence.source_table, padded, len(padded))
             plan.sources.append(Span(source, 0, to_encode, sequence.source_table.blocks))
             plan.prompt_tokens += to_encode
-        sequence.computed = computed
+        sequence.computed = sequence.planned = computed
         if sequence.reused is None:
             sequence.reused = len(source) - to_encode if source else computed
         self.running.append(sequence)
@@ -163,29 +211,31 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence, plan: Plan) -> bool:
         """Plan as many of its missing tokens as the budget allows, one at least. True if that is all of them."""
-        budget = self.budget
-        end = min(sequence.known, sequence.next_row + 1 + budget.extra_picks - plan.extra_picks)
+        budget, start = self.budget, sequence.planned
+        end = min(sequence.known, max(start, sequence.next_row) + 1 + budget.extra_picks - plan.extra_picks)
         if budget.chunked:
-            end = min(end, sequence.computed + max(1, budget.prompt_tokens - plan.prompt_tokens))
-        plan.prompt_tokens += end - sequence.computed
+            end = min(end, start + max(1, budget.prompt_tokens - plan.prompt_tokens))
+        plan.prompt_tokens += end - start
         self._enter(sequence, sequence.span(end), plan)
+        sequence.decoding = sequence.known == end < sequence.most_positions
         # Each layer writes all of a step's keys before it attends, so these blocks can be shared within this step.
         self.pool.publish(sequence.table, sequence.tokens, end)
         return end == sequence.known
 
-    def _decode(self, sequence: Sequence, draft: abc.Sequence[int], plan: Plan) -> None:
-        if draft:
-            draft = draft[: min(self._draft_room(sequence, self.pool.free), self.budget.extra_picks - plan.extra_picks)]
-        span = sequence.span(sequence.known, draft)
-        if draft:
-            self.pool.resize(sequence.table, span.end)
-        self._enter(sequence, span, plan)
+    def _drafted(self, sequence: Sequence, draft: abc.Sequence[int], plan: Plan) -> Span:
+        room = min(self._draft_room(sequence, self.pool.free), self.budget.extra_picks - plan.extra_picks)
+        span = sequence.span(sequence.known, draft[:room])
+        self.pool.resize(sequence.table, span.end)
+        return span
 
     @staticmethod
     def _enter(sequence: Sequence, span: Span, plan: Plan) -> None:
         plan.sequences.append(sequence)
         plan.spans.append(span)
-        plan.extra_picks += max(0, span.picks - 1)
+        sequence.planned, sequence.last_row = span.end, plan.picks + span.picks - 1
+        plan.picks += span.picks
+        if span.picks > 1:
+            plan.extra_picks += span.picks - 1
 
     def _draft_room(self, sequence: Sequence, free: int) -> int:
         covered = (self.pool.blocks_for(sequence.known) + free) * self.pool.block_size
@@ -194,7 +244,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.table)
         self.pool.release(sequence.source_table)
-        sequence.computed, sequence.decoding = 0, False
+        sequence.rewind()
 
     def _fail_if_over_pool(self, sequence: Sequence, positions: int) -> None:
         if not sequence.finished and self._blocks(sequence, positions) > self.pool.size:
@@ -203,9 +253,6 @@ class Scheduler:
                 f" {self._blocks(sequence, sequence.most_positions)}, or free some memory if it is null.",
                 retry=True,
             )
-
-    def _lacks_block(self, sequence: Sequence) -> bool:
-        return sequence.known > len(sequence.table.blocks) * self.pool.block_size
 
     def _decode_blocks(self, sequence: Sequence) -> int:
         return len(sequence.table.blocks) - self.pool.blocks_for(sequence.prompt_length)

@@ -11,11 +11,13 @@ MAX_BATCH_SIZE = 65_536
 
 @dataclass
 class SchedulerSettings:
-    max_batch_size: int = 32
+    max_batch_size: int | None = None  # None: chosen for the device and model
+    overlap: bool = True
 
     def __post_init__(self) -> None:
-        valid = type(self.max_batch_size) is int and 1 <= self.max_batch_size <= MAX_BATCH_SIZE
-        _require(valid, "scheduler.max_batch_size", self.max_batch_size, f"a whole number from 1 to {MAX_BATCH_SIZE}")
+        size = self.max_batch_size
+        valid = size is None or (type(size) is int and 1 <= size <= MAX_BATCH_SIZE)
+        _require(valid, "scheduler.max_batch_size", size, f"a whole number from 1 to {MAX_BATCH_SIZE}, or null")
 
 
 @dataclass
@@ -34,12 +36,12 @@ class CacheSettings:
 
 @dataclass
 class PrefillSettings:
-    chunk_size: int = 512  # the most prompt tokens in one step
+    chunk_size: int | None = None  # the most prompt tokens in one step; None: chosen for the device and model
     chunked: bool = True  # otherwise no prompt is split, and a longer one gets a step of its own
 
     def __post_init__(self) -> None:
-        valid = type(self.chunk_size) is int and self.chunk_size >= 1
-        _require(valid, "prefill.chunk_size", self.chunk_size, "1 or more, or prefill=whole")
+        valid = self.chunk_size is None or (type(self.chunk_size) is int and self.chunk_size >= 1)
+        _require(valid, "prefill.chunk_size", self.chunk_size, "1 or more, null, or prefill=whole")
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections import abc
 
-from .drafting import Draft, Drafter, Verdict
+from .drafting import Draft, Drafter, Paced, Verdict
 from .generation import Generation
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence
@@ -14,11 +14,24 @@ class Speculator:
 
     def __init__(self, drafter: Drafter | None, statistics: Statistics) -> None:
         self._drafter = drafter
+        self._pace = drafter if isinstance(drafter, Paced) else None
         self._statistics = statistics
         self._drafts: dict[Sequence, Draft] = {}
 
-    def propose(self, scheduler: Scheduler) -> dict[Sequence, list[int]]:
+    def rests(self, scheduler: Scheduler) -> bool:
+        """Whether neither the last step nor the next has drafts."""
         if self._drafter is None:
+            return True
+        batch = len(scheduler.ready())
+        return not self._drafts and not (batch and (self._pace is None or self._pace.wants(batch)))
+
+    def charge(self, seconds: float) -> None:
+        if self._pace and self._drafts:
+            self._pace.charge(seconds)
+
+    def propose(self, scheduler: Scheduler) -> dict[Sequence, list[int]]:
+        self._drafts = {}
+        if self._drafter is None or self.rests(scheduler):
             return {}
         room = scheduler.decoding()
         texts = [sequence for sequence in room if isinstance(sequence, Generation)]
@@ -31,7 +44,7 @@ class Speculator:
         if self._drafter is None:
             return
         verdicts = []
-        for sequence, span in zip(plan.sequences, plan.spans, strict=True):
+        for sequence, span in zip(plan.sequences, plan.spans, strict=True) if self._drafts else ():
             if isinstance(sequence, Generation) and (draft := self._drafts.get(sequence)) is not None:
                 checked = span.picks - 1
                 # Only the last token gained can differ from the draft.

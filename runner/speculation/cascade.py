@@ -13,6 +13,13 @@ from .ngrams import Ngrams
 class Pace:
     """Leaves the configured lengths as they are. The controller overrides each of these points."""
 
+    def wants(self, batch: int) -> bool:
+        """See `Paced.wants`."""
+        return True
+
+    def charge(self, seconds: float) -> None:
+        """See `Paced.charge`."""
+
     def begin(self, branches: list[Branch]) -> list[Branch]:
         """Which of this step's branches to draft for."""
         return branches
@@ -50,6 +57,12 @@ class Cascade:
         self._models, self._ngrams, self._leniency, self._pace = models, ngrams, leniency, pace or Pace()
         self._goals = [list(accumulate(row)) for row in k_matrix]
         self.longest_draft = most_tokens or self._longest(0)
+
+    def wants(self, batch: int) -> bool:
+        return self._pace.wants(batch)
+
+    def charge(self, seconds: float) -> None:
+        self._pace.charge(seconds)
 
     def propose(self, texts: Sequence[Text], limits: Sequence[int]) -> list[Draft]:
         branches = [Branch(text, min(limit, self.longest_draft)) for text, limit in zip(texts, limits, strict=True)]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
+from math import inf
 from time import perf_counter
 
 import numpy as np
@@ -57,16 +58,25 @@ class Controller(Pace):
         self._output_length = _FIRST_OUTPUT_LENGTH
         self._branches: list[Branch] = []
         self._uncut: list[tuple[Text, int, list[Guess]]] = []
+        self._worked = 0.0  # seconds, since the last step ended
+        self._deadline = inf
+
+    def wants(self, batch: int) -> bool:
+        """A step without drafts comes first for each batch size, and again when its time is no longer fresh."""
+        return self._ledger.solvent and self._costs.knows(batch)
+
+    def charge(self, seconds: float) -> None:
+        self._ledger.spend(max(seconds - self._worked, 0))
 
     def begin(self, branches: list[Branch]) -> list[Branch]:
-        """A step without drafts comes first for each batch size, and again when its time is no longer fresh."""
         self._branches, self._uncut, batch = branches, [], len(branches)
         room = sum(branch.limit for branch in branches)
-        if not room or not self._ledger.solvent or not self._costs.knows(batch):
+        if not room or not self.wants(batch):
             return []
         self._began, self._uncalled = self._clock(), set(self._models)
         self._sizes = np.arange(batch, batch + room + 1)
         seconds = self._costs.least_seconds(self._sizes)
+        self._deadline = inf if self._models else self._began + self._ledger.purse(seconds[0])
         self._rate = self._ledger.speedup * batch / seconds[0]
         self._market = Market(seconds, self._rate)
         self._floor = self._market.lowest_price()
@@ -85,7 +95,12 @@ class Controller(Pace):
         return chosen or []
 
     def take(self, branch: Branch, guesses: Iterator[Guess]) -> None:
-        """Take one guess too many: the target's own token will judge it for nothing."""
+        """Take one guess too many: the target's own token will judge it for nothing.
+
+        An index first reads its text, and for a GPU's batch that can take longer than many steps.
+        """
+        if self._deadline < inf and self._clock() > self._deadline:
+            return
         worth = self._worth(branch)
         for guess in guesses:
             worth *= self._chance(branch, guess, len(branch.guesses))
@@ -105,10 +120,10 @@ class Controller(Pace):
         for (branch, start), count in zip(starts.items(), market.buy(offers)[1], strict=True):
             del branch.guesses[start + count :]
         if not reviewer:
-            self._ledger.owe(self._clock() - self._began)
+            self._account(self._clock() - self._began)
 
     def observe(self, verdicts: Sequence[Verdict], step_tokens: int, step_seconds: float) -> None:
-        began = self._clock()
+        began, self._worked = self._clock(), 0.0
         self._costs.record(step_tokens, step_seconds)
         if not self._uncut:
             self._ledger.rest(step_seconds)
@@ -119,12 +134,17 @@ class Controller(Pace):
         batch, checked = len(self._branches), sum(verdict.checked for verdict in verdicts)
         plain, without, whole = self._costs.seconds(np.array([batch, step_tokens - checked, step_tokens])).tolist()
         accepted = sum(verdict.accepted for verdict in verdicts)
-        self._ledger.owe(self._clock() - began)
+        self._account(self._clock() - began)
         self._ledger.settle(plain, saved=plain * accepted / batch, spent=max(whole - without, 0))
         self._uncut = []
 
     def finish(self, text: Text) -> None:
         self._output_length += (len(text.tokens) - text.sampler.prompt_length - self._output_length) / 8
+
+    def _account(self, seconds: float) -> None:
+        """Only a draft model's reading of a prompt is an investment that was weighed beforehand."""
+        self._worked += seconds
+        (self._ledger.owe if self._models else self._ledger.spend)(seconds)
 
     def _admit(self, model: DraftModel, backlogs: dict[Branch, int]) -> list[Branch]:
         """The branches that the model is up to date with, and those whose remaining tokens will repay catching up."""

@@ -12,7 +12,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self._credit: float | None = None
-        self._owed = 0.0
+        self._owed = self._due = 0.0
         self._for_probes = 0.0
         self._produced = self._taken = 0.0
 
@@ -27,14 +27,22 @@ class Ledger:
         return max(self._produced / self._taken, 1.0) if self._taken else 1.0
 
     def owe(self, seconds: float) -> None:
-        """The drafters have worked for so long."""
+        """The drafters have worked for so long, which is paid in instalments."""
         self._owed += seconds
+
+    def spend(self, seconds: float) -> None:
+        """So much time is lost, which the next step with drafts pays whole."""
+        self._due += seconds
+
+    def purse(self, plain: float) -> float:
+        """What may be spent on one step, which would take `plain` without drafts."""
+        return max(self._credit or 0.0, plain)
 
     def settle(self, plain: float, saved: float, spent: float) -> None:
         """A step with drafts, which would have taken `plain` without them, saved later steps and spent on its rows."""
         instalment = _INSTALMENT * self._owed
         self._owed -= instalment
-        spent += instalment
+        spent, self._due = spent + instalment + self._due, 0.0
         credit = _FIRST_CREDIT * plain if self._credit is None else self._credit
         self._credit = min(credit + saved - spent, _MOST_CREDIT * plain)
         self._produced = _MEMORY * self._produced + 1 + saved / plain

@@ -13,6 +13,7 @@ from .branch import Branch, Guess
 
 _DOUBT = 3.0  # how many contrary occurrences a match of one token is assumed to hide
 _LEAST_SUFFIX_CONFIDENCE = 0.1  # in a whole draft
+_TOKENS_AT_ONCE = 1024  # of finished outputs, that one call for guesses reads, the latest first
 
 
 class Ngrams(Protocol):
@@ -44,10 +45,15 @@ class _Reading:
 
     def follow(self, text: Text, guessed: list[int]) -> Match:
         """Index the text's new tokens, and return the match of the text with `guessed` after it."""
-        if self.position < len(text.tokens):
-            self.match = self.index.extend(self.match, text.tokens[self.position :])
-            self.position = len(text.tokens)
+        self.catch_up(text.tokens)
         return reduce(self.index.advance, guessed, self.match)
+
+    def catch_up(self, tokens: list[int]) -> int:
+        """Returns how many were new."""
+        new = tokens[self.position :]
+        if new:
+            self.match, self.position = self.index.extend(self.match, new), len(tokens)
+        return len(new)
 
 
 class MaxGram:
@@ -93,10 +99,15 @@ class Suffix(MaxGram):
         self._finished: deque[list[int]] = deque()
         self._remembered = 0
         self._outputs: dict[Text, _Reading] = {}
+        self._unread: list[tuple[_Reading, list[int]]] = []  # finished outputs cost nothing until a guess is wanted
         self.index = SuffixAutomaton()
 
     def guesses(self, branch: Branch) -> Iterator[Guess]:
         text, guessed = branch.text, branch.tokens
+        read = 0
+        while self._unread and read < _TOKENS_AT_ONCE:
+            behind, output = self._unread.pop()
+            read += behind.catch_up(output) + 1
         reading, token, belief = self._read(text), (guessed or text.tokens)[-1], 1.0
         own, shared = reading.follow(text, guessed), self._output(text).follow(text, guessed)
         while True:
@@ -111,9 +122,11 @@ class Suffix(MaxGram):
 
     def release(self, text: Text) -> None:
         super().release(text)
-        self._output(text).follow(text, [])
+        reading, start = self._output(text), text.sampler.prompt_length
         del self._outputs[text]
-        self._finished.append(text.tokens[text.sampler.prompt_length :])
+        reading.position -= start
+        self._finished.append(text.tokens[start:])
+        self._unread.append((reading, self._finished[-1]))
         self._remembered += len(self._finished[-1]) + 1
         if self._remembered > self._memory:
             self._drop_older_half()
@@ -129,5 +142,4 @@ class Suffix(MaxGram):
             self._remembered -= len(self._finished.popleft()) + 1
         self.index = SuffixAutomaton()
         self._outputs.clear()
-        for output in self._finished:
-            self.index.extend(Match(), output)
+        self._unread = [(_Reading(self.index), output) for output in self._finished]

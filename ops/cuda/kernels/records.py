@@ -20,7 +20,7 @@ TOKEN_WORDS, ID, POSITION, SLOT, OWNER = _layout(TOKEN, "id position slot span")
 SPAN_WORDS, FIRST, START, END, TABLE = _layout(SPAN, "first start end table")
 _, SOURCE_LENGTH, SOURCE_TABLE = _layout(SPAN, "source_length source_table")
 
-PICK_WORDS, GIVEN, KEY_LOW, KEY_HIGH, MASK = _layout(PICK, "given key_low key_high mask")
+PICK_WORDS, ROW, GIVEN, KEY_LOW, KEY_HIGH, MASK = _layout(PICK, "row given key_low key_high mask")
 _, HISTORY, HISTORY_LENGTH, PROMPT_LENGTH = _layout(PICK, "history history_length prompt_length")
 _, HELD, HELD_LENGTH = _layout(PICK, "held held_length")
 _, TEMPERATURE, TOP_K, TOP_P, MIN_P = _layout(PICK, "temperature top_k top_p min_p")

@@ -42,12 +42,15 @@ def sample(
     picks: tl.tensor,
     heap: tl.tensor,
     results: tl.tensor,
+    count: tl.tensor,
     first: tl.tensor,
     width: tl.tensor,
     vocabulary: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     number = (first + tl.program_id(0)).to(tl.int64)
+    if number >= tl.load(count):
+        return
     pick, result = picks + number * PICK_WORDS, results + number * RESULT_WORDS
     raw, adjusted = logits + number * width, scratch + tl.program_id(0).to(tl.int64) * width
     raw_largest, largest, token = adjust(raw, adjusted, pick, heap, width, vocabulary, BLOCK)

@@ -55,7 +55,10 @@ class FakeEngine:
         return plan
 
     def finish(self, plan):
-        self.scheduler.commit(plan, self._execute(plan))
+        self.commit(plan, self.execute(plan))
+
+    def commit(self, plan, picks):
+        self.scheduler.commit(plan, picks)
         running = self.scheduler.running
         self.pool.check(table for sequence in running for table in (sequence.table, sequence.source_table))
 
@@ -65,12 +68,11 @@ class FakeEngine:
             plans.append(self.step())
         return plans
 
-    def _execute(self, plan):
+    def execute(self, plan, before=None):
         assert plan.spans, "a step did nothing"
         self._write(plan.sources, [checksums(span.tokens) + salt_of(span.tokens) + 1 for span in plan.sources])
-        sums = [
-            checksums(span.tokens, salt_of(seq.source)) for seq, span in zip(plan.sequences, plan.spans, strict=True)
-        ]
+        texts = [[*span.tokens, before.tokens[span.fed]] if span.fed >= 0 else span.tokens for span in plan.spans]
+        sums = [checksums(text, salt_of(seq.source)) for seq, text in zip(plan.sequences, texts, strict=True)]
         self._write(plan.spans, sums)
         tokens, given = [], []
         for sequence, span, expected in zip(plan.sequences, plan.spans, sums, strict=True):

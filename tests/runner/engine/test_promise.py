@@ -6,7 +6,9 @@ from dataclasses import asdict
 
 import pytest
 
+from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
+from tests.queued import QueuedBackend
 from tests.runner.engine.oracle_drafter import OracleDrafter
 from tests.runners import cpu_backend, make_runner, random_prompt, request, run
 
@@ -75,6 +77,40 @@ def test_results_have_the_same_bytes_with(name, reference):
     assert bool(statistics.preemptions) == ("eviction" in name)
     assert bool(statistics.cached_prompt_tokens) == settings.get("prefix", True)
     assert (0 < statistics.accepted_tokens < statistics.drafted_tokens) == ("drafts" in name)
+
+
+@pytest.mark.parametrize("name", [name for name in SETTINGS if name not in ("2 threads", "expert sub-batches")])
+def test_results_have_the_same_bytes_with_overlap_and(name, reference):
+    folder, rows, expected = reference
+    settings, backend = dict(SETTINGS[name]), QueuedBackend()
+    drafter = RestingDrafter(rows, expected, settings.pop("errors")) if "errors" in settings else None
+    runner = make_runner(folder, backend, drafter, entropy=True, **settings)
+    assert lines(run(runner, rows)) == lines(expected)
+    # A few rows with grammars hold the whole batch back, so it also runs without them.
+    plain = [row for row in rows if not (row.sampling.regex or row.sampling.json_schema)]
+    assert lines(run(runner, plain)).items() <= lines(expected).items()
+    assert backend.fed and bool(runner.statistics.preemptions) == ("eviction" in name)
+    assert bool(runner.statistics.accepted_tokens) == ("drafts" in name)
+
+
+class RestingDrafter(OracleDrafter):
+    """It drafts in some steps, and lets the runner go ahead in others."""
+
+    def wants(self, batch):
+        return self._random.random() < 0.4
+
+    def charge(self, seconds):
+        pass
+
+
+@pytest.mark.parametrize("method", ["suffix", "cascade"])
+@pytest.mark.parametrize("overlap", [True, False])
+def test_results_have_the_same_bytes_when_real_drafters_share_the_queue(method, overlap, reference):
+    folder, rows, expected = reference
+    drafts, backend = SpeculationSettings(method, models=[str(folder)]), QueuedBackend()
+    runner = make_runner(folder, backend, drafts, entropy=True, overlap=overlap, max_batch_size=5)
+    assert lines(run(runner, rows)) == lines(expected)
+    assert overlap or not backend.fed
 
 
 def test_shuffled_rows_keep_their_results_on_a_runner_that_has_seen_them_before(reference):

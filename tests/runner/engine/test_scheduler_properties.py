@@ -141,3 +141,31 @@ def test_128_sequences_of_up_to_8192_tokens_share_1024_blocks_of_64(longest_prom
     engine = FakeEngine(1024, 64, prefix, sequences=128, prompt_tokens=8192, extra_picks=512)
     work = workload(rng, 128, longest_prompt, longest_answer, encoder=False)
     assert drive(rng, engine, work, speculate=True).preemptions
+
+
+def test_plans_made_before_the_last_is_committed_read_the_right_slots_and_end():
+    ahead = evictions = 0
+    for seed in range(120):
+        rng = random.Random(seed)
+        sizes = {"sequences": rng.choice([1, 3, 8]), "prompt_tokens": rng.choice([1, 7, 64])}
+        engine = FakeEngine(rng.choice([14, 20, 60]), extra_picks=rng.choice([0, 16]), **sizes)
+        scheduler, expected = engine.scheduler, dict(workload(rng, 14, 24, 28, encoder=seed % 4 == 0))
+        for sequence in engine.add(*expected):
+            sequence.horizon *= rng.random() < 0.7  # as if it had a grammar
+        last = picks = None
+        while last or scheduler.busy:
+            plan = scheduler.plan({}) if last is None or scheduler.may_plan_ahead() else None
+            if plan and last:
+                ahead += 1
+                assert not plan.evicted
+            if plan:
+                assert len(plan.spans) <= sizes["sequences"] >= len(scheduler.running) / 2
+                assert plan.spans or last
+            following = engine.execute(plan, picks) if plan and plan.spans else None
+            if last:
+                engine.commit(last, picks)
+            last, picks = following and plan, following
+        assert engine.pool.free == engine.pool.size
+        assert all(sequence.tokens == tokens for sequence, tokens in expected.items())
+        evictions += scheduler.statistics.preemptions
+    assert ahead > 5000 and evictions > 50

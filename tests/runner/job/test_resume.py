@@ -95,10 +95,12 @@ def test_a_sampled_job_killed_at_ten_random_points_ends_with_the_bytes_of_an_unb
         "cache.prefix": ["true", "false"],
         "speculation": ["none", "maxgram", "suffix"],
         "device.threads": [1, 2],
+        "device._target_": ["paddlewheel.ops.devices.open_device", *["tests.queued.QueuedBackend"] * 2],
+        "scheduler.overlap": ["true", "true", "false"],
     }
     rng, partial, sizes = random.Random(0), jobs.out / "results.partial.jsonl", [0]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", FORKER], cwd=jobs.folder, **pipes) as forker:
+    with subprocess.Popen([sys.executable, "-c", FORKER], cwd=MAIN.parent, **pipes) as forker:
         for _ in range(10):
             arguments = [f"{key}={rng.choice(values)}" for key, values in speeds.items()]
             print(json.dumps(fixed + arguments), file=forker.stdin, flush=True)

@@ -135,7 +135,8 @@ def test_every_key_of_the_config_is_the_first_releases_or_in_the_table_with_its_
 
     released = leaves(yaml.safe_load((FORMAT_1 / "config.yaml").read_text()))
     now = leaves(yaml.safe_load(main("--cfg=job", tiny=False)[1]))
-    assert now == released | keys.ADDED_KEYS
+    assert now == released | keys.ADDED_KEYS | dict.fromkeys(keys.FIRST_DEFAULTS)
+    assert keys.FIRST_DEFAULTS.items() <= released.items()
 
 
 def test_under_a_newer_arithmetic_a_finished_job_opens_whole_and_another_says_that_it_is_mixed(
