@@ -91,6 +91,10 @@ class Checkpoint:
         further = [named] if named is not None and named < self.token_rows else []
         return tuple(dict.fromkeys(self._configured_ends + further))
 
+    def takes_more_than(self, context: int) -> bool:
+        """An encoder-decoder's positions are relative, and so have no limit."""
+        return self.is_encoder_decoder or context < self.max_length
+
     @cached_property
     def fingerprint(self) -> str:
         """The hub's commit or, for a folder, a hash of every byte that decides the answers, wherever it is moved."""

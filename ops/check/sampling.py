@@ -1,13 +1,13 @@
 """Checks of `sample`. Backends draw differently, so draws are held to the definition, and not to the reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from ..backend import Backend, Precision
-from ..batch import Batch, Capacity, Span
+from ..backend import Accelerator, Backend, Linear, Pending, Precision, Rows
+from ..batch import Batch, Capacity, Seat, Span
 from ..sampling import MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, Sampler
 from .case import FLOAT32, Case, expect, expect_close, expect_same, normal, promise
 from .definition import allowed_logits, filtered_scores, gumbel_noise
@@ -85,6 +85,7 @@ def cases() -> Iterator[Case]:
     mixed = [*drawn.values(), _Row([6], hot), _Row([2], hot), _Row([_SPARSE], hot), _Row([7], replace(hot, top_k=150))]
     yield Case("sample", "picks equal the Gumbel definition", partial(_gumbel, rows=_keyed(mixed * 3)), promise=True)
     yield promise("sample", "alone and in company", partial(_in_company, rows=_keyed(mixed)), FLOAT32)
+    yield promise("sample", "when picks are fed to the next step", _fed, FLOAT32)
 
 
 def _keyed(rows: Sequence[_Row]) -> list[_Row]:
@@ -169,3 +170,55 @@ def _in_company(backend: Backend, precision: Precision, rows: Sequence[_Row]) ->
         return np.column_stack([picks.tokens, picks.logprobs, picks.entropies, picks.top_logprobs[:, :5]])
 
     return [numbers(rows), np.concatenate([numbers(rows[:1]), numbers(rows[:0:-1])[::-1]])]
+
+
+def _fed(backend: Backend, precision: Precision) -> list[np.ndarray]:
+    """Steps planned before the last one's picks are known, and the same steps with every token known."""
+    warm = replace(_PENALIZING, temperature=1)
+    rows = _keyed([_Row([0, 1, 2], _PENALIZING), _Row([3], _REPORTING), _Row([9, 4], warm)])
+    texts, seats = [list(row.history) for row in rows], [Seat() for _ in rows]
+    orders = [[0, 1, 2], [2, 0, 1], [1, 0, 2], [2, 1, 0]]  # so that each text changes its row
+    batch = Batch(Capacity(tokens=3, spans=3, picks=3, length=16, block_size=16, vocabulary=_VOCABULARY))
+    queue = _queue(backend, batch, backend.load_linear(_table(), precision))
+
+    def spans(step: int, ahead: bool) -> Iterator[Span]:
+        for number in orders[step]:
+            end, fed = len(rows[number].history) + step, orders[step - 1].index(number) if ahead and step else -1
+            yield Span(texts[number], end - 1, end, [1], 1, rows[number].sampler, seat=seats[number], fed=fed)
+
+    def collect(pending: Pending, step: int) -> Picks:
+        picks, _ = pending()
+        batch.feed(picks.tokens)
+        for number, token in zip(orders[step], picks.tokens.tolist(), strict=True):
+            texts[number].append(token)
+        return picks
+
+    queued, results = [], []
+    for step in range(len(orders) + 1):
+        if step < len(orders):
+            batch.fill(list(spans(step, ahead=True)))
+            queued.append(queue())
+        if step:
+            results.append(collect(queued[step - 1], step - 1))
+    known = [_run(backend, list(spans(step, ahead=False))) for step in range(len(orders))]
+    return [np.array([[it.tokens, it.logprobs, it.entropies] for it in picks]) for picks in (known, results)]
+
+
+def _queue(backend: Backend, batch: Batch, table: Linear) -> Callable[[], Pending]:
+    """Without a queue of its own, a backend runs each step at once, and the host feeds it."""
+
+    def forward() -> Rows:
+        return backend.select(backend.embed(table, batch), batch)
+
+    if isinstance(backend, Accelerator):
+        return backend.capture_queued(batch, forward)
+    step, last = backend.capture(batch, forward), np.zeros(0, np.int32)
+
+    def run() -> Pending:
+        nonlocal last
+        batch.feed(last)
+        picks = Picks(*map(np.array, backend.sample(step(), batch)))
+        last = picks.tokens
+        return lambda: (picks, 0.0)
+
+    return run

@@ -1,6 +1,7 @@
 """Launches the sampling kernel, and the one that feeds its picks to the next step."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,12 @@ def picks_of(results: np.ndarray) -> Picks:
 
 
 def feed(program: Program, results: Pointer, batch: DeviceBatch) -> None:
-    places = {"tokens": batch.tokens, "picks": batch.picks, "heap": batch.heap, "count": batch.pick_count.word}
+    places: dict[str, Any] = {
+        "tokens": batch.tokens,
+        "picks": batch.picks,
+        "heap": batch.heap,
+        "count": batch.pick_count.word,
+    }
 
     def launch(picks: int) -> Launch:
         return Launch("feed.feed", (tiles(picks, _FED_AT_ONCE),), results=results, **places, BLOCK=_FED_AT_ONCE)

@@ -9,8 +9,11 @@ from ...ops.sampling import position_key, uniform
 
 
 def closing_token(prompt: Sequence[int], end_tokens: Sequence[int]) -> list[int]:
-    """The end token to score after a choice: the one that closed the prompt's last turn, or else the first."""
-    used = next((token for token in reversed(prompt) if token in end_tokens), None)
+    """The end token to score after a choice: the one that closed the prompt's last turn, or else the first.
+
+    One at the very start closed nothing: some tokenizers begin every text with their end token.
+    """
+    used = next((token for token in reversed(prompt[1:]) if token in end_tokens), None)
     return list(end_tokens[:1]) if used is None else [used]
 
 

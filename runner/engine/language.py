@@ -2,40 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from ..text.grammar import Grammars
 from ..text.tokenizer import Tokenizer
 from .request import Request
-
-
-@dataclass(frozen=True)
-class Context:
-    """How many tokens fit, and what to do about more."""
-
-    length: int
-    is_encoder_decoder: bool
-    can_grow: bool  # model.max_length is known to be short of the model's limit
-
-    def check_prompt(self, request: Request) -> None:
-        sampling = request.sampling
-        generates = sampling.max_tokens > 0 and request.continuation is None and sampling.choices is None
-        room = self.length - (generates and not self.is_encoder_decoder)
-        if len(request.prompt) > room:
-            raise ValueError(
-                f"the prompt has {len(request.prompt)} tokens, and a context of {self.length} has room for {room}:"
-                f" shorten it, {'raise model.max_length, ' * self.can_grow}or set input.overlong=truncate."
-            )
-
-    def check_scored(self, before: int, scored: int, name: str) -> None:
-        """`before` counts the decoder's tokens, so not an encoder's input."""
-        room = self.length + 1 - before  # the last token is only predicted, so it needs no position
-        if scored > room:
-            after, which = ("", "it") if self.is_encoder_decoder else ("after the prompt ", "one of them")
-            raise ValueError(
-                f"{name} has {scored} tokens, and {after}a context of {self.length} has room for {room}:"
-                f" shorten {which}{', or raise model.max_length' * self.can_grow}."
-            )
 
 
 @dataclass(frozen=True)
@@ -46,6 +16,7 @@ class Language:
     token_rows: int
     max_length: int
     start_token: int | None = None  # of an encoder-decoder
+    can_grow: bool = True  # whether model.max_length is short of the model's limit
 
     def split(self, prompt: list[int]) -> tuple[list[int], Sequence[int]]:
         """What the decoder starts with, and the encoder's input."""
@@ -64,17 +35,24 @@ class Language:
                 "sampling.prompt_logprobs is true, but an encoder-decoder does not predict its input:"
                 " score a continuation instead."
             )
-        self._context.check_prompt(request)
+        generates = sampling.max_tokens > 0 and request.continuation is None and sampling.choices is None
+        room = self.max_length - (generates and self.start_token is None)
+        if len(request.prompt) > room:
+            raise ValueError(
+                f"the prompt has {len(request.prompt)} tokens, and a context of {self.max_length} has room for {room}:"
+                f" shorten it, {'raise model.max_length, ' * self.can_grow}or set input.overlong=truncate."
+            )
 
     def check_scored(self, context: Sequence[int], scored: Sequence[int], name: str) -> None:
         """Raise ValueError if these tokens cannot be scored after the context."""
         self._check_ids(name, scored)
-        self._context.check_scored(len(context), len(scored), name)
-
-    @cached_property
-    def _context(self) -> Context:
-        is_encoder_decoder = self.start_token is not None  # whose positions are relative, and so have no limit
-        return Context(self.max_length, is_encoder_decoder, can_grow=is_encoder_decoder)
+        room = self.max_length + 1 - len(context)  # the last token is only predicted, so it needs no position
+        if len(scored) > room:
+            after, which = ("after the prompt ", "one of them") if self.start_token is None else ("", "it")
+            raise ValueError(
+                f"{name} has {len(scored)} tokens, and {after}a context of {self.max_length} has room for {room}:"
+                f" shorten {which}{', or raise model.max_length' * self.can_grow}."
+            )
 
     def _check_ids(self, name: str, tokens: Sequence[int]) -> None:
         for token in tokens:

@@ -109,7 +109,8 @@ class Scheduler:
     def commit(self, plan: Plan, picks: Picks) -> list[Sequence]:
         """Hand out the picks, take back the blocks of rejected drafts, and return the sequences that have finished."""
         pool, statistics, size = self.pool, self.statistics, self.pool.block_size
-        finished, row, tokens, gainers = [], 0, 0, 0
+        finished: list[Sequence] = []
+        row = tokens = gainers = 0
         for sequence, span in zip(plan.sequences, plan.spans, strict=True):
             first, row = row, row + span.picks
             if sequence.finished:  # in the step before, after this one was planned

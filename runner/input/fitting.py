@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...models.checkpoint import Checkpoint
-from ..engine.language import Context
-from ..engine.request import Request, SamplingParams
+from ..engine.request import SamplingParams
 from ..text.tokenizer import Tokenizer
 from .records import RowError
 
@@ -81,18 +80,6 @@ class Fitter:
         if excess >= len(prompt):
             raise self._no_room(continuation, sampling)
         return Fitted(prompt[:-excess], continuation, truncated=True)
-
-    def refuse_if_context_can_grow(self, request: Request) -> None:
-        """The runner refuses whatever is too long, but does not know that a decoder's context was set short."""
-        if self._context >= self._checkpoint.max_length or not self._answer_shares_context:
-            return
-        context, before = Context(self._context, is_encoder_decoder=False, can_grow=True), len(request.prompt)
-        context.check_prompt(request)
-        if request.continuation is not None:
-            context.check_scored(before, len(request.continuation), "the continuation")
-        for choice in request.sampling.choices or ():
-            scored = len(self.tokenizer.encode(choice, False)) + bool(self._checkpoint.end_tokens)
-            context.check_scored(before, scored, "a choice with its end token")
 
     def _tokenize(self, text: str, special_tokens: bool, continuation: str | list[int] | None) -> Fitted:
         encode = self.tokenizer.encode

@@ -66,7 +66,6 @@ class Prompter:
         else:
             fitted = self.fitter.fit_tokens(source, continuation, sampling)
         request = Request(row.id, fitted.prompt, sampling, "seed" in own, fitted.continuation, samples)
-        self.fitter.refuse_if_context_can_grow(request)
         return request, fitted.truncated
 
     def _read(self, fields: dict[str, Any]) -> tuple[Wording | list[int], dict[str, Any]]:

@@ -20,7 +20,9 @@ def dry_run(rows: Rows, prompter: Prompter, checkpoint: Checkpoint, context: int
     tokenizer, ends = prompter.fitter.tokenizer, checkpoint.end_tokens
     grammars = Grammars(tokenizer, min(tokenizer.size, checkpoint.token_rows), ends)
     start_token = 0 if checkpoint.is_encoder_decoder else None  # only whether there is one matters here
-    language = Language(tokenizer, grammars, ends, checkpoint.token_rows, context, start_token)
+    language = Language(
+        tokenizer, grammars, ends, checkpoint.token_rows, context, start_token, checkpoint.takes_more_than(context)
+    )
 
     failed = truncated = tokens = longest = 0
     first: Request | None = None

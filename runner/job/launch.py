@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ...ops import Backend
+from ...ops import Appetite, Backend
 from .config import JobConfig
 
 if TYPE_CHECKING:
@@ -46,13 +46,19 @@ class Launch:
         return replace(self, config=replace(self.config, model=model), speculation=speculation)
 
     def runner(self) -> "Worker":
+        from ..engine.load import load_runner
+
         config = self.config
+        scheduler, prefill = config.scheduler, config.prefill
+        if getattr(self.load_runner, "func", self.load_runner) is not load_runner:  # a user's own expects numbers
+            scheduler = replace(scheduler, max_batch_size=scheduler.max_batch_size or Appetite().sequences)
+            prefill = replace(prefill, chunk_size=prefill.chunk_size or Appetite().prompt_tokens)
         return self.load_runner(
             backend=self.make_backend(),
             model=config.model,
-            scheduler=config.scheduler,
+            scheduler=scheduler,
             cache=config.cache,
-            prefill=config.prefill,
+            prefill=prefill,
             speculation=self.speculation,
             logging=config.logging,
         )

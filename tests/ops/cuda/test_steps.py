@@ -63,6 +63,16 @@ def test_a_warm_step_is_one_upload_one_graph_one_launch_and_one_small_download(t
         assert captured.memory.calls == expected
 
 
+def test_a_queued_step_samples_inside_its_one_graph(tmp_path):
+    runner = make_runner(tiny_checkpoint(tmp_path), CudaBackend(memory := IdleMemory()), max_batch_size=300)
+    memory.calls.clear()
+    memory.ran.clear()
+    runner._executor.execute([Span([1], 0, 1, [1], 1)] * 300)
+    assert memory.calls == {"upload": 1, "replay": 1, "download": 1, "downloaded bytes": 300 * RESULT.itemsize}
+    kernels = [launch.variant.kernel for launch in memory.ran]
+    assert (kernels[0], kernels[-2:]) == ("feed.feed", ["sampling.sample"] * 2)
+
+
 def test_a_step_with_no_pick_downloads_nothing(tmp_path):
     captured = Captured(tmp_path)
     captured.run(5, picks=0)

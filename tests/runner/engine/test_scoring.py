@@ -101,4 +101,4 @@ def test_sampled_choices_follow_their_tempered_shares_and_greedy_ties_go_to_the_
 
 
 def test_a_choice_ends_with_the_token_that_ends_the_templates_turns():
-    assert [closing_token(prompt, [7, 8, 9]) for prompt in ([1, 8, 2, 9, 3], [1, 2])] == [[9], [7]]
+    assert [closing_token(prompt, [7, 8, 9]) for prompt in ([1, 8, 2, 9, 3], [1, 2], [9, 2])] == [[9], [7], [7]]

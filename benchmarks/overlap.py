@@ -1,0 +1,123 @@
+"""How busy whole jobs keep an accelerator, and what Python costs for each sequence and step.
+
+    python -m benchmarks.overlap
+
+The device is a stand-in that only keeps time: a step of 512 sequences takes 10 ms, of which 4 are the same for any
+step. All else is real, from reading and tokenizing the rows to the journal. The share counts from its first step to
+its last.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from time import perf_counter, sleep, thread_time
+
+import numpy as np
+from loguru import logger
+
+from paddlewheel.ops import MAX_TOP_LOGPROBS, NO_TOKEN, Appetite, Batch, Pending, Picks
+from paddlewheel.ops.cpu import CpuBackend
+from paddlewheel.runner.engine.load import load_runner
+from paddlewheel.runner.job.config import JobConfig, build
+from paddlewheel.runner.job.job import run_job
+from paddlewheel.runner.job.launch import Launch
+from paddlewheel.runner.job.outcome import Invocation
+from paddlewheel.runner.speculation import SpeculationSettings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SEQUENCES, FIXED_SECONDS, SECONDS_PER_TOKEN = 512, 0.004, 0.006 / 512
+WORDS = "river mill wheel water stone grain flour village winter bridge market horse road lantern harvest".split()  # noqa: SIM905
+PENALTIES = {"temperature": 0.8, "top_p": 0.95, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
+JOBS = {  # sampling, speculation, overlap
+    "greedy, no overlap": ({}, "none", False),
+    "greedy": ({}, "none", True),
+    "sampled with penalties": (PENALTIES, "none", True),
+    "greedy, speculation=suffix": ({}, "suffix", True),
+    "stop strings": ({"stop": ["\n\n\n\n", "The end."]}, "none", True),
+    "a regex, no overlap": ({"regex": "[a-z ]*"}, "none", False),
+    "a regex": ({"regex": "[a-z ]*"}, "none", True),
+}
+
+
+class Clockwork(CpuBackend):
+    """It picks words at random, so no draft is of use."""
+
+    appetite = Appetite(SEQUENCES, 8 * SEQUENCES)
+
+    def __init__(self, words: list[int]) -> None:
+        super().__init__(1)
+        self.steps: list[tuple[float, float]] = []  # start and end
+        self.python: list[float] = []  # processor seconds from one full step of decoding to the next
+        self._words, self._random, self._since = np.array(words, np.int32), np.random.default_rng(0), None
+
+    def free_memory(self) -> int:
+        return 12 << 30  # no page of the cache is ever touched
+
+    def capture_queued(self, batch: Batch, forward: object) -> Callable[[], Pending]:
+        def queue() -> Pending:
+            batch.used.copy()  # as into page-locked memory
+            count, seconds = batch.count("picks"), FIXED_SECONDS + SECONDS_PER_TOKEN * batch.count("tokens")
+            start = max(perf_counter(), self.steps[-1][1] if self.steps else 0)
+            self.steps.append((start, start + seconds))
+            full = count == batch.count("tokens") == SEQUENCES
+            if full and self._since:
+                self.python.append(thread_time() - self._since)
+            self._since = thread_time() if full else None
+
+            def pending() -> tuple[Picks, float]:
+                sleep(max(start + seconds - perf_counter(), 0))
+                zeros, top = np.zeros(count, np.float32), np.full((count, MAX_TOP_LOGPROBS), NO_TOKEN)
+                return Picks(self._random.choice(self._words, count), zeros, zeros, zeros, top, top), seconds
+
+            return pending
+
+        return queue
+
+
+def measure(source: Path, words: list[int], sampling: dict, method: str, overlap: bool) -> tuple[float, float, float]:
+    sections = {"model": {"path": MODEL}, "input": {"path": str(source)}, "sampling": sampling}
+    sections |= {"scheduler": {"overlap": overlap}, "logging": {"level": "ERROR", "progress": False}}
+    config, device = build(JobConfig, sections | {"output": {}, "cache": {}, "prefill": {}}), Clockwork(words)
+    with tempfile.TemporaryDirectory() as folder:
+        launch = Launch(config, lambda: device, SpeculationSettings(method), load_runner)
+        summary = run_job(config, launch, Invocation(Path(folder))).summary
+    steps = device.steps[1:]  # without the warm-up
+    elapsed = steps[-1][1] - steps[0][0]
+    busy = sum(end - start for start, end in steps) / elapsed
+    return busy, 1e6 * median(device.python) / SEQUENCES, summary["generated_tokens"] / elapsed
+
+
+def main() -> None:
+    from paddlewheel.models.checkpoint import Checkpoint
+    from paddlewheel.runner.text.tokenizer import Tokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    parser.add_argument("--rows", type=int, default=2048)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, chance = parser.parse_args(), random.Random(0)
+    logger.remove()
+    tokenizer = Tokenizer(Checkpoint.open(MODEL))
+    texts = ((token, tokenizer.decode([token])) for token in range(1000, 20_000))
+    words = [token for token, text in texts if text[0] == " " and text[1:].isascii() and text[1:].isalpha()]
+    words = [token for token in words if tokenizer.decode([token]).islower()]
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "rows.jsonl")
+        rows = (
+            {"prompt": " ".join(chance.choices(WORDS, k=96)), "max_tokens": chance.randint(128, 384)}
+            for _ in range(arguments.rows)
+        )
+        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        rounds = [[measure(source, words, *JOBS[name]) for name in arguments.jobs] for _ in range(arguments.rounds)]
+    print(f"{'medians':<28}{'busy':>8}{'µs per sequence':>18}{'tokens/s':>10}")
+    for name, *figures in zip(arguments.jobs, *rounds, strict=True):
+        busy, python, speed = map(median, zip(*figures, strict=True))
+        print(f"{name:<28}{busy:>8.1%}{python:>18.2f}{speed:>10,.0f}")
+
+
+if __name__ == "__main__":
+    main()
