@@ -1,6 +1,6 @@
 """Measures what int8 costs in quality: the perplexity of a workload's text, against bfloat16.
 
-    python benchmarks/perplexity.py documents.jsonl HuggingFaceTB/SmolLM2-360M-Instruct [more models]
+    python benchmarks/perplexity.py [texts.jsonl] [HuggingFaceTB/SmolLM2-360M-Instruct ...]
 
 Rounding moves a token's log-probability either way, so the rise comes with its standard error, and beside the mean size
 of a move.
@@ -15,6 +15,9 @@ import numpy as np
 from paddlewheel.ops.devices import from_arguments
 from paddlewheel.runner.api import LLM
 
+DOCUMENTS = Path(__file__).parent / "workloads/documents.jsonl"
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 def log_probabilities(model, quantization, device, texts):
     llm = LLM(model, device=from_arguments(device.split()), speculation="none", quantization=quantization)
@@ -22,12 +25,20 @@ def log_probabilities(model, quantization, device, texts):
     return np.concatenate([result["prompt_logprobs"][1:] for result in results])
 
 
-def main():
+def parse_options(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", type=Path, help="JSON Lines, with `prompt` or `messages`")
-    parser.add_argument("models", nargs="+", help="hub names or folders")
+    parser.add_argument("workload", nargs="?", default=str(DOCUMENTS), help="JSON Lines, with `prompt` or `messages`")
+    parser.add_argument("models", nargs="*", help="hub names or folders")
     parser.add_argument("--device", default="", help='keys of the device group: "device=cpu device.isa=avx2"')
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args(arguments)
+    if not (args.workload.endswith(".jsonl") or Path(args.workload).is_file()):  # a model is never a file
+        args.workload, args.models = DOCUMENTS, [args.workload, *args.models]
+    args.workload, args.models = Path(args.workload), args.models or [MODEL]
+    return args
+
+
+def main():
+    args = parse_options()
     with args.workload.open(encoding="utf-8") as lines:
         texts = [row.get("prompt") or row["messages"][-1]["content"] for row in map(json.loads, lines)]
 

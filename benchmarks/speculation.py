@@ -1,6 +1,6 @@
 """Times speculation methods against `none` on one workload, and checks that their tokens are the same.
 
-    python benchmarks/speculation.py specbench.jsonl --model smollm2-1.7b \\
+    python benchmarks/speculation.py [prompts.jsonl] --model smollm2-1.7b \\
         --methods maxgram suffix draft "draft adaptive=false tokens=4" cascade
 
 The target is loaded once. The methods take turns on each group of rows, so that the machine's drift falls on all
@@ -28,6 +28,7 @@ from paddlewheel.runner.speculation.cascade import Cascade
 from paddlewheel.runner.text.template import ChatTemplate
 from paddlewheel.runner.text.tokenizer import Tokenizer
 
+MIXED = Path(__file__).parent / "workloads/mixed.jsonl"
 COUNTERS = ("drafted_tokens", "accepted_tokens", "generated_tokens", "generating_steps")
 
 
@@ -158,7 +159,8 @@ def report(contestants):
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", type=Path, help="JSON Lines; an id's part before its last hyphen is its kind")
+    kinds = "JSON Lines; an id's part before its last hyphen is its kind (default: workloads/mixed.jsonl)"
+    parser.add_argument("workload", type=Path, nargs="?", default=MIXED, help=kinds)
     parser.add_argument("--model", default="smollm2-1.7b", help='a preset, with any keys: "smollm2-1.7b dtype=float32"')
     parser.add_argument("--device", default="", help='keys of the device group: "device=cpu device.threads=2"')
     parser.add_argument("--methods", nargs="+", default=["maxgram", "suffix", "draft", "cascade"], help="with any keys")

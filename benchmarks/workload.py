@@ -1,7 +1,7 @@
 """Times a workload file end to end, by itself or in alternating rounds against other settings and other engines.
 
-    python benchmarks/workload.py prompts.jsonl model=smollm2-360m sampling.ignore_eos=true \\
-        --variant "model.quantization=int8" --peer "python run_other_engine.py prompts.jsonl"
+    python benchmarks/workload.py benchmarks/workloads/chat.jsonl model=smollm2-360m sampling.ignore_eos=true \\
+        --variant "model.quantization=int8" --peer "python run_other_engine.py"
 
 A peer is any command whose last line of output is JSON with `tokens_per_second`. A shared machine's speed drifts, so
 the figure to quote is the median of each round's ratio.

@@ -1,0 +1,112 @@
+"""Times paddlewheel, OpenVINO GenAI and llama.cpp in turn, and prints the table of docs/performance.md.
+
+    python -m benchmarks.peers.install
+    python -m benchmarks.compare
+    python -m benchmarks.compare --workloads single --precisions int8 --model HuggingFaceTB/SmolLM2-135M-Instruct
+
+All get the same prompt tokens and threads, and decode greedily, past end tokens and without speculation. Speed is
+generated tokens over the whole job's time, without loading. The peers get an untimed warm-up as well.
+"""
+
+import argparse
+import json
+import platform
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.ops import SetupError
+from paddlewheel.ops.host import usable_cores
+
+from .contest import OURS, Speeds, race, table
+from .peers.peer import PEERS, Peer
+from .peers.timing import Run
+from .workload import MAIN, output_of
+from .workloads import BATCHES, Workload
+
+QUANTIZATIONS = {"bfloat16": "null", "int8": "int8"}
+
+
+def ours(checkpoint: Checkpoint, precision: str, workload: Workload, threads: int) -> Run:
+    """A whole job from the command line, which also reads the rows and writes the results."""
+    with tempfile.TemporaryDirectory() as folder:
+        rows, output = Path(folder) / "rows.jsonl", Path(folder) / "output"
+        rows.write_text("".join(json.dumps({"prompt_token_ids": prompt}) + "\n" for prompt in workload.prompts))
+        overrides = [
+            *(f"input.path='{rows}'", f"output.dir='{output}'", "device=cpu", f"device.threads={threads}"),
+            *(f"model.path='{checkpoint.name}'", f"model.quantization={QUANTIZATIONS[precision]}"),
+            *(f"sampling.max_tokens={workload.new_tokens}", "sampling.ignore_eos=true", "speculation=none"),
+            f"scheduler.max_batch_size={workload.batch}",
+        ]
+        output_of([sys.executable, str(MAIN), *overrides])
+        results = map(json.loads, (output / "results.jsonl").read_bytes().splitlines())
+        seconds = json.loads((output / "summary.json").read_bytes())["seconds"]
+        return Run(seconds, [result["token_ids"] for result in results])
+
+
+def at_its_best(
+    peer: Peer, checkpoint: Checkpoint, precision: str, workload: Workload, threads: int
+) -> Callable[[], Run]:
+    """Which 16-bit format is faster depends on the processor and the batch, so a few steps of each decide."""
+    models = {format: peer.converted(checkpoint, format) for format in peer.formats[precision]}
+    best = next(iter(models))
+    if len(models) > 1:
+        prompts = [prompt[:1] for prompt in workload.prompts[: workload.batch]]
+        trial = Workload(workload.name, prompts, 4 + 32 // workload.batch, workload.batch)
+        speeds = {format: round(peer.run(model, trial, threads).speed, 1) for format, model in models.items()}
+        best = max(speeds, key=speeds.__getitem__)
+        print(f"{peer.name} takes {best} for {workload.name}, from tokens/s of {speeds}", flush=True)
+    return partial(peer.run, models[best], workload, threads)
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is too few: give 1 or more")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--workloads", nargs="+", choices=BATCHES, default=list(BATCHES))
+    parser.add_argument("--precisions", nargs="+", choices=QUANTIZATIONS, default=list(QUANTIZATIONS))
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--rows", type=positive, help="at most so many of each workload, for a quicker look")
+    parser.add_argument("--new-tokens", type=positive, help="at most so many for each row, likewise")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options, threads = parse_options(), usable_cores()
+    versions = ", ".join(f"{peer.package} {peer.version()}" for peer in PEERS)
+    checkpoint = Checkpoint.open(options.model)
+    workloads = [Workload.read(name, checkpoint).cut(options.rows, options.new_tokens) for name in options.workloads]
+    results: dict[str, Speeds] = {}
+    try:
+        for workload in workloads:
+            for precision in options.precisions:
+                task = checkpoint, precision, workload, threads
+                engines = {OURS: partial(ours, *task)} | {peer.name: at_its_best(peer, *task) for peer in PEERS}
+                title = f"`{workload.name}`, {precision}"
+                results[title] = race(title, workload, engines, options.rounds)
+    finally:  # a failure or Ctrl-C still shows what was finished
+        if results:
+            print(f"\n{processor()}, {threads} threads. {versions}. Rounds: {options.rounds}.")
+            print(*workloads, "", table(Path(options.model).name, results), sep="\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SetupError as error:
+        sys.exit(str(error))

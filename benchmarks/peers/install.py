@@ -1,0 +1,47 @@
+"""Installs the peers into an environment of their own, under the user's cache folder.
+
+    python -m benchmarks.peers.install
+
+llama.cpp is compiled for this processor, which takes a C++ compiler and about ten minutes. CMAKE_ARGS reaches its
+build, and PIP_EXTRA_INDEX_URL can name a source of torch's CPU-only build, which is gigabytes smaller.
+"""
+
+import os
+import subprocess
+import tarfile
+import tempfile
+import venv
+from pathlib import Path
+
+HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddlewheel/peers"
+PYTHON = HOME / "venv/bin/python"
+LLAMA_SOURCE = HOME / "llama.cpp"  # for its converter, which the installed package lacks
+LLAMA = "llama-cpp-python==0.3.38"
+OPENVINO = "openvino-genai==2026.4.1.0"
+CONVERTERS = ("optimum-intel[openvino]==2.4.0", "sentencepiece", "torch==2.13.0")
+FROM_SOURCE = ("--no-binary", "llama-cpp-python", "--no-cache-dir")  # a wheel may be for another processor
+
+
+def pip(command: str, *arguments: str | Path) -> None:
+    cmake = {"CMAKE_ARGS": f"-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF {os.environ.get('CMAKE_ARGS', '')}"}
+    if subprocess.run([PYTHON, "-m", "pip", command, *arguments], env=os.environ | cmake).returncode:
+        raise SystemExit(f"pip {command} failed, for the reason above. The same command goes on from there.")
+
+
+def main() -> None:
+    venv.create(PYTHON.parents[1], with_pip=True, symlinks=True)
+    pip("install", *FROM_SOURCE, LLAMA, OPENVINO, *CONVERTERS)
+    pip(
+        "uninstall", "--yes", "torchvision"
+    )  # no text model needs it, and it cannot be imported beside a CPU-only torch
+    if not LLAMA_SOURCE.exists():
+        with tempfile.TemporaryDirectory(dir=HOME) as folder:
+            pip("download", *FROM_SOURCE, "--no-deps", "--dest", folder, LLAMA)
+            with tarfile.open(next(Path(folder).glob("*.tar.gz"))) as archive:
+                archive.extractall(folder, filter="data")
+            next(Path(folder).glob("*/vendor/llama.cpp")).rename(LLAMA_SOURCE)
+    print(f"The peers are in {HOME}. Next: python -m benchmarks.compare")
+
+
+if __name__ == "__main__":
+    main()

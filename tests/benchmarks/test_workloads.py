@@ -1,0 +1,65 @@
+import json
+from collections import Counter
+
+import pytest
+
+from benchmarks import perplexity, speculation
+from benchmarks.peers.timing import shared_prefix
+from benchmarks.workloads import FOLDER, Workload
+from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.ops import SetupError
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    try:
+        return Checkpoint.open("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except SetupError as error:
+        pytest.skip(f"Lengths are in SmolLM2's tokens: {error}")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "length", "shared", "new_tokens", "batch"),
+    [
+        ("chat", 32, 80, range(32), 128, 32),
+        ("fewshot", 32, 900, range(750, 900), 64, 32),
+        ("documents", 8, 720, range(32), 32, 8),
+        ("single", 3, 60, range(32), 128, 1),
+    ],
+)
+def test_a_workload_has_its_stated_shape(smollm, name, rows, length, shared, new_tokens, batch):
+    workload = Workload.read(name, smollm)
+    assert (len(set(map(tuple, workload.prompts))), workload.new_tokens, workload.batch) == (rows, new_tokens, batch)
+    assert list(map(len, workload.prompts)) == pytest.approx([length] * rows, rel=0.12)
+    assert len(shared_prefix(workload.prompts)) in shared
+    assert (workload.prompts[0][0] == 1) == (name != "fewshot")  # <|im_start|> opens the chat template
+
+
+def test_a_cut_only_ever_shortens_a_workload():
+    workload = Workload("chat", [[1], [2], [3]], new_tokens=8, batch=3)
+    assert workload.cut(2, 4) == Workload("chat", [[1], [2]], new_tokens=4, batch=2)
+    assert workload.cut(9, 99) == workload.cut(None, None) == workload
+
+
+def test_a_shared_prefix_leaves_every_row_a_token_to_answer_from():
+    assert shared_prefix([[1, 2, 3, 9], [1, 2, 4, 9]]) == [1, 2]
+    assert shared_prefix([[1, 2, 3], [1, 2]]) == [1]
+    assert shared_prefix([[1, 2, 3]]) == []
+
+
+def test_the_mixed_workload_has_two_rows_for_each_of_seven_kinds():
+    ids = {json.loads(line)["id"] for line in speculation.MIXED.read_bytes().splitlines()}
+    assert list(Counter(map(speculation.kind_of, ids)).values()) == [2] * 7
+
+
+@pytest.mark.parametrize(
+    ("arguments", "workload", "models"),
+    [
+        ([], FOLDER / "documents.jsonl", ["HuggingFaceTB/SmolLM2-360M-Instruct"]),
+        (["a/b", "c/d"], FOLDER / "documents.jsonl", ["a/b", "c/d"]),
+        (["mine.jsonl", "--device", "device=cpu", "a/b"], "mine.jsonl", ["a/b"]),
+    ],
+)
+def test_perplexity_scores_the_documents_unless_it_is_given_a_file(arguments, workload, models):
+    options = perplexity.parse_options(arguments)
+    assert (str(options.workload), options.models) == (str(workload), models)
