@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from ...ops import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS
+from ..text.grammar_limits import MAX_NESTING
 
 MAX_SAMPLES = 10_000
 MAX_CHOICES = 1_000
@@ -100,7 +101,8 @@ class SamplingParams:
                 text = self.schema_text if isinstance(self.json_schema, dict | str) else None
             except (TypeError, ValueError, RecursionError):
                 text = None
-            self._require(0 < _text_bytes(text) <= MAX_GRAMMAR_BYTES, "json_schema", f"a JSON object {size}")
+            cure = f"a JSON object {size}, nested at most {MAX_NESTING} deep"
+            self._require(0 < _text_bytes(text) <= MAX_GRAMMAR_BYTES, "json_schema", cure)
 
     def _require(self, valid: bool, key: str, cure: str) -> None:
         if not valid:

@@ -1,21 +1,27 @@
 """Structured output: which tokens a JSON schema or a regular expression allows next, through llguidance."""
 
-import json
+import threading
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
-from functools import cached_property
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
+from typing import Literal, TypeAlias, cast
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from loguru import logger
 
+from .grammar_limits import check_pattern, checked_schema
+from .grammar_vocabulary import token_trie
 from .tokenizer import Tokenizer
 
 Kind: TypeAlias = Literal["json_schema", "regex"]
 
 MAX_WHITESPACE = 32  # characters between two JSON tokens: left unbounded, a model may emit nothing else
 _KEPT_GRAMMARS = 64
+_COMPILER_STACK_BYTES = 200 << 20  # llguidance recurses along each chain of `$ref`s, and overflows 8 MiB at about 2,000
+# Ten times llguidance's own, which a run of 500 optional properties exceeds at four items each.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
 _CONSTRAINING_KEYWORDS = {
     *("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if"),
     *("properties", "required", "additionalProperties", "patternProperties", "minProperties", "maxProperties"),
@@ -25,10 +31,21 @@ _CONSTRAINING_KEYWORDS = {
 
 
 class Grammar:
-    """One sequence's place in a grammar."""
+    """One sequence's place in a grammar.
 
-    def __init__(self, start: LLMatcher, mask_words: int, end_tokens: Collection[int]) -> None:
-        self._start = start
+    Copies of a matcher share one lexer, which breaks for all of them when any reaches a limit on its work, even over
+    a draft. So a sequence does not fail until it has failed alone: on a matcher from `recompile`, without drafts.
+    """
+
+    def __init__(
+        self,
+        start: LLMatcher,
+        mask_words: int,
+        end_tokens: Collection[int],
+        recompile: Callable[[], LLMatcher] | None = None,
+    ) -> None:
+        self._recompile = recompile or start.deep_copy
+        self._alone = False
         self._matcher = start.deep_copy()
         self._mask_words = mask_words
         self._end_tokens = end_tokens
@@ -43,6 +60,7 @@ class Grammar:
 
         The first `held` masks allow an end token only where nothing else may follow.
         """
+        draft = () if self._alone else draft
         masks = np.empty((len(draft) + 1, self._mask_words), np.uint32)
         self._fill(masks[0], held > 0)
         legal = 0
@@ -53,21 +71,31 @@ class Grammar:
             self._fill(masks[legal], held > legal)
         if legal:
             self._matcher.rollback(legal)
-        if draft and self._matcher.is_error():  # errors are sticky, and a mere draft must not fail the row
-            self._matcher = self._start.deep_copy()
-            self._matcher.consume_tokens(self._tokens)
+        if self._matcher.is_error() and not self._alone:
+            self._go_alone()
             return self.masks((), held)
         return masks[: legal + 1].view(np.int32)
 
     def push(self, token: int) -> bool:
         """Move past a picked token, and say whether it ended a complete text. Raises ValueError on a dead end."""
+        if self._alone:
+            self._matcher.compute_bitmask()  # work is granted by the mask, and this token's may have been a draft's
         if token in self._end_tokens and not self._matcher.is_error() and self._matcher.is_accepting():
             return True
         self._matcher.consume_token(token)
+        if self._matcher.is_error() and not self._alone:
+            self._go_alone()
+            return self.push(token)
         if self._matcher.is_error():
             raise ValueError(f"the grammar cannot go on ({_reason(self._matcher)}): simplify the schema or regex.")
         self._tokens.append(token)
         return False
+
+    def _go_alone(self) -> None:
+        self._matcher, self._alone = self._recompile(), True
+        for token in self._tokens:
+            self._matcher.compute_bitmask()
+            self._matcher.consume_token(token)
 
     def _fill(self, mask: np.ndarray, held: bool) -> None:
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
@@ -94,18 +122,29 @@ class Grammars:
             self._compiled.popitem(last=False)
         if isinstance(compiled, str):
             raise ValueError(f"sampling.{kind} cannot be used: {compiled}")
-        return Grammar(compiled, -(-self._vocabulary // 32), {*self._end_tokens, *stop_tokens})
+        ends = {*self._end_tokens, *stop_tokens}
+        return Grammar(compiled, -(-self._vocabulary // 32), ends, partial(self._recompile, kind, text))
+
+    def _recompile(self, kind: Kind, text: str) -> LLMatcher:
+        """A matcher that shares nothing, for a grammar that has compiled before. Later rows get a new one too."""
+        self._compiled.pop((kind, text), None)
+        return cast(LLMatcher, self._compile(kind, text))
 
     def _compile(self, kind: Kind, text: str) -> LLMatcher | str:
         """A matcher, or the reason why there is none."""
         if isinstance(self._trie, str):
             return self._trie
         try:
-            grammar = _json_grammar(text) if kind == "json_schema" else LLMatcher.grammar_from_regex(text)
-        except (ValueError, RecursionError) as error:
+            grammar = _json_grammar(text) if kind == "json_schema" else _regex_grammar(text)
+        except ValueError as error:
             return str(error)
-        matcher = LLMatcher(self._trie, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        return _reason(matcher) if matcher.is_error() else matcher
+        matcher = _matcher(self._trie, grammar)
+        if matcher.is_error():
+            return _reason(matcher)
+        trial = matcher.deep_copy()  # every answer starts so, and what fails here a dry run can tell
+        trial.consume_tokens(trial.compute_ff_tokens())
+        trial.compute_bitmask()
+        return f"it cannot go on from its start ({_reason(trial)})" if trial.is_error() else matcher
 
     @cached_property
     def _trie(self) -> LLTokenizer | str:
@@ -113,7 +152,7 @@ class Grammars:
         if not self._end_tokens:
             return "the model names no end token. Set eos_token_id in its generation_config.json."
         try:
-            return LLTokenizer(self._tokenizer.to_str(), n_vocab=self._vocabulary, eos_token=self._end_tokens)
+            return token_trie(self._tokenizer, self._vocabulary, self._end_tokens)
         except ValueError as error:
             logger.debug("llguidance refused the tokenizer: {}", error)
             return "it needs a byte-level or byte-fallback tokenizer. Use sampling.choices, or another model."
@@ -121,7 +160,7 @@ class Grammars:
 
 def _json_grammar(schema: str) -> str:
     """JSON Schema ignores the keys that it does not know, so a sample answer would pass for a schema of anything."""
-    keys = json.loads(schema)
+    keys = checked_schema(schema)
     if isinstance(keys, dict) and keys and _CONSTRAINING_KEYWORDS.isdisjoint(keys):
         raise ValueError(
             'it has no keyword such as "type" or "properties", so it would allow any JSON. Give the schema itself, '
@@ -129,6 +168,22 @@ def _json_grammar(schema: str) -> str:
         )
     whitespace = rf"[\x20\x0A\x0D\x09]{{1,{MAX_WHITESPACE}}}"
     return LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": whitespace})
+
+
+def _regex_grammar(pattern: str) -> str:
+    check_pattern(pattern)
+    return LLMatcher.grammar_from_regex(pattern)
+
+
+def _matcher(trie: LLTokenizer, grammar: str) -> LLMatcher:
+    """Compiled on a thread of its own, for the size of its stack."""
+    with ThreadPoolExecutor(1) as pool:
+        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            compiled = pool.submit(LLMatcher, trie, grammar, log_level=0, limits=_LIMITS)
+        finally:
+            threading.stack_size(usual)
+    return compiled.result()
 
 
 def _reason(matcher: LLMatcher) -> str:

@@ -1,11 +1,14 @@
 import json
+import random
+import re
 
 import numpy as np
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from paddlewheel.runner.text.grammar import MAX_WHITESPACE, Grammars
 from tests.checkpoints import END, VOCABULARY
-from tests.runner.text.vocabularies import byte_level, byte_tokens, unigram
+from tests.runner.text.vocabularies import byte_fallback, byte_level, byte_tokens, edited, unigram
 
 
 @pytest.fixture
@@ -29,6 +32,88 @@ def test_a_matcher_that_broke_on_a_draft_is_rebuilt(grammars):
     grammar.push(*byte_tokens("x"))
     grammar._matcher.consume_token(*byte_tokens("?"))
     assert allowed(grammar.masks(byte_tokens("0"), held=0)) == [set(byte_tokens("01"))]
+
+
+def test_a_draft_that_is_too_much_work_fails_neither_its_row_nor_any_other(grammars):
+    pattern, bits = "xx(a?){300}a{300}|[xy][01]{2}", set(byte_tokens("01"))
+    drafted, beside, hopeless = (grammars.start("regex", pattern) for _ in range(3))
+    beside.push(*byte_tokens("y"))
+    assert allowed(drafted.masks(byte_tokens("xxaaaaaaaa"), held=0))[0] == set(byte_tokens("xy"))
+    later = grammars.start("regex", pattern)
+    for grammar in (drafted, later):
+        grammar.push(*byte_tokens("y"))
+    for grammar in (drafted, beside, later):
+        assert allowed(grammar.masks((), held=0)) == [bits]
+    with pytest.raises(ValueError, match="too many expressions"):
+        for token in byte_tokens("xxaaaaaaaa"):
+            hopeless.masks((), held=0), hopeless.push(token)
+
+
+def test_the_masks_along_an_accepted_draft_are_those_of_one_token_at_a_time(grammars):
+    tokens = byte_tokens('{"a": [1, "b"]}')
+    drafted, plain = (grammars.start("json_schema", "{}") for _ in range(2))
+    for start in range(0, len(tokens), 3):
+        for token, mask in zip(tokens[start : start + 3], drafted.masks(tokens[start:], held=0), strict=False):
+            assert allowed([mask]) == allowed(plain.masks((), held=0))
+            drafted.push(token), plain.push(token)
+
+
+ADDED = [{"content": "<think>"}, {"content": "<file>", "special": True, "lstrip": True, "rstrip": True}]
+
+
+def only_answer(grammar):
+    tokens = []
+    while not grammar.push(token := max(allowed(grammar.masks((), held=0))[0])):
+        tokens.append(token)
+    return tokens
+
+
+@pytest.mark.parametrize("kind", [byte_level, byte_fallback])
+@pytest.mark.parametrize("text", ["<think>a", "<|start|>", "é <file> <file><|end|>!"])
+def test_a_grammar_spells_out_added_tokens(tmp_path, kind, text):
+    tokenizer = edited(kind, tmp_path, ADDED)
+    grammars = Grammars(tokenizer, tokenizer.size, [END])
+    assert tokenizer.decode(only_answer(grammars.start("regex", re.escape(text)))) == text
+    schema = json.dumps({"const": text})
+    assert json.loads(tokenizer.decode(only_answer(grammars.start("json_schema", schema)))) == text
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"normalizer": {"type": "NFC"}},
+        {"normalizer": {"type": "Lowercase"}},
+        {"pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False}},
+    ],
+)
+def test_a_grammar_spells_what_the_tokenizer_would_alter(tmp_path, parts):
+    tokenizer, text = edited(byte_level, tmp_path, **parts), "Cafe\u0301 in the"
+    assert tokenizer.decode(only_answer(Grammars(tokenizer, VOCABULARY, [END]).start("regex", text))) == text
+
+
+def test_a_token_that_the_model_has_no_row_for_is_spelled_out(tmp_path):
+    tokenizer = edited(byte_level, tmp_path, [{"content": "xyz"}])
+    assert only_answer(Grammars(tokenizer, VOCABULARY, [END]).start("regex", "xyz")) == byte_tokens("xyz")
+
+
+@pytest.mark.parametrize("kind", [byte_level, byte_fallback])
+def test_masks_are_llguidances_own_wherever_it_has_any(tmp_path, kind):
+    tokenizer, rng = edited(kind, tmp_path, [*ADDED, {"content": "xyz"}]), random.Random(0)
+    size = tokenizer.size + 2
+    trie, grammars = LLTokenizer(tokenizer.to_str(), size, END), Grammars(tokenizer, size, [END])
+    for pattern in [".{1,9}", "(<think>|b) in the end", "xyz(é|語)+ the", "[<x]file>"] * 5:
+        own = LLMatcher(trie, LLMatcher.grammar_from_regex(pattern), log_level=0)
+        grammar, token = grammars.start("regex", pattern), None
+        while token != END:
+            (expected,) = allowed([np.frombuffer(own.compute_bitmask(), np.uint32)])
+            assert allowed(grammar.masks((), held=0)) == [expected]
+            own.consume_token(token := rng.choice(sorted(expected)))
+            grammar.push(token)
+
+
+def test_a_grammar_that_no_answer_can_start_is_refused_before_any_token(grammars):
+    with pytest.raises(ValueError, match="json_schema cannot be used: it cannot go on from its start"):
+        grammars.start("json_schema", '{"$ref": "#"}')
 
 
 def test_a_dead_end_is_an_error_and_not_a_finished_text(grammars):

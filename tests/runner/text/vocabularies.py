@@ -39,12 +39,25 @@ def unigram(folder):
     return _rewritten(folder, model=model, decoder=spaces, pre_tokenizer=spaces)
 
 
+def edited(kind, folder, added=(), **parts):
+    """A tokenizer of that kind with other parts, and with more added tokens, which are ordinary unless they say so."""
+    size = kind(folder).size
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    tokens = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    tokens += [{"id": id} | flags | token for id, token in enumerate(added, size)]
+    return _updated(folder, added_tokens=tokens, **parts)
+
+
 def byte_tokens(text):
     return [3 + byte for byte in text.encode()]
 
 
 def _rewritten(folder, **parts):
     write_tokenizer(folder)
+    return _updated(folder, **parts)
+
+
+def _updated(folder, **parts):
     file = folder / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | parts))
     return Tokenizer(SimpleNamespace(folder=folder))

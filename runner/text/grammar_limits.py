@@ -1,0 +1,92 @@
+"""Refuses at once the schemas and patterns that llguidance would take many seconds over.
+
+Its time grows with the square of each of these counts, or faster, and it has no limit that it checks on the way.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+MAX_NESTING = 100
+MAX_PROPERTIES = 15_000  # of one object
+MAX_OPTIONAL_RUN = 2_000  # optional properties with no required one between them
+MAX_OPTIONAL = 12_000  # in a whole schema
+MAX_OPTIONAL_WITH_MINIMUM = 100  # `minProperties` makes a copy of the object for each
+MAX_PATTERN_PROPERTIES = 250
+MAX_ENUM_CONTAINERS = 5_000
+MAX_PATTERN_PARTS = 5_000
+
+_TOO_DEEP = f"it nests lists and objects deeper than the limit of {MAX_NESTING}. Move the inner parts to $defs."
+_ATOM = r"(?:\\.|\[[^\[\]]*\]|\([^()]*\)|[^?*])"
+_OPTIONAL_PART = re.compile(rf"{_ATOM}(?:[?*]|\{{0,\d*\}})\??|\([^()]*\|\)", re.DOTALL)
+
+
+def checked_schema(text: str) -> Any:
+    """The schema that `text` holds. Raises ValueError if it is not JSON, or is beyond a limit."""
+    try:
+        schema = json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    optional = 0
+    for part in _objects(schema):
+        optional += _check_properties(part)
+        containers = sum(isinstance(value, dict | list) for value in _keyword(part, "enum", list))
+        _limit(containers, MAX_ENUM_CONTAINERS, "lists and objects in one enum")
+        patterns = _keyword(part, "patternProperties", dict)
+        _limit(len(patterns), MAX_PATTERN_PROPERTIES, "patternProperties in one object")
+        for pattern in (_keyword(part, "pattern", str), *patterns):
+            check_pattern(pattern)
+    _limit(optional, MAX_OPTIONAL, "optional properties")
+    return schema
+
+
+def check_pattern(pattern: str) -> None:
+    """Raise ValueError if the regular expression is beyond a limit."""
+    if len(pattern) <= MAX_PATTERN_PARTS:
+        return
+    run = longest = end = 0
+    for part in _OPTIONAL_PART.finditer(pattern):
+        run, end = run + 1 if part.start() == end else 1, part.end()
+        longest = max(longest, run)
+    _limit(longest, MAX_PATTERN_PARTS, "optional parts of a pattern in a row")
+    if "(?i" in pattern:
+        _limit(pattern.lower().count(r"\p"), MAX_PATTERN_PARTS, "Unicode classes in a pattern that ignores case")
+
+
+def _check_properties(schema: dict[str, Any]) -> int:
+    """Returns how many of them are optional."""
+    names = _keyword(schema, "properties", dict)
+    required = {name for name in _keyword(schema, "required", list) if isinstance(name, str)}
+    runs = [len(list(run)) for is_required, run in groupby(names, required.__contains__) if not is_required]
+    _limit(sum(runs) + len(required), MAX_PROPERTIES, "properties in one object")
+    _limit(max(runs, default=0), MAX_OPTIONAL_RUN, "optional properties in a row")
+    if _keyword(schema, "minProperties", int) > len(required) and schema.get("maxProperties") is None:
+        _limit(sum(runs), MAX_OPTIONAL_WITH_MINIMUM, "optional properties beside minProperties")
+    return sum(runs)
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    """Every object in a JSON value, level by level."""
+    level = [value]
+    for _ in range(MAX_NESTING):
+        yield from (item for item in level if isinstance(item, dict))
+        level = [
+            child
+            for item in level
+            if isinstance(item, dict | list)
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    if any(isinstance(item, dict | list) for item in level):
+        raise ValueError(_TOO_DEEP)
+
+
+def _keyword(schema: dict[str, Any], name: str, kind: type) -> Any:
+    """Its value, or an empty one. A value of the wrong type is left for llguidance to name."""
+    return value if isinstance(value := schema.get(name), kind) else kind()
+
+
+def _limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ValueError(f"it has {count:,} {what}, and the limit is {most:,}. Ask for the answer in smaller parts.")

@@ -1,0 +1,51 @@
+"""A tokenizer as llguidance wants it."""
+
+from collections.abc import Sequence
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from .tokenizer import Tokenizer
+
+_SPECIAL = b"\xff"  # llguidance's mark on a token that no grammar allows. No UTF-8 holds this byte.
+
+
+def token_trie(tokenizer: Tokenizer, vocabulary: int, end_tokens: Sequence[int]) -> LLTokenizer:
+    """Raises ValueError unless the tokenizer is byte-level or byte-fallback."""
+    return LLTokenizer(TokenizerWrapper(_ExactEncoder(tokenizer, vocabulary, end_tokens)), eos_token=list(end_tokens))
+
+
+class _ExactEncoder:
+    """Where a grammar leaves no choice of text, llguidance allows only the tokens that the text is encoded to.
+
+    So those must spell it exactly. A tokenizer's own do not if it finds an added token such as `<think>` in the text,
+    normalizes the text, or puts a space before it.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Sequence[int]) -> None:
+        self._own = LLTokenizer(tokenizer.to_str(), n_vocab=max(vocabulary, tokenizer.size), slices=[])
+        self.eos_token_id = end_tokens[0]
+        self.tokens = [self._bytes(token) for token in range(vocabulary)]
+        self._byte_tokens = {data: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokenizer's own tokens for as long as they spell the text, then a single byte, and so on."""
+        tokens, done = [], 0
+        while done < len(text):
+            for token in self._own.tokenize_bytes(text[done:]):
+                if token >= len(self.tokens) or not text.startswith(self.tokens[token], done):
+                    break
+                tokens.append(token)
+                done += len(self.tokens[token])
+            if (byte := self._byte_tokens.get(text[done : done + 1])) is None:
+                break
+            tokens.append(byte)
+            done += 1
+        return tokens
+
+    def _bytes(self, token: int) -> bytes:
+        data = self._own.decode_bytes([token])
+        if self._own.is_special_token(token):
+            return _SPECIAL + data
+        return b"" if data == b"<[%d]>" % token else data  # how llguidance shows an id that has no text
