@@ -7,8 +7,9 @@ from hashlib import blake2b
 from math import fsum
 
 from ...ops import Entropy, Sampler
-from ..text.decoding import decode_after
+from ..text.decoding import decode_after, opens_text
 from ..text.grammar import Grammar
+from ..text.spelling import Speller
 from ..text.stops import StopStrings
 from .choices import choose, closing_token, shares
 from .generation import Generation
@@ -164,12 +165,13 @@ class Row:
         result.confidence = result.choice_probs[result.text]
 
     def _describe_tokens(self, result: Result, sequence: Generation | Scoring) -> None:
-        sampling, decode = self._request.sampling, self._language.tokenizer.decode
+        sampling, tokenizer = self._request.sampling, self._language.tokenizer
         result.token_ids = sequence.tokens[sequence.prompt_length :]
         if sampling.logprobs:
             result.logprobs = list(sequence.records.logprobs)
         if sampling.top_logprobs:
-            result.top_logprobs = [
-                [TopLogprob(id, decode([id], skip_special_tokens=False), logprob) for id, logprob in top]
-                for top in sequence.records.top_logprobs
-            ]
+            spell, opens = Speller(tokenizer), opens_text(tokenizer, self._context)
+            result.top_logprobs = []
+            for token, top in zip(result.token_ids, sequence.records.top_logprobs, strict=True):
+                result.top_logprobs.append([TopLogprob(id, spell(id, opens).text, logprob) for id, logprob in top])
+                opens = opens and spell(token).special

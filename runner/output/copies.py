@@ -3,9 +3,9 @@
 import csv
 import io
 import json
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +15,7 @@ from loguru import logger
 from ...models.checkpoint import Checkpoint
 from ..input.records import listed
 from ..input.rows import Row, Rows
+from ..text.spelling import Speller
 from ..text.tokenizer import Tokenizer
 from .journal import json_line
 from .openai_batch import response_line
@@ -28,6 +29,7 @@ _MAX_INPUT_COLUMNS = 16_000  # Excel opens 16,384 columns
 _EXCEL_ROWS = 1_048_576
 _EXCEL_CELL_CHARACTERS = 32_767
 _PARQUET_GROUP_ROWS = 4096
+_PARQUET_GROUP_BYTES = 4 << 20
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")  # East Asian versions of Excel run the wide signs too
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
@@ -41,15 +43,22 @@ def results_by_row(rows: Rows, results: Path) -> Iterator[tuple[Row, list[dict[s
 def write_responses(
     target: IO[bytes], rows: Rows, results: Path, model: str, created: int, checkpoint: Checkpoint
 ) -> None:
-    decode = Tokenizer(checkpoint).decode
-    write_batch_output(target, rows, results, model, created, cache(lambda token: decode([token], False)))
+    spell = Speller(Tokenizer(checkpoint))
+    write_batch_output(target, rows, results, model, created, spell, opens=checkpoint.is_encoder_decoder)
 
 
 def write_batch_output(
-    target: IO[bytes], rows: Rows, results: Path, model: str, created: int, spell: Callable[[int], str]
+    target: IO[bytes],
+    rows: Rows,
+    results: Path,
+    model: str,
+    created: int,
+    spell: Speller | Callable[[int], str],
+    opens: bool = False,
 ) -> None:
     for row, samples in results_by_row(rows, results):
-        target.write(json_line(response_line(row.number, row.fields.get("url"), samples, model, created, spell)))
+        line = response_line(row.number, row.fields.get("url"), samples, model, created, spell, opens)
+        target.write(json_line(line))
 
 
 def write_csv(target: IO[bytes], lines: Iterable[Iterable[Any]]) -> list[int]:
@@ -127,9 +136,8 @@ class Table:
         types += [known.get(name, pa.string()) for name in self._outputs]
         schema = pa.schema(zip(self.header, types, strict=True))
         convert = {pa.string(): _as_text, pa.float64(): _as_float}
-        lines = self._lines()
         with pyarrow.parquet.ParquetWriter(target, schema) as writer:
-            while group := list(islice(lines, _PARQUET_GROUP_ROWS)):
+            for group in _groups(self._lines()):
                 columns = [
                     pa.array(list(map(convert[kind], values)) if kind in convert else values, kind)
                     for kind, values in zip(types, zip(*group, strict=True), strict=True)
@@ -148,6 +156,19 @@ class Table:
         while free in self._outputs or (free != name and free in self._inputs):
             free = f"input.{free}"
         return free
+
+
+def _groups(lines: Iterable[list[Any]]) -> Iterator[list[list[Any]]]:
+    """Runs of lines that are few and small enough to hold at once."""
+    group, size = [], 0
+    for line in lines:
+        group.append(line)
+        size += len(pickle.dumps(line))  # the quickest measure of nested values
+        if len(group) == _PARQUET_GROUP_ROWS or size >= _PARQUET_GROUP_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def _type_of(value: Any) -> type:

@@ -13,6 +13,11 @@ def decode_after(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Sequence[i
     return _added_text(tokenizer, _context(tokenizer, prompt), tokens)
 
 
+def opens_text(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
+    """Whether what follows `prompt` is decoded as the start of a text, as after a mere start token."""
+    return not _context(tokenizer, prompt)
+
+
 class Decoder:
     """Decodes a token at a time, at a cost that does not grow with the text."""
 

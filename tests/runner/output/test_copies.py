@@ -73,3 +73,11 @@ def test_a_cell_that_is_too_long_for_excel_is_kept_whole_with_a_warning(jobs, ca
     jobs.run([{"prompt": "a", "fits": "x" * 32_767, "page": "x" * 32_768}], output__format="csv")
     assert 'cells of "page" exceed 32,767' in capsys.readouterr().err
     assert len(read_csv(jobs)[0]["page"]) == 32_768
+
+
+def test_the_parquet_copy_of_large_rows_is_written_a_few_megabytes_at_a_time(jobs):
+    pages = [f"{n:02}" * 250_000 for n in range(24)]
+    jobs.run([{"prompt": "a", "pages": [{"text": page}]} for page in pages], output__format="parquet")
+    file = pyarrow.parquet.ParquetFile(jobs.out / "results.parquet")
+    assert max(file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)) <= 10
+    assert [json.loads(cell)[0]["text"] for cell in file.read().to_pydict()["pages"]] == pages
