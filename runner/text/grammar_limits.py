@@ -12,7 +12,7 @@ from typing import Any
 MAX_NESTING = 100
 MAX_PROPERTIES = 15_000  # of one object
 MAX_OPTIONAL_RUN = 2_000  # optional properties with no required one between them
-MAX_OPTIONAL = 12_000  # in a whole schema
+MAX_OPTIONAL = 14_000  # in a whole schema: about what fits in the 65,535 symbols of a grammar
 MAX_OPTIONAL_WITH_MINIMUM = 100  # `minProperties` makes a copy of the object for each
 MAX_PATTERN_PROPERTIES = 250
 MAX_ENUM_CONTAINERS = 5_000
