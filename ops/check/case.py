@@ -21,6 +21,7 @@ class Case:
     detail: str
     check: Callable[[Backend, Backend], float]  # (backend, reference) → the error that it found and could accept
     promise: bool = False  # only an exact backend has to pass
+    variants: str = ""  # a pattern for the operations whose candidates it proves; all, by default
 
     def __str__(self) -> str:
         return f"{self.operation}: {self.detail}"

@@ -10,18 +10,20 @@ from rich.text import Text
 
 from ..backend import Backend
 from ..errors import SetupError
-from . import attention, dense, experts, sampling
+from . import attention, dense, experts, fusions, sampling
 from .case import Case
+from .variants import with_variants
 
 _USAGE = """usage: paddlewheel-check [device=auto|cpu|cuda|xpu|hpu|portable] [device.KEY=VALUE ...]
 
 Runs every operation on the device against the portable backend on the CPU. Where the backend is exact, also checks
-that batching changes no bit. The status is 0 if all pass, 1 if some fail, and 2 if the device cannot be used."""
+that batching changes no bit, and on a GPU that no kernel which the card may choose does. The status is 0 if all pass,
+1 if some fail, and 2 if the device cannot be used."""
 
 
 def cases() -> list[Case]:
     """Every check. One marked `promise` is for exact backends only."""
-    return [*dense.cases(), *attention.cases(), *experts.cases(), *sampling.cases()]
+    return [*dense.cases(), *attention.cases(), *experts.cases(), *fusions.cases(), *sampling.cases()]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,7 +45,8 @@ def report(backend: Backend, reference: Backend, console: Console) -> bool:
     """Print a line for each operation, then each failure. Returns whether all passed."""
     errors: dict[tuple[bool, str], list[float | None]] = defaultdict(list)  # None marks a failure
     failures = []
-    for case in (case for case in cases() if backend.exact or not case.promise):
+    wanted = (case for case in cases() if backend.exact or not case.promise)
+    for case in (variant for each in wanted for variant in with_variants(each, backend)):
         try:
             with console.status(Text(str(case))):
                 error = case.check(backend, reference)

@@ -20,6 +20,9 @@ def cases() -> Iterator[Case]:
         yield promise("linear", "alone and among 7, 70 and 310 rows", _block_in_company, precision)
     for precision in (BFLOAT16, INT8):
         yield promise("linear", "in every GPU tile", _wide_in_company, precision)
+        yield twin("linear", "a tile and a part each way", _tiled, precision)
+        yield twin("gated", "a tile and a part each way", _gated, precision, rows=131, shape=(136, 512))
+    yield twin("linear", "a router", _linear, FLOAT32, shape=(19, 256, 24))
     yield twin("linear", "bias, ReLU, scale and sum", _linear_with_epilogue, FLOAT32, relu=True)
     yield twin("linear", "strided float16 and bfloat16 weights", _linear_from_other_layouts, FLOAT32)
     yield twin("gated", "GELU, 1 row", _gated, FLOAT32, rows=1, activation="gelu_tanh")
@@ -56,9 +59,23 @@ def _linear_from_other_layouts(backend: Backend, precision: Precision) -> np.nda
     return backend.get(backend.linear(backend.linear(backend.put(normal(2, 3, 24)), first), second))
 
 
-def _gated(backend: Backend, precision: Precision, rows: int, activation: Activation) -> np.ndarray:
-    weight = backend.load_gated(2 * matrix(0, 75, 56), matrix(1, 75, 56), precision)
-    return backend.get(backend.gated(backend.put(normal(2, rows, 56)), weight, activation))
+def _tiled(backend: Backend, precision: Precision) -> np.ndarray:
+    """The residual is a piece, whose neighbours a tile that overhangs would spoil."""
+    weight = backend.load_linear(matrix(0, 272, 512), precision, bias=normal(1, 272))
+    first, *others = backend.split(backend.put(normal(2, 135, 272)), 131)
+    first = backend.linear(backend.put(normal(3, 131, 512)), weight, scale=0.7, add_to=first)
+    return backend.get(backend.join([first, *others]))
+
+
+def _gated(
+    backend: Backend,
+    precision: Precision,
+    rows: int,
+    activation: Activation = "silu",
+    shape: tuple[int, int] = (75, 56),
+) -> np.ndarray:
+    weight = backend.load_gated(2 * matrix(0, *shape), matrix(1, *shape), precision)
+    return backend.get(backend.gated(backend.put(normal(2, rows, shape[1])), weight, activation))
 
 
 def _norm(backend: Backend, precision: Precision, rows: int, width: int) -> np.ndarray:

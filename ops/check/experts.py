@@ -20,6 +20,8 @@ def cases() -> Iterator[Case]:
     for precision in (FLOAT32, BFLOAT16, INT8):
         yield twin("experts", "19 tokens, top 2", _layer, precision, steps=[tokens])
         yield promise("experts", "alone, in company and sub-batched", _layer_in_company, precision)
+    for precision in (BFLOAT16, INT8):
+        yield twin("experts", "shares of 0, 2, 17 and 19 rows", _uneven, precision)
     yield twin("experts", "1 token, every expert", _layer, FLOAT32, steps=[[7]], routing=Routing(_EXPERTS))
     yield twin("experts", "sub-batches, some empty", _layer, FLOAT32, steps=[tokens, [3, 4]], subbatch_rows=8)
     yield twin("route", "ties, and all tokens to one pair", _layer, FLOAT32, steps=[[0, 1] * 10])
@@ -71,6 +73,18 @@ def _layer_in_company(backend: Backend, precision: Precision) -> list[np.ndarray
     tokens, routing = list(range(2, 22)), Routing(3)
     together, apart = np.split(_layer(backend, precision, [tokens, tokens[:1], tokens[1:]], routing), 2)
     return [together, apart, _layer(backend, precision, [tokens], routing, subbatch_rows=12)]
+
+
+def _uneven(backend: Backend, precision: Precision) -> np.ndarray:
+    scores = np.array([[2, -9, 1, 0]] * 17 + [[0, -9, 1, 2]] * 2, np.float32)
+    gate, up = (list(matrix(seed, 4, 80, 256)) for seed in (0, 1))
+    weights = backend.load_experts(gate, up, list(2 * matrix(2, 4, 256, 80)), precision)
+    routes = backend.route(backend.put(scores), _TOP_2)
+    rows = backend.experts(backend.put(normal(3, 19, 256)), routes, weights)
+    total = backend.put(np.zeros((19, 256), np.float32))
+    for index in routes.ranks:
+        total = backend.zip_add(total, rows, index)
+    return backend.get(total)
 
 
 def _zip_add(backend: Backend, reference: Backend, dtype: type) -> float:

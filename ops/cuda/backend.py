@@ -9,10 +9,10 @@ from ..backend import Activation, Attention, Precision, Routing
 from ..batch import PICK, TOKEN, Batch
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
-from . import products
+from . import fusions
 from . import rows as rowwise
 from .attention import Cache
-from .experts import Experts, Routes, route, run_experts
+from .experts import Experts, Routes, route
 from .memory import Memory, empty, fetched, require_triton, stored
 from .paddle_memory import PaddleMemory
 from .products import Matrices
@@ -92,10 +92,10 @@ class CudaBackend(Steps):
     def linear(
         self, x: Rows, weight: Matrices, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
     ) -> Rows:
-        return products.linear(self._program, x, weight, scale, relu, add_to)
+        return fusions.linear(self._program, x, weight, scale, relu, add_to)
 
     def gated(self, x: Rows, weight: Matrices, activation: Activation = "silu") -> Rows:
-        return products.gated(self._program, x, weight, gelu=activation == "gelu_tanh")
+        return fusions.gated(self._program, x, weight, gelu=activation == "gelu_tanh")
 
     def rotate_and_cache(
         self,
@@ -105,7 +105,7 @@ class CudaBackend(Steps):
         rotary: Table | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
     ) -> Rows:
-        return paged.rotate_and_cache(self._program, qkv, cache, self._batches[batch], rotary, head_norms)
+        return fusions.rotate_and_cache(self._program, qkv, cache, self._batches[batch], rotary, head_norms)
 
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
         return paged.attend(self._program, queries, cache, self._batches[batch], attention)
@@ -114,7 +114,7 @@ class CudaBackend(Steps):
         return route(self._program, logits, routing)
 
     def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
-        return run_experts(self._program, x, routes, weights)
+        return fusions.run_experts(self._program, x, routes, weights)
 
     def zip_add(
         self,
@@ -136,7 +136,7 @@ class CudaBackend(Steps):
         pieces = [rowwise.converted(self._program, piece, FLOAT32) for piece in pieces]
         pieces = pieces or [rowwise.zeros(self._program, size, rows.width) for size in sizes]
         for number, piece in enumerate(pieces):
-            rowwise.zip_add(self._program, piece, number * sizes[0], rows, index)
+            fusions.zip_add(self._program, piece, number * sizes[0], rows, index)
         return pieces if in_pieces else pieces[0]
 
     def split(self, x: Rows, rows: int) -> list[Rows]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from math import prod
 from subprocess import CalledProcessError
 from typing import Any
 
@@ -10,9 +11,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 from triton.compiler import ASTSource
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..errors import SetupError
-from .launch import Launch, Variant
+from .launch import Descriptor, Launch, Variant
 
 
 def kernel_of(variant: Variant) -> Any:
@@ -40,8 +42,15 @@ def compiled(variant: Variant, capability: int) -> Any:
 def bind(launch: Launch, capability: int) -> Callable[[int], None]:
     """Load the kernel now, which a graph's capture would not allow, and return what queues it on a stream."""
     run = compiled(launch.variant, capability)[launch.grid]
-    values = [launch.values[name] for name in kernel_of(launch.variant).arg_names]
+    values = [argument_of(launch.values[name]) for name in kernel_of(launch.variant).arg_names]
     return lambda stream: run(*values, stream=stream)
+
+
+def argument_of(value: Any) -> Any:
+    if isinstance(value, Descriptor):
+        strides = [prod(value.shape[axis + 1 :]) for axis in range(len(value.shape))]
+        return TensorDescriptor(value, list(value.shape), strides, list(value.tile))
+    return value
 
 
 def activate(index: int, capability: int, stream: Callable[[], int]) -> tuple[int, int]:

@@ -24,6 +24,8 @@ class Experts:
 class Routes:
     groups: Groups
     ranks: Sequence[Pointer]
+    chosen: Pointer | None = None  # [tokens, ranks]: the experts
+    tokens: Count | None = None
 
 
 def route(program: Program, logits: Rows, routing: Routing) -> Routes:
@@ -64,7 +66,7 @@ def route(program: Program, logits: Rows, routing: Routing) -> Routes:
     program.add("route", tokens, unzip)
     count = Count(starts.plus(experts), room, lambda size: tokens.most(size) * top)
     groups = Groups(experts, count, starts, row_tokens, row_weights)
-    return Routes(groups, [ranks.plus(rank * room) for rank in range(top)])
+    return Routes(groups, [ranks.plus(rank * room) for rank in range(top)], chosen, tokens)
 
 
 def run_experts(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:

@@ -6,6 +6,8 @@ another order. Here a variant depends only on types, constants and `Extent`s: ne
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .tensors import BFLOAT16, FLOAT32, INT8, INT32, Buffer, Pointer
 
 _POINTER_TYPES = {FLOAT32: "*fp32", BFLOAT16: "*bf16", INT8: "*i8", INT32: "*i32"}
@@ -13,6 +15,29 @@ _POINTER_TYPES = {FLOAT32: "*fp32", BFLOAT16: "*bf16", INT8: "*i8", INT32: "*i32
 
 class Extent(int):
     """A size from the model's shape. If 16 divides it the compiler is told, and can then use wide loads."""
+
+
+class Tiled(NamedTuple):
+    """A contiguous array that the copy engine (TMA) reads a tile at a time, with zeros beyond its edges.
+
+    Its descriptor is made on the host and passed by value, so a graph holds it like any other argument.
+    """
+
+    start: Pointer
+    shape: tuple[int, ...]
+    tile: tuple[int, ...]
+
+
+class Descriptor(NamedTuple):
+    """A `Tiled` argument's value. It holds no lease, and is all that Triton needs in place of a torch tensor."""
+
+    address: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    tile: tuple[int, ...]
+
+    def data_ptr(self) -> int:
+        return self.address
 
 
 class Parameter(NamedTuple):
@@ -34,7 +59,7 @@ class Launch:
 
     def __init__(self, kernel: str, grid: tuple[int, ...], warps: int = 4, stages: int = 1, **arguments: Any) -> None:
         self.grid = (*grid, 1, 1)[:3]
-        self.values: dict[str, int | float] = {}
+        self.values: dict[str, Any] = {}
         self.buffers: list[Buffer] = []  # kept alive, but not leased: later operations may reuse them
         parameters, constants = [], []
         for name, value in arguments.items():
@@ -42,8 +67,11 @@ class Launch:
                 constants.append((name, value))
             elif isinstance(value, Pointer):
                 parameters.append(Parameter(name, _POINTER_TYPES[value.dtype], value.aligned))
-                self.buffers.append(value.lease.buffer)
-                value = value.lease.buffer.data_ptr() + value.offset * value.dtype.itemsize
+                value = self._address(value)
+            elif isinstance(value, Tiled):
+                element = _POINTER_TYPES[value.start.dtype].lstrip("*")
+                parameters.append(Parameter(name, f"tensordesc<{element}{list(value.tile)}>"))
+                value = Descriptor(self._address(value.start), value.start.dtype, value.shape, value.tile)
             elif isinstance(value, float):
                 parameters.append(Parameter(name, "fp32"))
             else:
@@ -51,6 +79,10 @@ class Launch:
                 value = int(value)
             self.values[name] = value
         self.variant = Variant(kernel, tuple(parameters), tuple(constants), warps, stages)
+
+    def _address(self, pointer: Pointer) -> int:
+        self.buffers.append(pointer.lease.buffer)
+        return pointer.lease.buffer.data_ptr() + pointer.offset * pointer.dtype.itemsize
 
 
 def tiles(size: int, tile: int) -> int:

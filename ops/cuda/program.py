@@ -1,5 +1,6 @@
 """Where an operation's buffers and launches go: straight to the GPU, or into the graphs of a step."""
 
+import weakref
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from ..workspace import Workspace
 from .launch import Launch
 from .memory import Memory, empty, room_on, stored
 from .tensors import INT32, Count, Pointer, Rows
+
+Launcher = Callable[[int], Launch | None]
 
 
 class DeviceBatch:
@@ -38,6 +41,12 @@ class Bound(NamedTuple):
     launch: Launch  # keeps the buffers alive
 
 
+class _Replacement(NamedTuple):
+    since: int
+    bounds: list[Bound | None]  # for each padded size
+    unwritten: weakref.ref | None
+
+
 class Stopwatch:
     """While it is on, launches run one by one and are waited for."""
 
@@ -59,6 +68,8 @@ class Program:
     def __init__(self, memory: Memory, stopwatch: Stopwatch) -> None:
         self.memory = memory
         self._stopwatch = stopwatch
+        self.added = 0  # calls of `add` so far
+        self.latest: object = None  # the note of the last one, while its launches can still be replaced
 
     def allocate(self, dtype: np.dtype, elements: int) -> Pointer:
         return empty(self.memory, dtype, elements)
@@ -69,10 +80,17 @@ class Program:
     def fixed_count(self, rows: int) -> Count:
         return Count(stored(self.memory, np.array([rows]), INT32), rows, lambda tokens: rows)
 
-    def add(self, operation: str, count: Count, launch: Callable[[int], Launch | None]) -> None:
+    def add(self, operation: str, count: Count, launch: Launcher, note: object = None) -> None:
         """`launch` says what to run, if anything, when at most so many of `count`'s rows are live."""
         if bound := self._bind_for(operation, launch, count.limit):
             self.run(bound)
+
+    def replace(self, since: int, operation: str, count: Count, launch: Launcher, skips: Rows | None = None) -> None:
+        """Wherever `launch` gives one, run it in place of all that was added since `added` was `since`.
+
+        If it does not write the rows that it `skips`, that holds only if the model drops them at once.
+        """
+        raise NotImplementedError("Launches that have run cannot be replaced")
 
     def run(self, bound: Bound) -> None:
         if self._stopwatch.on:
@@ -84,7 +102,7 @@ class Program:
         with room_on(self.memory):
             return Bound(operation, self.memory.bind(launch), launch)
 
-    def _bind_for(self, operation: str, launch: Callable[[int], Launch | None], rows: int) -> Bound | None:
+    def _bind_for(self, operation: str, launch: Launcher, rows: int) -> Bound | None:
         return self.bind(operation, made) if rows and (made := launch(rows)) else None
 
 
@@ -98,7 +116,8 @@ class Recording(Program):
     def __init__(self, memory: Memory, stopwatch: Stopwatch, most_tokens: int) -> None:
         super().__init__(memory, stopwatch)
         self._sizes = padded_sizes(most_tokens)
-        self._launches: list[list[Bound]] = [[] for _ in self._sizes]
+        self._launches: list[list[tuple[int, Bound]]] = [[] for _ in self._sizes]  # each with its `added`
+        self._replacement: _Replacement | None = None
         self._graphs: list[Callable[[], None]] = []
         self._workspace = Workspace(memory.allocate)
 
@@ -106,28 +125,55 @@ class Recording(Program):
         with room_on(self.memory):
             return Pointer(self._workspace.lease(max(elements, 1) * dtype.itemsize), dtype)
 
-    def add(self, operation: str, count: Count, launch: Callable[[int], Launch | None]) -> None:
+    def add(self, operation: str, count: Count, launch: Launcher, note: object = None) -> None:
+        self._settle()
+        for launches, bound in zip(self._launches, self._bind_sizes(operation, count, launch), strict=True):
+            if bound:
+                launches.append((self.added, bound))
+        self.added, self.latest = self.added + 1, note
+
+    def replace(self, since: int, operation: str, count: Count, launch: Launcher, skips: Rows | None = None) -> None:
+        self._settle()
+        unwritten = weakref.ref(skips.start.lease) if skips else None
+        self._replacement = _Replacement(since, self._bind_sizes(operation, count, launch), unwritten)
+
+    def _bind_sizes(self, operation: str, count: Count, launch: Launcher) -> list[Bound | None]:
         bind = cache(partial(self._bind_for, operation, launch))
-        for size, launches in zip(self._sizes, self._launches, strict=True):
-            if bound := bind(count.most(size)):
-                launches.append(bound)
+        return [bind(count.most(size)) for size in self._sizes]
+
+    def _settle(self) -> None:
+        change, self._replacement = self._replacement, None
+        if change and not (change.unwritten and change.unwritten()):
+            for launches, bound in zip(self._launches, change.bounds, strict=True):
+                if bound:
+                    while launches and launches[-1][0] >= change.since:
+                        launches.pop()
+                    launches.append((self.added - 1, bound))
+
+    def launches(self, size: int) -> list[Bound]:
+        """Of the `size`th padded size."""
+        self._settle()
+        return [bound for _, bound in self._launches[size]]
 
     def finish(self) -> None:
+        self.latest = None
         with room_on(self.memory):
-            self._graphs = [self.memory.record(partial(_queue, self.memory, launches)) for launches in self._launches]
+            lists = map(self.launches, range(len(self._sizes)))
+            self._graphs = [self.memory.record(partial(_queue, self.memory, launches)) for launches in lists]
 
     def replay(self, tokens: int) -> None:
         size = bisect_left(self._sizes, tokens)
         if self._stopwatch.on:
-            for bound in self._launches[size]:
+            for bound in self.launches(size):
                 self.run(bound)
         else:
             self._graphs[size]()
 
 
 def padded_sizes(most_tokens: int) -> list[int]:
-    """1, 2, 4 and so on, then `most_tokens`."""
-    return [1 << bits for bits in range((most_tokens - 1).bit_length())] + [most_tokens]
+    """1, 2, 4 and so on, then `most_tokens`. From 128 also the sizes halfway, as a size decides the tiles."""
+    powers = [1 << bits for bits in range((most_tokens - 1).bit_length())]
+    return sorted([*powers, *(3 * size // 2 for size in powers if 128 <= size < 2 * most_tokens / 3), most_tokens])
 
 
 def _queue(memory: Memory, launches: list[Bound]) -> None:

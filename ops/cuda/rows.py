@@ -1,5 +1,7 @@
 """Launches the operations that treat each row alone."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .launch import Extent, Launch, covering, tiles
@@ -8,6 +10,15 @@ from .tensors import FLOAT32, Count, Norm, Pointer, Rows
 
 _COLUMNS = 2048  # that a program takes of its one row at a time
 _GATHERED_ROWS, _GATHERED_COLUMNS = 16, 256
+NORM_WARPS = 8  # they decide the order in which a row's squares are summed
+
+
+class Normed(NamedTuple):
+    """A norm's note."""
+
+    x: Rows
+    norm: Norm
+    out: Rows
 
 
 def gather(
@@ -55,18 +66,22 @@ def norm(program: Program, x: Rows, weights: Norm) -> Rows:
         return Launch(
             "rows.norm",
             (rows,),
-            warps=8,
+            warps=NORM_WARPS,
             x=x.data,
             weight=weights.weight,
             out=out.data,
             **x.count.arguments,
             width=Extent(x.width),
             epsilon=weights.epsilon,
-            COLUMNS=covering(x.width, least=1024),
+            COLUMNS=norm_columns(x.width),
         )
 
-    program.add("norm", x.count, launch)
+    program.add("norm", x.count, launch, Normed(x, weights, out))
     return out
+
+
+def norm_columns(width: int) -> int:
+    return covering(width, least=1024)
 
 
 def zeros(program: Program, size: int, width: int) -> Rows:

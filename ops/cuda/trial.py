@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
+from sys import maxsize
 from time import perf_counter
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from .launch import Extent, Launch, tiles
 from .memory import Memory, empty, fetched, stored
-from .program import Bound, Program, Stopwatch
+from .program import Bound, Recording, Stopwatch
 from .tensors import INT32, Count, Pointer, Rows
 
 _BLOCK = 4096
@@ -18,12 +19,12 @@ _REPEATS, _REPLAYS = 6, 4
 _EVICTING_WORDS = 1 << 18  # for each multiprocessor: more than its share of any GPU's L2 cache
 
 
-class Trial(Program):
+class Trial(Recording):
     """Holds back the launches that are added to it. New buffers are full of NaN, so an unwritten output shows."""
 
     def __init__(self, memory: Memory) -> None:
-        super().__init__(memory, Stopwatch())
-        self.launches: list[Bound] = []
+        super().__init__(memory, Stopwatch(), 1)
+        self._sizes = [maxsize]  # one, in which every count is at its limit
 
     def allocate(self, dtype: np.dtype, elements: int) -> Pointer:
         words = tiles(elements * dtype.itemsize, 16) * 4
@@ -38,11 +39,8 @@ class Trial(Program):
         fill.queue(self.memory.stream())
         return out
 
-    def run(self, bound: Bound) -> None:
-        self.launches.append(bound)
-
     def start(self) -> None:
-        for bound in self.launches:
+        for bound in self.launches(0):
             bound.queue(self.memory.stream())
 
     def same_bits(self, first: Sequence[Rows], second: Sequence[Rows]) -> bool:
@@ -58,7 +56,7 @@ class Trial(Program):
         words = self.memory.gpu.processors * _EVICTING_WORDS
         filler = self.allocate(INT32, words)
         evict = self._compare(filler, filler, filler, words)
-        return (self._replayed([evict, *self.launches]) - self._replayed([evict])) / _REPEATS
+        return (self._replayed([evict, *self.launches(0)]) - self._replayed([evict])) / _REPEATS
 
     def _replayed(self, launches: list[Bound]) -> float:
         def queue() -> None:

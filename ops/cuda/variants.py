@@ -40,7 +40,8 @@ class Finding(NamedTuple):
 class Variants:
     """One memory's choices."""
 
-    def __init__(self) -> None:
+    def __init__(self, timed: bool) -> None:
+        self.timed = timed  # if not, nothing is probed
         self.patience = _PATIENCE
         self.remembers = True  # False probes again what is on disk
         self.offered: dict[tuple[str, str], None] = {}  # every (operation, candidate) so far but the defaults, in order
@@ -58,20 +59,28 @@ class Variants:
             self._forced = before
 
     def choose(
-        self, memory: Memory, operation: str, shape: Shape, candidates: Mapping[str, Candidate], probe: Probe
+        self,
+        memory: Memory,
+        operation: str,
+        shape: Shape,
+        candidates: Mapping[str, Candidate],
+        probe: Probe,
+        likely: Sequence[str] | None = None,
     ) -> Candidate:
         default, *others = candidates
         self.offered |= dict.fromkeys((operation, name) for name in others)
         if self._forced is not None:
             return candidates.get(self._forced.get(operation, default), candidates[default])
-        if not others or not getattr(memory, "timed", True):
+        others = others if likely is None else [name for name in others if name in likely]
+        if not others or not self.timed:
             return candidates[default]
 
-        key = (operation, shape, *candidates)
+        key = (operation, shape, default, *others)
         if key not in self._chosen:
             name = _Note(memory, *key).read() if self.remembers else None
             if name not in others and name != default:
-                name = self._decide(memory, operation, shape, candidates, probe)
+                tried = {name: candidates[name] for name in (default, *others)}
+                name = self._decide(memory, operation, shape, tried, probe)
                 if name:
                     _Note(memory, *key).write(name)
             self._chosen[key] = name or default
@@ -100,14 +109,22 @@ _VARIANTS: WeakKeyDictionary[Memory, Variants] = WeakKeyDictionary()
 
 
 def variants_of(memory: Memory) -> Variants:
-    return _VARIANTS.setdefault(memory, Variants())
+    return _VARIANTS.setdefault(memory, Variants(getattr(memory, "timed", True)))
 
 
 def choose(
-    program: Program, operation: str, shape: Shape, candidates: Mapping[str, Candidate], probe: Probe
+    program: Program,
+    operation: str,
+    shape: Shape,
+    candidates: Mapping[str, Candidate],
+    probe: Probe,
+    likely: Sequence[str] | None = None,
 ) -> Candidate:
-    """The first candidate is the default. `shape` holds all else on which their bits or their speed depend."""
-    return variants_of(program.memory).choose(program.memory, operation, shape, candidates, probe)
+    """The first candidate is the default. `shape` holds all else on which their bits or their speed depend.
+
+    If `likely` is given, only those are probed. Any candidate can be forced, so a small check can reach them all.
+    """
+    return variants_of(program.memory).choose(program.memory, operation, shape, candidates, probe, likely)
 
 
 class _NoRoom(Exception):

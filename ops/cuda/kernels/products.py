@@ -52,12 +52,11 @@ def linear(
         values = tl.load(right + done, more[:, None] & live[None, :], 0.0)
         sums = _add_product(sums, left + done, inside[:, None] & more[None, :], values)
 
-    sums = _dequantized(sums, weight, scales + lines, inside)
+    sums = dequantized(sums, weight, scales + lines, inside)
     if experts > 0:
         sums *= tl.load(row_weights + rows, live, 0.0)[None, :]
     else:
-        sums += tl.load(bias + columns, inside & (has_bias != 0), 0.0)[:, None]
-        sums = tl.where((relu != 0) & (sums < 0), 0.0, sums) * scale
+        sums = adjusted(sums, bias + columns, inside & (has_bias != 0), relu, scale)
     results = out + rows[None, :] * outputs + columns[:, None]
     stored = inside[:, None] & live[None, :]
     sums += tl.load(results, stored & (accumulate != 0), 0.0)
@@ -105,11 +104,9 @@ def gated(
         gate = _add_product(gate, weight + done + left, inside[:, None] & more[None, :], values)
         up = _add_product(up, up_weight + done + left, inside[:, None] & more[None, :], values)
 
-    gate = _dequantized(gate, weight, scales + lines, inside)
-    up = _dequantized(up, weight, scales + outputs + lines, inside)
-    # Both activations are gate × sigmoid(t), since (1 + tanh(u)) / 2 = sigmoid(2u).
-    t = tl.where(gelu != 0, 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate), gate)
-    hidden = (gate / (1.0 + tl.exp(-t)) * up).to(out.dtype.element_ty)
+    gate = dequantized(gate, weight, scales + lines, inside)
+    up = dequantized(up, weight, scales + outputs + lines, inside)
+    hidden = activated(gate, up, gelu).to(out.dtype.element_ty)
     tl.store(out + rows[None, :] * outputs + columns[:, None], hidden, inside[:, None] & live[None, :])
 
 
@@ -123,22 +120,31 @@ def _rows_of_tile(
     EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple:
-    """This program's expert, its first row, and the end of that expert's rows. Each expert starts a new tile."""
+    """This program's expert, its first row, and the end of that expert's rows."""
     tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if experts > 0:
-        each = tl.arange(0, EXPERTS)
-        firsts = tl.load(starts + each, each < experts, 0)
-        ends = tl.load(starts + each + 1, each < experts, 0)
-        tiles = tl.cdiv(ends - firsts, ROWS)
-        within = tile - (tl.cumsum(tiles, 0) - tiles)
-        mine = (within >= 0) & (within < tiles)
-        expert = tl.sum(tl.where(mine, each, 0))
-        first = tl.sum(tl.where(mine, firsts + within * ROWS, 0))
-        end = tl.sum(tl.where(mine, ends, 0))
+        expert, first, end = rows_of_expert(tile, starts, experts, EXPERTS, ROWS)
     else:
         expert = tl.zeros((), tl.int32)
         first = tile * ROWS
         end = live_rows(count, skip, limit)
+    return expert, first, end
+
+
+@triton.jit
+def rows_of_expert(
+    tile: tl.tensor, starts: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple:
+    """Each expert starts a new tile. One beyond the last has no rows."""
+    each = tl.arange(0, EXPERTS)
+    firsts = tl.load(starts + each, each < experts, 0)
+    ends = tl.load(starts + each + 1, each < experts, 0)
+    tiles = tl.cdiv(ends - firsts, ROWS)
+    within = tile - (tl.cumsum(tiles, 0) - tiles)
+    mine = (within >= 0) & (within < tiles)
+    expert = tl.sum(tl.where(mine, each, 0))
+    first = tl.sum(tl.where(mine, firsts + within * ROWS, 0))
+    end = tl.sum(tl.where(mine, ends, 0))
     return expert, first, end
 
 
@@ -149,7 +155,20 @@ def _add_product(sums: tl.tensor, weights: tl.tensor, inside: tl.tensor, values:
 
 
 @triton.jit
-def _dequantized(sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def dequantized(sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, inside: tl.tensor) -> tl.tensor:
     if weight.dtype.element_ty == tl.int8:
         sums *= tl.load(scales, inside, 0.0)[:, None]
     return sums
+
+
+@triton.jit
+def adjusted(sums: tl.tensor, bias: tl.tensor, biased: tl.tensor, relu: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    sums += tl.load(bias, biased, 0.0)[:, None]
+    return tl.where((relu != 0) & (sums < 0), 0.0, sums) * scale
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, gelu: tl.tensor) -> tl.tensor:
+    """Both activations are gate × sigmoid(t), since (1 + tanh(u)) / 2 = sigmoid(2u)."""
+    t = tl.where(gelu != 0, 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate), gate)
+    return gate / (1.0 + tl.exp(-t)) * up

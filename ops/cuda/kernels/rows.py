@@ -51,6 +51,19 @@ def norm(
     row = tl.program_id(0).to(tl.int64)
     if row >= live_rows(count, skip, limit):
         return
+    norm_row(x, weight, out, row, width, epsilon, COLUMNS)
+
+
+@triton.jit
+def norm_row(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    row: tl.tensor,
+    width: tl.tensor,
+    epsilon: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
     columns = tl.arange(0, COLUMNS)
     inside = columns < width
     values = tl.load(x + row * width + columns, inside, 0.0)

@@ -9,6 +9,8 @@ no TRITON_INTERPRET, so one process can both interpret and compile.
 """
 
 import dataclasses
+import math
+import re
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -23,13 +25,14 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from paddlewheel.ops.cuda import Gpu, Memory
-from paddlewheel.ops.cuda.compiler import kernel_of
+from paddlewheel.ops.cuda.compiler import argument_of, kernel_of
 
 # So few multiprocessors that small shapes already reach the wide tiles.
 SMALL_GPU = Gpu("interpreter", capability=90, processors=2, shared_bytes=227 << 10)
 _TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "i8": tl.int8, "i32": tl.int32}
 _STREAM, _CAPTURING_STREAM = 1, 2
 _builder = interpreter.interpreter_builder
+_regions = []  # the address ranges that the running launch may touch
 
 
 class HostBuffer:
@@ -105,9 +108,9 @@ class InterpretedMemory(Memory):
 
     def run(self, launches):
         self.ran += launches
-        with _interpreting() as regions:
+        with _interpreting():
             for launch in launches:
-                regions[:] = [(buffer.data_ptr(), buffer.data_ptr() + buffer.shape[0]) for buffer in launch.buffers]
+                _regions[:] = [(buffer.data_ptr(), buffer.data_ptr() + buffer.shape[0]) for buffer in launch.buffers]
                 _interpret(launch)
 
 
@@ -127,6 +130,9 @@ def with_copies_of(real, **attributes):
 def _interpret(launch):
     arguments = {name: tl.constexpr(value) for name, value in launch.variant.constants}
     for name, spelling, multiple_of_16 in launch.variant.parameters:
+        if spelling.startswith("tensordesc"):
+            arguments[name] = _descriptor(launch.values[name], spelling)
+            continue
         value, element = launch.values[name], _TYPES[spelling.lstrip("*")]
         assert not (multiple_of_16 and value % 16), f"{name} is not a multiple of 16"
         type_ = tl.pointer_type(element) if spelling[0] == "*" else element
@@ -138,6 +144,23 @@ def _interpret(launch):
         kernel(**arguments)
 
 
+def _descriptor(value, spelling):
+    """All of its array must lie in one buffer, though the kernel may read only part."""
+    element, host = _TYPES[re.match(r"tensordesc<(\w+)", spelling)[1]], argument_of(value)
+    _inside_a_buffer(value.address, value.address + math.prod(value.shape) * value.dtype.itemsize - 1)
+    base = tl.pointer_type(element)
+    return interpreter.interpreter_semantic.make_tensor_descriptor(
+        tl.tensor(TensorHandle(np.array([value.address], np.uint64), base), base),
+        host.shape,
+        [*host.strides[:-1], tl.constexpr(1)],
+        [tl.constexpr(side) for side in host.block_shape],
+    )
+
+
+def _inside_a_buffer(low, high):
+    assert any(start <= low and high < end for start, end in _regions), "an access outside every buffer"
+
+
 @cache
 def _rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
@@ -145,17 +168,13 @@ def _rewritten(function):
 
 @contextmanager
 def _interpreting():
-    """Yields the list of address ranges that kernels may touch."""
-    regions = []
-
     def checked(access, mask_at):
-        def inside_one_buffer(*arguments):
+        def inside_one_buffer(*arguments, **options):
             pointers = next(argument for argument in arguments if isinstance(argument, TensorHandle))
             addresses = pointers.data[np.broadcast_to(arguments[mask_at].data.astype(bool), pointers.data.shape)]
             if addresses.size:
-                low, high = int(addresses.min()), int(addresses.max())
-                assert any(start <= low and high < end for start, end in regions), "an access outside every buffer"
-            return access(*arguments)
+                _inside_a_buffer(int(addresses.min()), int(addresses.max()))
+            return access(*arguments, **options)
 
         return inside_one_buffer
 
@@ -176,7 +195,7 @@ def _interpreting():
         stack.enter_context(patch.object(triton.JITFunction, "__call__", _call))
         stack.callback(interpreter._patch_lang(_interpreting.__wrapped__).restore)  # patches `tl` and `core`, seen here
         stack.enter_context(patch.object(core.tensor, "__index__", lambda self: self.handle.data.item()))
-        yield regions
+        yield
 
 
 def _call(function, *arguments, **keywords):

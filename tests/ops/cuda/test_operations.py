@@ -11,6 +11,7 @@ from paddlewheel.ops import NO_TOKEN, Attention, Batch, Capacity, Entropy, Preci
 from paddlewheel.ops.check import cases
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
 from paddlewheel.ops.check.definition import allowed_logits, filtered_scores, gumbel_noise
+from paddlewheel.ops.check.variants import with_variants
 from paddlewheel.ops.cuda import CudaBackend, sampling
 from paddlewheel.ops.portable import PortableBackend
 from tests.ops.cuda.interpreter import HostBuffer, InterpretedMemory
@@ -44,8 +45,9 @@ def through(backend, forward, spans, length=16):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_each_operation_matches_its_twin(case, backend):
-    case.check(backend, PortableBackend(threads=1))
+def test_each_operation_matches_its_twin_with_the_same_bits_in_every_variant(case, backend):
+    for each in with_variants(case, backend):
+        each.check(backend, PortableBackend(threads=1))
 
 
 @pytest.mark.parametrize("precision", [BFLOAT16, INT8], ids=["bfloat16", "int8"])
