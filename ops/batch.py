@@ -6,6 +6,7 @@ Every offset is fixed by the capacity, so a captured step can be replayed on new
 history and sampling settings stay where they were put, so a step writes only what the sequence has gained.
 """
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -124,7 +125,7 @@ class Span:
     source_blocks: Sequence[int] = ()  # where the encoder's output is cached
     source_length: int = 0
     seat: Seat | None = None
-    fed: int = -1  # if not negative, its one token is still unknown: the pick in this row of the step before
+    fed: int = -1  # if not negative, its one token is this row's pick in the step before, and its own pick has no mask
 
 
 class _HeapFull(ValueError):
@@ -189,23 +190,30 @@ class Batch:
         era = self._era
         ids: list[int] = []
         facts: list[int] = []
+        masks: dict[int, np.ndarray] = {}  # by the span's number
         for span in spans:
-            seat, tokens, start, end = span.seat, span.tokens, span.start, span.end
+            seat, start, end = span.seat, span.start, span.end
             if seat is None or seat.era is not era or seat.end != start or seat.covered < end:
                 seat = self._seat(span)
             seat.end = end
-            ids.extend(tokens[start:end] if span.fed < 0 else (~span.fed,))
-            facts += (seat.number, start, end, span.picks, tokens[end] if end < len(tokens) else NO_TOKEN)
-        numbers, starts, ends, picks, following = np.array(facts, np.int32).reshape(-1, 5).T
+            if span.fed >= 0:
+                ids.append(~span.fed)
+                facts += (seat.number, start, end, 1, NO_TOKEN)
+                continue
+            ids.extend(span.tokens[start:end])
+            facts += (seat.number, start, end, span.picks, span.tokens[end] if end < len(span.tokens) else NO_TOKEN)
+            if span.masks is not None:
+                masks[len(facts) // 5 - 1] = span.masks[: span.picks]
+        numbers, starts, ends, picks, following = _words(facts).reshape(-1, 5).T
         seats = self._seats.take(numbers)
-        self._write_tokens(ids, seats, starts, ends)
+        self._write_tokens(_words(ids), seats, starts, ends)
         self._write_picks(seats, picks, following)
         lasting = self._heap_used
-        self._write_masks(spans, picks)
+        self._write_masks(masks, picks)
         self.counts[0] = (len(ids), len(spans), picks.sum(), self._heap_used)
         self._heap_used = lasting
 
-    def _write_tokens(self, ids: list[int], seats: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
+    def _write_tokens(self, ids: np.ndarray, seats: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> None:
         spans, tokens, lengths = self.spans[: len(seats)], self.tokens[: len(ids)], ends - starts
         firsts = lengths.cumsum() - lengths
         spans[:] = seats["span"]
@@ -217,7 +225,7 @@ class Batch:
         tokens["slot"] = self.heap[spans["table"][owners] + places] * self.capacity.block_size + offsets
         if np.count_nonzero(seats["penalizes"]):
             kept = np.flatnonzero(seats["penalizes"][owners])
-            self.heap[seats["pick"]["history"][owners[kept]] + positions[kept]] = tokens["id"][kept]
+            self.heap[seats["pick"]["history"][owners[kept]] + positions[kept]] = ids[kept]
 
     def _write_picks(self, seats: np.ndarray, counts: np.ndarray, following: np.ndarray) -> None:
         spans, seats = self.spans[: len(seats)], seats.repeat(counts)
@@ -234,13 +242,11 @@ class Batch:
             keys = position_key(seats["key"], positions.astype(np.uint64))
             picks["key_low"], picks["key_high"] = keys & 0xFFFFFFFF, keys >> 32
 
-    def _write_masks(self, spans: Sequence[Span], counts: np.ndarray) -> None:
-        if masked := [(number, span.masks) for number, span in enumerate(spans) if span.masks is not None]:
-            ends, offsets, words = counts.cumsum().tolist(), self.picks["mask"], self.capacity.mask_words
-            for number, masks in masked:
-                count = spans[number].picks
-                offset = self._store(masks[:count].ravel())
-                offsets[ends[number] - count : ends[number]] = range(offset, offset + count * words, words)
+    def _write_masks(self, masks: dict[int, np.ndarray], counts: np.ndarray) -> None:
+        ends, offsets, words = counts.cumsum(), self.picks["mask"], self.capacity.mask_words
+        for number, rows in masks.items():
+            offset, end = self._store(rows.ravel()), ends.item(number)
+            offsets[end - len(rows) : end] = range(offset, offset + rows.size, words)
 
     def _seat(self, span: Span) -> Seat:
         """Its seat, with all that lies before the span's start, and with the blocks up to its end."""
@@ -291,3 +297,8 @@ class Batch:
         if count:
             self.heap[offset : offset + count] = values
         return offset
+
+
+def _words(values: list[int]) -> np.ndarray:
+    """Several times as fast as NumPy's own way from a list."""
+    return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)

@@ -28,7 +28,7 @@ class Generation(Sequence):
         """Under a grammar the span carries masks, and loses the draft from its first illegal token on."""
         stopping = self.stopping
         if stopping.grammar is None or end < self.known:
-            return Sequence.span(self, end, draft)
+            return super().span(end, draft)
         masks = stopping.grammar.masks(draft, held=stopping.min_tokens - stopping.count)
         span = super().span(end, draft[: len(masks) - 1])
         span.masks = masks
@@ -36,28 +36,21 @@ class Generation(Sequence):
 
     def advance(self, span: Span, picks: Picks, first: int) -> int:
         """Keep the longest prefix of the draft that equals the picks, and the pick after it."""
-        if span.picks == 1:  # nearly every span
-            gained = self._append(picks, first)
-        elif span.picks:
-            gained = 0
-            for row in range(first, first + span.picks):
-                gained += self._append(picks, row)
-                if self.finished or self.computed == span.end or self.tokens[-1] != span.tokens[self.computed]:
-                    break
-        else:
-            self.computed, gained = span.end, 0
-        return gained
-
-    def _append(self, picks: Picks, row: int) -> int:
-        self.computed = self.next_row = self.known
-        token = picks.tokens.item(row)
-        if token == NO_TOKEN or (self.records.wanted and not self.records.add(picks, row)):
-            self.fail(NOT_FINITE)
-            return 0
-        self.tokens.append(token)
-        self.known += 1
-        try:
-            self.finished = self.stopping.push(token)
-        except ValueError as error:
-            self.fail(str(error))
-        return 1
+        gained, row = 0, first
+        while row < first + span.picks:
+            self.computed = self.next_row = self.known
+            token = picks.tokens.item(row)
+            if token == NO_TOKEN or (self.records.wanted and not self.records.add(picks, row)):
+                self.fail(NOT_FINITE)
+                return gained
+            self.tokens.append(token)
+            self.known += 1
+            gained, row = gained + 1, row + 1
+            try:
+                self.finished = self.stopping.push(token)
+            except ValueError as error:
+                self.fail(str(error))
+            if self.computed == span.end or self.finished or token != span.tokens[self.computed]:
+                return gained
+        self.computed = span.end
+        return 0

@@ -100,10 +100,14 @@ class Scheduler:
             while len(plan.spans) < places and (sequence := self._admit(plan)) and self._prefill(sequence, plan):
                 pass
         for sequence in decoding:  # last, so that drafts get only the blocks that nobody else wants
-            if drafts and (draft := drafts.get(sequence)):
+            if sequence.planned == sequence.known:
+                plan.sequences.append(sequence)
+                plan.spans.append(sequence.run_ahead(plan.picks))
+                plan.picks += 1
+            elif draft := drafts.get(sequence):
                 self._enter(sequence, self._drafted(sequence, draft, plan), plan)
             else:
-                self._enter(sequence, sequence.span(sequence.planned + 1), plan)
+                self._enter(sequence, sequence.span(sequence.known), plan)
         return plan
 
     def commit(self, plan: Plan, picks: Picks) -> list[Sequence]:
@@ -117,11 +121,11 @@ class Scheduler:
                 continue
             if gained := sequence.advance(span, picks, first):
                 tokens, gainers = tokens + gained, gainers + 1
-            if sequence.computed // size > sequence.table.published:
-                pool.publish(sequence.table, sequence.tokens, sequence.computed)
-            if sequence.computed < span.end:
-                pool.resize(sequence.table, sequence.computed)
-                sequence.planned = sequence.computed
+            if (computed := sequence.computed) // size > sequence.table.published:
+                pool.publish(sequence.table, sequence.tokens, computed)
+            if computed < span.end:
+                pool.resize(sequence.table, computed)
+                sequence.planned = computed
             if sequence.may_outgrow:
                 self._fail_if_over_pool(sequence, sequence.known)
             if sequence.finished:
@@ -235,8 +239,7 @@ class Scheduler:
         plan.spans.append(span)
         sequence.planned, sequence.last_row = span.end, plan.picks + span.picks - 1
         plan.picks += span.picks
-        if span.picks > 1:
-            plan.extra_picks += span.picks - 1
+        plan.extra_picks += max(0, span.picks - 1)
 
     def _draft_room(self, sequence: Sequence, free: int) -> int:
         covered = (self.pool.blocks_for(sequence.known) + free) * self.pool.block_size

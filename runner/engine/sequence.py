@@ -34,6 +34,8 @@ class Sequence(ABC):
         self.seat = Seat()
         self.decoding = False  # it is running, and all that it lacks is its latest pick
         self.may_outgrow = False  # the pool
+        self._spare: Span | None = None
+        self._running: Span | None = None
         self.arrival = 0
         self.reused: int | None = None  # tokens that the prefix cache gave it on admission
         self.finished = False
@@ -46,26 +48,27 @@ class Sequence(ABC):
     def rewind(self) -> None:
         """It has lost its blocks."""
         self.computed, self.planned, self.decoding, self.seat = 0, 0, False, Seat()
+        self._spare = self._running = None
 
     def span(self, end: int, draft: abc.Sequence[int] = ()) -> Span:
         """Its part of a step: the positions from `planned` to `end`, and then the draft."""
         tokens = [*self.tokens, *draft] if draft else self.tokens
         end += len(draft)
+        start, source = self.planned, (self.source_table.blocks, len(self.source))
+        picks = max(0, end - max(start, self.next_row))
+        return Span(tokens, start, end, self.table.blocks, picks, self.sampler, None, *source, self.seat)
+
+    def run_ahead(self, row: int) -> Span:
+        """Plan the position of the token that the step under way is picking. Its own pick will be in `row`.
+
+        This is nearly every span of a job on a GPU, so two take turns: one is being planned, and one is running.
+        """
         start = self.planned
-        wanted = end - (start if start > self.next_row else self.next_row)
-        return Span(
-            tokens,
-            start,
-            end,
-            self.table.blocks,
-            wanted if wanted > 0 else 0,
-            self.sampler,
-            None,
-            self.source_table.blocks,
-            len(self.source),
-            self.seat,
-            self.last_row if start == self.known else -1,
-        )
+        span = self._spare or self.span(start + 1)
+        self._spare, self._running = self._running, span
+        span.start, span.end, span.fed = start, start + 1, self.last_row
+        self.planned, self.last_row = start + 1, row
+        return span
 
     @abstractmethod
     def advance(self, span: Span, picks: Picks, first: int) -> int:

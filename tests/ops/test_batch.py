@@ -62,6 +62,7 @@ def test_records_follow_sequences_that_grow_take_back_pause_leave_and_run_ahead(
         texts = [Text(rng) if text.end == LENGTH or rng.random() < 0.02 else text for text in texts]
         spans = [text.span(rng) for text in rng.sample(texts, rng.randint(0, 4))]
         unknown = [span for span in spans if span.picks == span.end - span.start == len(span.tokens) - span.start == 1]
+        unknown = [span for span in unknown if span.masks is None]
         picked = [span.tokens.pop() for span in unknown]
         for row, span in enumerate(unknown):
             span.fed = row
