@@ -45,27 +45,37 @@ def cases() -> Iterator[Case]:
     ]
     for detail, layer, spans in scenes:
         yield twin("attend", detail, _attend, FLOAT32, layer=layer, spans=spans)
-    for detail, layer, spans in scenes[1:5]:
+    for detail, layer, spans in scenes[1:8]:
         yield twin("attend", detail, _attend, BFLOAT16, layer=layer, spans=spans)
+    sharing = {"layer": Layer(), "spans": [(140, 1), (133, 4), (150, 1)], "prefix": 130}
+    yield twin("attend", "decodes and a draft after one prefix", _attend, BFLOAT16, **sharing)
     yield twin("rotate_and_cache", "normed and rotated queries", _queries, FLOAT32)
     for precision in (FLOAT32, BFLOAT16):
         yield promise("attend", "whole, in chunks, in company and in other blocks", _prompt_in_parts, precision)
     yield promise("attend", "drafted and decoded across position 512", _long_in_parts, BFLOAT16)
+    yield promise("attend", "alone and in a crowd after one prefix, in every GPU tile", _crowd, BFLOAT16)
 
 
 class _Scene:
-    """One attention layer and some sequences. A token's row of `qkv` is its embedding."""
+    """One attention layer and some sequences. A token's row of `qkv` is its embedding.
 
-    def __init__(self, backend: Backend, precision: Precision, layer: Layer, lengths: Sequence[int]) -> None:
+    The sequences begin with the same `prefix` tokens, and share the blocks that these fill.
+    """
+
+    def __init__(
+        self, backend: Backend, precision: Precision, layer: Layer, lengths: Sequence[int], prefix: int = 0
+    ) -> None:
         self._backend, self._layer, size = backend, layer, layer.block_size
         self._sources = len(lengths) if layer.cross else 0  # each sequence's source comes after all sequences
         lengths = [*lengths, *(5 + 18 * number for number in range(self._sources))]
         self._texts = [
             np.random.default_rng(n).integers(1, _TOKENS, length).tolist() for n, length in enumerate(lengths)
         ]
-        counts = [-(-length // size) for length in lengths]
+        self._texts = [self._texts[0][:prefix] + text[prefix:] for text in self._texts]
+        counts = [prefix // size, *(-(-length // size) - prefix // size for length in lengths)]
         blocks = 1 + np.random.default_rng(0).permutation(sum(counts))
-        self._tables = [table.tolist() for table in np.split(blocks, np.cumsum(counts)[:-1])]
+        shared, *tails = (table.tolist() for table in np.split(blocks, np.cumsum(counts)[:-1]))
+        self._tables = [shared + tail for tail in tails]
         slots = (len(blocks) + 1) * size
         self._batch = Batch(Capacity(slots, len(lengths), 1, slots, size, _TOKENS))
         self._cache = backend.new_cache(len(blocks) + 1, size, layer.kv_heads, layer.head_dim, precision)
@@ -75,6 +85,7 @@ class _Scene:
         self._attend = backend.capture(self._batch, self._forward)
         self._batch.fill([Span([_NAN_TOKEN] * slots, 0, slots, range(len(blocks) + 1))])
         self._write()
+        self.write([(0, 0, len(shared) * size)])
         self.write([(number, 0, lengths[number]) for number in range(len(lengths) - self._sources, len(lengths))])
 
     def _load(self, positions: int) -> None:
@@ -131,10 +142,27 @@ class _Scene:
         return self._backend.get(step())
 
 
-def _attend(backend: Backend, precision: Precision, layer: Layer, spans: list[tuple[int, int]]) -> np.ndarray:
-    scene = _Scene(backend, precision, layer, [cached + new for cached, new in spans])
-    scene.write([(number, 0, cached) for number, (cached, _) in enumerate(spans)])
-    return scene.attend(*((number, cached, cached + new) for number, (cached, new) in enumerate(spans)))
+def _cached(
+    backend: Backend, precision: Precision, layer: Layer, spans: list[tuple[int, int]], prefix: int
+) -> tuple[_Scene, list[tuple[int, int, int]]]:
+    """A scene that holds each span's cached tokens, and the parts that are new."""
+    scene = _Scene(backend, precision, layer, [cached + new for cached, new in spans], prefix)
+    scene.write([(number, prefix - prefix % layer.block_size, cached) for number, (cached, _) in enumerate(spans)])
+    return scene, [(number, cached, cached + new) for number, (cached, new) in enumerate(spans)]
+
+
+def _attend(
+    backend: Backend, precision: Precision, layer: Layer, spans: list[tuple[int, int]], prefix: int = 0
+) -> np.ndarray:
+    scene, parts = _cached(backend, precision, layer, spans, prefix)
+    return scene.attend(*parts)
+
+
+def _crowd(backend: Backend, precision: Precision) -> list[np.ndarray]:
+    """So many sequences that a GPU gains by reading their prefix once. It ends inside the second segment."""
+    spans = [(700, 90), (1020, 7), *((700 + number, 1 + number % 3) for number in range(46))]
+    scene, parts = _cached(backend, precision, Layer(16, 8, head_dim=128), spans, 700)
+    return [np.concatenate([scene.attend(part) for part in parts]), scene.attend(*parts)]
 
 
 def _queries(backend: Backend, precision: Precision) -> np.ndarray:

@@ -1,0 +1,40 @@
+"""The default: one binary for every step and block size. Its bits define those of the others."""
+
+from functools import partial
+
+from ..launch import Extent, Launch, covering
+from .layer import Layer, States
+
+
+def folded(layer: Layer, sizes: range) -> None:
+    layer.add(sizes, partial(_launch, layer, layer.states(0), False))
+
+
+def spread(layer: Layer, sizes: range) -> States:
+    parts = layer.states(sizes[-1] * layer.segments)
+    layer.add(sizes, partial(_launch, layer, parts, True))
+    layer.merge(sizes, parts)
+    return parts
+
+
+def _launch(layer: Layer, parts: States, spreads: bool, tokens: int) -> Launch:
+    cache, room = layer.cache, layer.program.memory.gpu.shared_bytes
+    queries = max(layer.keys, covering(layer.group))
+    grid, tiling = layer.tiling(tokens, queries, spreads)
+    tile_bytes = layer.keys * covering(cache.head_dim) * cache.data.dtype.itemsize
+    return Launch(
+        "attention.attend",
+        grid,
+        stages=3 if 8 * tile_bytes <= room else 2 if 6 * tile_bytes <= room else 1,
+        **layer.operands(parts.sums),
+        **tiling,
+        out=layer.out.data,
+        partial_values=parts.values,
+        partial_sums=parts.sums,
+        kv_heads=cache.kv_heads,
+        group=layer.group,
+        head_dim=Extent(cache.head_dim),
+        block_bits=cache.block_size.bit_length() - 1,
+        spread=spreads,
+        QUERIES=queries,
+    )
