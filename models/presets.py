@@ -32,7 +32,7 @@ def preset(name: str) -> dict[str, Any] | None:
     """The `model` section that `model=NAME` composes, if there is such a preset."""
     if name not in (file.stem for file in _FOLDER.glob("*.yaml")):
         return None
-    import yaml  # type: ignore[import-untyped]
+    import yaml
 
     own = yaml.safe_load((_FOLDER / f"{name}.yaml").read_text("utf-8"))
     section: dict[str, Any] = {}

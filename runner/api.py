@@ -21,6 +21,7 @@ from ..ops.devices import open_device
 from .engine.load import load_runner
 from .engine.request import SamplingParams
 from .engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
+from .input.digests import as_text
 from .input.field_names import respelled
 from .input.fitting import Fitter
 from .input.prompts import Prompter
@@ -151,12 +152,8 @@ def _record(place: int, given: object, settings: InputSettings) -> Record:
         return Record(place, {}, f"a row is a prompt or a mapping of fields, but this is {shown(row)}")
     record = respelled(Record(place, row), settings)
     for name in record.fields.keys() & settings.prompt_columns:  # dates and decimals, which a prompt holds as text
-        record.fields[name] = json.loads(json.dumps(record.fields[name], default=_as_text))
+        record.fields[name] = json.loads(json.dumps(record.fields[name], default=as_text))
     return record
-
-
-def _as_text(value: object) -> str:
-    return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def _plain(value: Any) -> Any:

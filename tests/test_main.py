@@ -105,6 +105,7 @@ def test_a_refused_run_leaves_the_record_of_the_command_that_made_the_folder(mai
         ("sampling.max_tokens=many", "a whole number"),
         ("sampling.top_p=2", "from 0 to 1"),
         ("sampling.json_schema=absent.json", "the path of a file"),
+        pytest.param("sampling.json_schema='" + '{"a":' * 2000 + "'", "the limit of 100", id="deep schema"),
         ("input.prompt=1.10", """'input.prompt="1.10"'"""),
         ("input.prompt=Hello, you", "quotes inside the shell's"),
         ('input.prompt="a ${b}"', "needs a backslash"),

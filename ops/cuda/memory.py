@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from ..errors import SetupError
+from ..install import how_to_install
 from ..workspace import Lease
 from .launch import Launch
 from .tensors import Buffer, Pointer
@@ -126,4 +127,4 @@ def fetched(memory: Memory, pointer: Pointer, elements: int) -> np.ndarray:
 
 def require_triton() -> None:
     if find_spec("triton") is None:
-        raise SetupError("device=cuda needs Triton, which is not installed. Run `make install DEVICE=cuda`.")
+        raise SetupError(f"device=cuda needs Triton, which is not installed. Run {how_to_install('cuda')}.")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import SetupError
-from ..paddle_import import import_paddle
+from ..install import how_to_install
+from ..paddle_import import explaining_build, import_paddle
 from .memory import Gpu
 from .pipelined import Pipelined, call_driver
 
@@ -16,16 +17,18 @@ from .pipelined import Pipelined, call_driver
 class PaddleMemory(Pipelined):
     def __init__(self) -> None:
         self._paddle = import_paddle()
-        self._place, self.gpu = self._open()
+        with explaining_build():  # Paddle meets the card when it first needs a context
+            self._place, self.gpu = self._open()
+            self.allocate(1)
 
     def _open(self) -> tuple[Any, Gpu]:
         paddle = self._paddle
         if not paddle.is_compiled_with_cuda():
-            raise SetupError("device=cuda needs Paddle's GPU build. Run `make install DEVICE=cuda`, or use device=cpu.")
+            raise SetupError(f"device=cuda needs Paddle's GPU build. Run {how_to_install('cuda')}, or use device=cpu.")
         if not paddle.device.cuda.device_count():
             raise SetupError(
                 "device=cuda: Paddle finds no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, run"
-                " `make install DEVICE=cuda` on a machine that has one, or use device=cpu."
+                f" {how_to_install('cuda')} on a machine that has one, or use device=cpu."
             )
         place = paddle.set_device("gpu:0")
         found = paddle.device.cuda.get_device_properties(0)

@@ -10,6 +10,7 @@ from hydra.errors import ConfigCompositionException, MissingConfigException, Ove
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from ...ops import SetupError
+from ...ops.install import how_to_install
 from ..engine.settings import LOG_LEVELS
 from ..job.config import likely_keys, unknown_key
 from .keys import choices_of, comments
@@ -87,7 +88,7 @@ def _no_such_choice(override: str, choices: Sequence[str]) -> str:
 
 def _in_plain_words(error: Exception, text: str) -> str:
     if isinstance(error, MissingConfigException) and error.missing_cfg_file == "hydra/sweeper/optuna":
-        return "Tuning needs Hydra's Optuna sweeper. In the checkout, run: make install EXTRAS=sweep"
+        return f"Tuning needs Hydra's Optuna sweeper. Run {how_to_install('sweep')}."
     if isinstance(error, MissingConfigException) and error.options:
         return _no_such_choice("=".join(str(error.missing_cfg_file).rsplit("/", 1)), error.options)
     if unknown := re.match(r"Could not override '([^']+)'", text):

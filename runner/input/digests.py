@@ -42,9 +42,9 @@ def _canonical(name: str, value: Any) -> Any:
     return [_canonical(name, item) for item in value] if isinstance(value, list) else as_whole(value)
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     """Parquet's dates, decimals and bytes."""
     return value.decode("utf-8", "backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-serialized = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_as_text).encode
+serialized = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=as_text).encode

@@ -14,7 +14,7 @@ from ...ops import SetupError
 from ..cluster.settings import ClusterSettings
 from ..engine.request import SamplingParams
 from ..engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
-from ..input.records import shown
+from ..input.records import MAX_NESTING, shown
 from ..input.settings import InputSettings
 from ..output.settings import OutputSettings
 
@@ -133,7 +133,11 @@ def _read_schema(text: str) -> Any:
     try:
         inline = text.lstrip().startswith("{")
         return json.loads(text if inline else Path(text).expanduser().read_text("utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise SetupError(
+            f"sampling.json_schema nests lists and objects deeper than the limit of {MAX_NESTING}."
+        ) from None
+    except (OSError, ValueError) as error:
         raise SetupError(
             f"sampling.json_schema is {shown(text)}, which cannot be read: {error}.\n"
             "Give a JSON schema, or the path of a file that holds one."
