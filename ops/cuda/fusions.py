@@ -26,12 +26,13 @@ from .rows import NORM_WARPS, Normed, norm_columns
 from .tensors import BFLOAT16, FLOAT32, INT32, Norm, Pointer, Rows, Table
 from .tiles import Form, Tile, deepest, stages, suits
 from .trial import Trial
-from .variants import choose
+from .variants import PROVING_VALUES, choose
 
 _NORMED_ROWS = 4  # at most, since each program norms them one after another
 _FEW_ROWS, _MANY_ROWS = 16, 256
 _MOST_LINES = 32768  # more would have too many programs repeat the norm
 _PROBED_ROWS = 4096
+_PROBED_TOKENS = (32, 1024)  # for the experts' sums in a small step, and in a large one
 _ZIPPED_COLUMNS = 1024
 _APART_OR_FUSED = {"apart": False, "fused": True}
 
@@ -78,23 +79,31 @@ def _takes_norm(program: Program, made: Multiplied, rows: int) -> bool:
         return False
 
     def probe(trial: Trial, fused: bool) -> list[Rows]:
-        like = _multiplied_like(trial, made, rows)
-        if fused:
-            trial.replace(0, "probe", like.product.count, lambda rows: _few_rows(gpu, *like))
+        like = _on_noise(trial, stand_in(trial, product, product.form, rows), normed, fused)
         return [like.product.x, like.product.out]
 
-    return choose(program, f"norm and {product.name}", (rows, *product.form), _APART_OR_FUSED, probe)
+    def proof(trial: Trial, fused: bool) -> list[Rows]:
+        """The kernel norms any number of rows, though it multiplies only the first."""
+        many = min(tiles(PROVING_VALUES, product.x.width), _PROBED_ROWS)
+        return [_on_noise(trial, stand_in(trial, product, product.form, many), normed, fused).product.x]
+
+    return choose(program, f"norm and {product.name}", (rows, *product.form), _APART_OR_FUSED, probe, proof=proof)
 
 
-def _multiplied_like(trial: Trial, made: Multiplied, rows: int) -> Multiplied:
-    """Adds the norm, if any, and the product, on noise."""
-    product, normed = stand_in(trial, made.product, made.product.form, rows), None
-    if made.normed:
-        source = trial.noise(product.count, product.x.width, FLOAT32, seed=7)
-        norm = _norm_like(trial, made.normed.norm, source.width)
-        normed = Normed(source, norm, rowwise.norm(trial, source, norm))
-        product = replace(product, x=normed.out)
-    products.multiply(trial, product)
+def _on_noise(trial: Trial, product: Product, normed: Normed | None, fused: bool, seed: int = 7) -> Multiplied:
+    """Adds a stand-in for a product, after its norm if it has one, on rows of its own."""
+    count, since = product.count, trial.added
+    x = trial.noise(count, product.x.width, FLOAT32 if normed else BFLOAT16, seed)
+    if normed:
+        norm = _norm_like(trial, normed.norm, x.width)
+        normed = Normed(x, norm, rowwise.norm(trial, x, norm))
+    product = replace(
+        product, x=normed.out if normed else x, out=trial.rows(count, product.out.width, product.out.start.dtype)
+    )
+    if normed and fused:
+        trial.replace(since, "probe", count, lambda rows: _few_rows(trial.memory.gpu, product, normed))
+    else:
+        products.multiply(trial, product)
     return Multiplied(product, normed)
 
 
@@ -185,33 +194,37 @@ def _chosen_rotation(program: Program, rotation: _Rotation, rows: int) -> Launch
     gpu, product, cache = program.memory.gpu, rotation.made.product, rotation.cache
     if cache.head_dim not in (64, 128) or cache.data.dtype != BFLOAT16 or product.kernel != "linear" or product.relu:
         return None
+    if not _takes_norm(program, rotation.made, rows):  # if it does, so must a launch that replaces it
+        rotation = replace(rotation, made=Multiplied(product, None))
     ways: dict[str, Any] = {"apart": None}
-    if rows <= _FEW_ROWS and _narrow_tile(gpu, product.form, None):
+    if rows <= _FEW_ROWS and _narrow_tile(gpu, product.form, rotation.made.normed):
         ways["by the last program"] = _rotate_few
     if _wide_tile(gpu, rotation):
         ways["in registers"] = _rotate_many
-    probed = min(rows, _PROBED_ROWS)
 
-    def probe(trial: Trial, way: Any) -> list[Rows]:
-        like, written = _rotation_like(trial, rotation, probed)
-        if way:
-            trial.replace(like.since, "probe", like.queries.count, partial(way, trial, like))
+    def probe(rows: int, rounds: int, trial: Trial, way: Any) -> list[Rows]:
+        like, written = stand_in(trial, product, product.form, rows), []
+        for seed in range(rounds):
+            made = _on_noise(trial, like, rotation.made.normed, fused=True, seed=10 + seed)
+            turned, cached = _rotation_like(trial, rotation, made)
+            if way:
+                trial.replace(turned.since, "probe", like.count, partial(way, trial, turned))
+            written += [turned.queries, cached]
         return written
 
-    features = (rotation.made.normed, rotation.rotary, rotation.norms, product.weight.bias)
+    probed, features = min(rows, _PROBED_ROWS), (rotation.made.normed, rotation.rotary, rotation.norms)
     shape = (probed, *product.form, cache.kv_heads, cache.head_dim, *map(bool, features))
     likely = list(ways) if rows >= _MANY_ROWS else ["by the last program"]
-    way = choose(program, f"rotation after {product.name}", shape, ways, probe, likely)
+    proved = max(probed, _FEW_ROWS)
+    proof = partial(probe, proved, tiles(PROVING_VALUES, proved * product.out.width))
+    way = choose(program, f"rotation after {product.name}", shape, ways, partial(probe, probed, 1), likely, proof)
     return way(program, rotation, rows) if way else None
 
 
-def _rotation_like(trial: Trial, rotation: _Rotation, rows: int) -> tuple[_Rotation, list[Rows]]:
-    """Adds the product and the rotation, on noise, and gives the queries and the cache that they write."""
-    model, blocks = rotation.cache, tiles(rows, 16)
-    made = _multiplied_like(trial, rotation.made, rows)
-    if _takes_norm(trial, made, rows):
-        trial.replace(0, "probe", made.product.count, lambda rows: _few_rows(trial.memory.gpu, *made))
-
+def _rotation_like(trial: Trial, rotation: _Rotation, made: Multiplied) -> tuple[_Rotation, Rows]:
+    """Adds a stand-in for the rotation, after one for its product. The rows are its cache."""
+    model, count, since = rotation.cache, made.product.count, trial.added - 1
+    rows, blocks = count.limit, tiles(count.limit, 16)
     batch = Batch(Capacity(rows, spans=1, picks=1, length=rows, block_size=16, vocabulary=1))
     batch.fill([Span([0] * rows, 0, rows, range(blocks, 0, -1))])
     twin = DeviceBatch(trial.memory, batch)
@@ -219,14 +232,11 @@ def _rotation_like(trial: Trial, rotation: _Rotation, rows: int) -> tuple[_Rotat
     slots = 16 * (blocks + 1)
     cached = trial.rows(trial.fixed_count(model.kv_heads * slots), 2 * model.head_dim, BFLOAT16)
     cache = Cache(cached.data, slots, 16, model.kv_heads, model.head_dim)
-    rotary = rotation.rotary and Table(trial.noise(made.product.count, model.head_dim, FLOAT32).data, model.head_dim)
-    norms = rotation.norms and (
-        _norm_like(trial, rotation.norms[0], model.head_dim),
-        _norm_like(trial, rotation.norms[1], model.head_dim),
-    )
-    since = trial.added - 1
+    rotary = Table(trial.noise(count, model.head_dim, FLOAT32).data, model.head_dim) if rotation.rotary else None
+    norm = _norm_like(trial, rotation.norms[0], model.head_dim) if rotation.norms else None
+    norms = (norm, norm) if norm else None
     queries = paged.rotate_and_cache(trial, made.product.out, cache, twin, rotary, norms)
-    return _Rotation(made, since, queries, cache, twin, rotary, norms), [queries, cached]
+    return _Rotation(made, since, queries, cache, twin, rotary, norms), cached
 
 
 def _rotate_few(program: Program, rotation: _Rotation, rows: int) -> Launch:
@@ -243,7 +253,7 @@ def _rotate_few(program: Program, rotation: _Rotation, rows: int) -> Launch:
         "key_epsilon": key_norm.epsilon,
         "DIM": cache.head_dim,
     }
-    return _few_rows(program.memory.gpu, product, normed if _takes_norm(program, rotation.made, rows) else None, heads)
+    return _few_rows(program.memory.gpu, product, normed, heads)
 
 
 def _paired_heads(rotation: _Rotation) -> Form:
@@ -253,19 +263,17 @@ def _paired_heads(rotation: _Rotation) -> Form:
 
 def _wide_tile(gpu: Gpu, rotation: _Rotation) -> Tile | None:
     """A head norm would sum its squares in another order here, and int8 weights cannot go on the right."""
-    if rotation.norms or not rotation.rotary or rotation.made.product.weight.scales:
+    if rotation.norms or rotation.made.normed or not rotation.rotary or rotation.made.product.weight.scales:
         return None
     form = _paired_heads(rotation)
     tile = deepest(gpu, form, (2 * rotation.cache.head_dim, 128, 8, 1))
     return tile if tile and suits(gpu, form, tile) else None
 
 
-def _rotate_many(program: Program, rotation: _Rotation, rows: int) -> Launch | None:
+def _rotate_many(program: Program, rotation: _Rotation, rows: int) -> Launch:
     gpu, product, form = program.memory.gpu, rotation.made.product, _paired_heads(rotation)
     tile, matrices = _wide_tile(gpu, rotation), product.weight.outputs // form.outputs
     assert tile
-    if _takes_norm(program, rotation.made, rows):  # the launch that this one would replace holds the norm too
-        return None
     programs = form.tiles(rows, tile) * tiles(matrices, 2)
     return Launch(
         "fused.rotated_product",
@@ -311,7 +319,7 @@ def zip_add(program: Program, piece: Rows, first: int, x: Rows, index: Pointer) 
 
 
 def _chosen_zip(program: Program, total: Rows, x: Rows, routes: Routes, tokens: int) -> Launch | None:
-    top, probed = len(routes.ranks), 32 if tokens <= 128 else 1024
+    top, probed = len(routes.ranks), _PROBED_TOKENS[tokens > 128]
 
     def probe(trial: Trial, fused: bool) -> list[Rows]:
         count = trial.fixed_count(probed)

@@ -15,7 +15,7 @@ from .rows import converted
 from .tensors import BFLOAT16, FLOAT32, INT8, INT32, Count, Pointer, Rows, dtype_of
 from .tiles import Form, Tile, for_router, has_tma, likely, offered, stages
 from .trial import Trial
-from .variants import choose
+from .variants import PROVING_VALUES, choose
 
 _QUANTIZED_ROWS = 256  # at a time, so that their float32 copy stays in the host's cache
 _ROW_TILES_TOGETHER = 8  # programs that run together share this many tiles of rows, which then stay in L2
@@ -160,16 +160,17 @@ def _chosen_tile(program: Program, product: Product, rows: int) -> Tile | None:
     """None for the default kernel."""
     gpu, form = program.memory.gpu, product.form
     probed, rows = _probed(form, rows)
-    candidates = offered(gpu, form) if product.weight.dtype == BFLOAT16 else for_router(form)
+    offers = offered(gpu, form) if product.weight.dtype == BFLOAT16 else for_router(form)
     shortlist = likely(gpu, probed, rows) if product.weight.dtype == BFLOAT16 else None
 
-    def probe(trial: Trial, tile: Tile | None) -> list[Rows]:
+    def probe(rows: int, trial: Trial, tile: Tile | None) -> list[Rows]:
         like = stand_in(trial, product, probed, rows)
         trial.add("probe", like.count, partial(_launch, gpu, like, tile))
         return [like.out]
 
-    shape = (rows, *probed, product.accumulate)
-    return choose(program, product.name, shape, {"default": None, **candidates}, probe, shortlist)
+    proof = partial(probe, min(tiles(PROVING_VALUES, probed.outputs), _PROBED_ROWS)) if form.matrices == 2 else None
+    shape, candidates = (rows, *probed, product.accumulate), {"default": None, **offers}
+    return choose(program, product.name, shape, candidates, partial(probe, rows), shortlist, proof)
 
 
 def _probed(form: Form, rows: int) -> tuple[Form, int]:

@@ -7,12 +7,14 @@ change an answer, and may rest on timing.
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 from importlib.metadata import version
+from math import inf
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from ..errors import SetupError
@@ -25,6 +27,8 @@ Candidate = TypeVar("Candidate")
 Probe = Callable[[Trial, Candidate], Sequence[Rows]]  # makes inputs, adds the launches, and returns what they write
 Shape = tuple[int | str, ...]
 
+# A sum that is off by its last float32 bit changes one bfloat16 in 65,536. So a proof compares this many.
+PROVING_VALUES = 1 << 22
 _PATIENCE = 120.0  # seconds that one process may spend on probes; the next one goes on where it stopped
 _MARGIN = 0.98  # of the default's time, which a candidate must beat
 
@@ -33,8 +37,18 @@ class Finding(NamedTuple):
     operation: str
     shape: Shape
     candidate: str
-    seconds: float | None
+    seconds: float = inf
     fault: str = ""  # why it was passed over
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Race(Generic[Candidate]):
+    operation: str
+    shape: Shape
+    candidates: Mapping[str, Candidate]
+    probe: Probe
+    proof: Probe | None
 
 
 class Variants:
@@ -58,58 +72,53 @@ class Variants:
         finally:
             self._forced = before
 
-    def choose(
-        self,
-        memory: Memory,
-        operation: str,
-        shape: Shape,
-        candidates: Mapping[str, Candidate],
-        probe: Probe,
-        likely: Sequence[str] | None = None,
-    ) -> Candidate:
+    def choose(self, memory: Memory, race: Race[Candidate], likely: Sequence[str] | None) -> Candidate:
+        candidates = race.candidates
         default, *others = candidates
-        self.offered |= dict.fromkeys((operation, name) for name in others)
+        self.offered |= dict.fromkeys((race.operation, name) for name in others)
         if self._forced is not None:
-            return candidates.get(self._forced.get(operation, default), candidates[default])
-        others = others if likely is None else [name for name in others if name in likely]
-        if not others or not self.timed:
+            return candidates.get(self._forced.get(race.operation, default), candidates[default])
+        names = [default, *(name for name in others if likely is None or name in likely)]
+        if len(names) == 1 or not self.timed:
             return candidates[default]
 
-        key = (operation, shape, default, *others)
+        key = (race.operation, race.shape, *names)
         if key not in self._chosen:
-            name = _Note(memory, *key).read() if self.remembers else None
-            if name not in others and name != default:
-                tried = {name: candidates[name] for name in (default, *others)}
-                name = self._decide(memory, operation, shape, tried, probe)
-                if name:
-                    _Note(memory, *key).write(name)
+            note = _Note(memory, *key)
+            name = note.read() if self.remembers else None
+            if name not in names and (name := self._decide(memory, race, names)):
+                note.write(name)
             self._chosen[key] = name or default
         return candidates[self._chosen[key]]
 
-    def _decide(
-        self, memory: Memory, operation: str, shape: Shape, candidates: Mapping[str, Candidate], probe: Probe
-    ) -> str | None:
+    def _decide(self, memory: Memory, race: Race, names: list[str]) -> str | None:
         """The fastest that is right. None leaves it to a later process, which may have more time or memory."""
         if self.patience <= 0:
             return None
         patience, start = self.patience, perf_counter()
         try:
-            found = [Finding(operation, shape, *each) for each in _try_all(memory, operation, candidates, probe)]
+            found = {each.candidate: each for each in _tried(memory, race, names, race.probe, timed=True)}
+            bar = _MARGIN * found[names[0]].seconds
+            winner = names[0]
+            for name in sorted((name for name in names if found[name].seconds < bar), key=lambda n: found[n].seconds):
+                if race.proof and (proved := [*_tried(memory, race, [names[0], name], race.proof)][1]).fault:
+                    found[name] = proved
+                else:
+                    winner = name
+                    break
         except _NoRoom:
             return None
         finally:
             self.patience = patience - (perf_counter() - start)
-        self.findings += found
-        seconds = {each.candidate: each.seconds for each in found if each.seconds is not None}
-        seconds[found[0].candidate] *= _MARGIN
-        return min(seconds, key=seconds.__getitem__)
+        self.findings += [each._replace(chosen=name == winner) for name, each in found.items()]
+        return winner
 
 
 _VARIANTS: WeakKeyDictionary[Memory, Variants] = WeakKeyDictionary()
 
 
 def variants_of(memory: Memory) -> Variants:
-    return _VARIANTS.setdefault(memory, Variants(getattr(memory, "timed", True)))
+    return _VARIANTS.setdefault(memory, Variants(memory.timed))
 
 
 def choose(
@@ -119,34 +128,36 @@ def choose(
     candidates: Mapping[str, Candidate],
     probe: Probe,
     likely: Sequence[str] | None = None,
+    proof: Probe | None = None,
 ) -> Candidate:
     """The first candidate is the default. `shape` holds all else on which their bits or their speed depend.
 
     If `likely` is given, only those are probed. Any candidate can be forced, so a small check can reach them all.
+    A `proof` is a second probe, untimed, that the winner must pass. One whose outputs are few and bfloat16 needs it.
     """
-    return variants_of(program.memory).choose(program.memory, operation, shape, candidates, probe, likely)
+    return variants_of(program.memory).choose(program.memory, Race(operation, shape, candidates, probe, proof), likely)
 
 
 class _NoRoom(Exception):
     """A probe does not fit beside the model and its cache."""
 
 
-def _try_all(
-    memory: Memory, operation: str, candidates: Mapping[str, Candidate], probe: Probe
-) -> Iterator[tuple[str, float | None, str]]:
-    """Each candidate's name, and its seconds or its fault."""
+def _tried(memory: Memory, race: Race, names: list[str], probe: Probe, timed: bool = False) -> Iterator[Finding]:
     expected: Sequence[Rows] = ()
-    for name, candidate in candidates.items():
-        running = _Note(memory, operation, name)
+    for name in names:
+        finding, running = Finding(race.operation, race.shape, name), _Note(memory, race.operation, name)
         if expected and running.read():
-            yield name, None, "it once stopped the GPU"
+            yield finding._replace(fault="it once stopped the GPU")
             continue
         try:
             trial = Trial(memory)
-            written = probe(trial, candidate)
-            _run_once(trial, running, f"{operation} ({name})")
+            written = probe(trial, race.candidates[name])
+            _run_once(trial, running, f"{race.operation} ({name})")
             expected = expected or written
-            yield (name, trial.seconds(), "") if trial.same_bits(expected, written) else (name, None, "other bits")
+            if not trial.same_bits(expected, written):
+                finding = finding._replace(fault="other bits")
+            elif timed:
+                finding = finding._replace(seconds=trial.seconds())
         except SetupError as error:
             if "out of memory" not in str(error):
                 raise
@@ -154,7 +165,8 @@ def _try_all(
         except Exception as error:  # Triton's compiler, ptxas and the driver each have errors of their own
             if not expected:
                 raise
-            yield name, None, f"{type(error).__name__}: {error}".strip()
+            finding = finding._replace(fault=f"{type(error).__name__}: {error}".strip())
+        yield finding
 
 
 def _run_once(trial: Trial, running: "_Note", kernel: str) -> None:

@@ -79,7 +79,8 @@ def few_rows(
         arrived = tl.atomic_add(arrivals + head, 1, sem="acq_rel", scope="gpu")
         tl.debug_barrier()
         if arrived & last == last:  # the writers are a power of two, so a counter needs no reset
-            token, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, DIM)[None, :]
+            HEIGHT: tl.constexpr = 2 * ROWS if COLUMNS else ROWS  # four to a warp, so that each lies as in `rotary`
+            token, dims = tl.arange(0, HEIGHT)[:, None], tl.arange(0, DIM)[None, :]
             live, record = token < end, tokens + token * TOKEN_WORDS
             inside = live & (dims < head_dim)
             angles = rotary + tl.load(record + POSITION, live, 0).to(tl.int64) * head_dim

@@ -151,6 +151,7 @@ def store(
     """A wide tile goes in parts: its sums, the residual and their addresses would not all fit the registers."""
     OUTPUTS: tl.constexpr = sums.shape[0] // MATRICES
     ROWS: tl.constexpr = sums.shape[1]
+    PART: tl.constexpr = 32 if weight.dtype.element_ty == tl.int8 else 64  # scales take registers too
     if ROWS_LEFT and MATRICES == 1 and OUTPUTS > 64:
         top, bottom = halves(sums.T)
         store(top.T, column, row, end, out, outputs, weight, scales, ending, MATRICES, EXPERTS, ROWS_LEFT)
@@ -168,7 +169,7 @@ def store(
             EXPERTS,
             ROWS_LEFT,
         )
-    elif not ROWS_LEFT and ROWS > 64:
+    elif not ROWS_LEFT and ROWS > PART:
         left, right = halves(sums)
         store(left, column, row, end, out, outputs, weight, scales, ending, MATRICES, EXPERTS, ROWS_LEFT)
         store(right, column, row + ROWS // 2, end, out, outputs, weight, scales, ending, MATRICES, EXPERTS, ROWS_LEFT)

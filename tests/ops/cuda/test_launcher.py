@@ -22,7 +22,18 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice devi
   *value = name == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 132 : 232448;
   return 0;
 }
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *start,
+                                const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  return !sprintf((char *)map + 16, "%ld: %lu lines of %lu, %lu bytes apart, %u at a time", (long)start, shape[1],
+                  shape[0], strides[0], box[1]);
+}
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
+  if (config->sharedMemBytes > 65536) {  // a product, whose descriptors are each followed by their shape and strides
+    printf("%s\n%s\n", (char *)arguments[0] + 16, (char *)arguments[5] + 16);
+    return fflush(stdout);
+  }
   printf("stream %ld, %u programs of %u threads, x %ld, out %ld, width %d, epsilon %g\n", (long)config->hStream,
          config->gridDimX, config->blockDimX, *(long *)arguments[0], *(long *)arguments[2], *(int *)arguments[6],
          *(float *)arguments[7]);
@@ -44,13 +55,16 @@ class Launching(InterpretedMemory):
 backend = CudaBackend(Launching(Gpu.open(0, "H100", 90, lambda: 0)))
 x = backend.put(np.ones((3, 512)))
 out = backend.norm(x, backend.load_norm(np.ones(512), 0.25, Precision()))
+weight = backend.load_linear(np.ones((80, 512)), Precision())
+with backend.variants.forcing({"linear, bfloat16": "64×16×256"}):
+    backend.linear(out, weight)
 print(backend._memory.gpu.processors, backend._memory.gpu.shared_bytes)
-print(x.start.lease.buffer.data_ptr(), out.start.lease.buffer.data_ptr())
+print(x.start.lease.buffer.data_ptr(), out.start.lease.buffer.data_ptr(), weight.values.lease.buffer.data_ptr())
 """
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="Triton builds its launcher with a C compiler")
-def test_a_kernel_reaches_the_driver_on_the_memorys_stream_with_its_arguments_in_order(tmp_path):
+def test_kernels_reach_the_driver_on_the_memorys_stream_with_their_arguments_and_descriptors_in_order(tmp_path):
     declared = set(re.findall(r"CUDAAPI (cu\w+)\(", (NVIDIA / "include" / "cuda.h").read_text()))
     others = (name + suffix for name in declared for suffix in ("", "_v2"))
     (tmp_path / "others.c").write_text(
@@ -67,7 +81,9 @@ def test_a_kernel_reaches_the_driver_on_the_memorys_stream_with_its_arguments_in
         [sys.executable, "-c", NORM], cwd=root, env=os.environ | paths, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    launch, limits, addresses = done.stdout.splitlines()
-    x, out = addresses.split()
+    launch, rows, lines, limits, addresses = done.stdout.splitlines()
+    x, out, weight = addresses.split()
     assert launch == f"stream 77, 3 programs of 256 threads, x {x}, out {out}, width 512, epsilon 0.25"
+    assert rows == f"{out}: 3 lines of 512, 1024 bytes apart, 16 at a time"
+    assert lines == f"{weight}: 80 lines of 512, 1024 bytes apart, 64 at a time"
     assert limits == "132 232448"

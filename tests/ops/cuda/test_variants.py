@@ -60,8 +60,8 @@ def copy(on, candidate):
     return [out]
 
 
-def chosen(memory, candidates=USUAL, shape=(3,)):
-    candidate = variants.choose(Program(memory, Stopwatch()), "copy", shape, candidates, copy)
+def chosen(memory, candidates=USUAL, shape=(3,), **options):
+    candidate = variants.choose(Program(memory, Stopwatch()), "copy", shape, candidates, copy, **options)
     return next(name for name in candidates if candidates[name] is candidate)
 
 
@@ -85,6 +85,17 @@ def test_a_faster_candidate_that_is_wrong_or_broken_is_passed_over(change, fault
     memory = Card()
     assert chosen(memory, USUAL | {"fast": USUAL["fast"] | change}) == "quick"
     assert [each.fault for each in variants.variants_of(memory).findings] == ["", "", fault, ""]
+
+
+def test_a_winner_that_fails_the_proof_gives_way_to_the_next():
+    def proof(on, candidate):
+        return copy(on, candidate | {"scale": 2.0 if candidate is USUAL["fast"] else 1.0})
+
+    assert chosen(Card(), proof=proof) == "quick"
+
+
+def test_only_the_likely_candidates_are_probed():
+    assert chosen(Card(), likely=["slow", "quick"]) == "quick"
 
 
 def test_a_candidate_that_stops_the_gpu_is_left_out_from_then_on_at_every_shape():
