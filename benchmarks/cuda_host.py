@@ -1,21 +1,39 @@
 """Verify and time the CUDA backend on a GPU host that has torch and Triton, but no Paddle and no network.
 
-    python benchmarks/cuda_host.py [checks] [models] [speed] [--int8] [--interpret]
+    python benchmarks/cuda_host.py [checks] [models] [products] [speed] [jobs] [--int8] [--interpret]
 
-checks  every operation against its float64 definition, and the promise
-models  tiny Llama, mixture-of-experts and T5 models against the definitions, and the promise
-speed   random weights of Llama-3-8B's shape: the promise in every tile, then decoding and prompts against the ceilings
+checks    every operation against its float64 definition, the promise, and the bits of every variant
+models    tiny Llama, mixture-of-experts and T5 models against the definitions, and the promise
+products  every tile of the products beside cuBLAS, from 1 to 8,192 rows
+speed     random weights of Llama-3-8B's shape: the promise, then decoding and prompts against the ceilings
+jobs      whole jobs with default settings, in three models' shapes, and one hash across settings and variants
 
-It runs from a checkout, with nothing installed. The status is 0 if all pass, 1 if some fail, and 2 without a GPU.
+Last come the races by which the card chose its kernels for `speed` and `jobs`, attention and fusions included.
+It runs from a checkout, with nothing installed; only `jobs` needs the runner's packages, such as loguru and tokenizers.
+The status is 0 if all pass, 1 if some fail, and 2 without a GPU. A speed below its aim is no failure.
 """
 
 import argparse
+import math
+import multiprocessing
+import os
 import sys
 import types
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
+from time import perf_counter
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("checks", "models", "speed")
+PARTS = ("checks", "models", "products", "speed", "jobs")
+
+
+def use_checkout() -> None:
+    """The checkout's top-level folders are the package's parts."""
+    sys.modules["paddlewheel"] = types.ModuleType("paddlewheel")
+    sys.modules["paddlewheel"].__path__ = [str(ROOT)]
+    sys.path.insert(0, str(ROOT))
 
 
 def main() -> int:
@@ -27,10 +45,7 @@ def main() -> int:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"{min(unknown)} is not one of {', '.join(PARTS)}")
 
-    # The checkout's top-level folders are the package's parts.
-    sys.modules["paddlewheel"] = types.ModuleType("paddlewheel")
-    sys.modules["paddlewheel"].__path__ = [str(ROOT)]
-    sys.path.insert(0, str(ROOT))
+    use_checkout()
     from paddlewheel.ops import SetupError
 
     try:
@@ -43,30 +58,76 @@ def main() -> int:
 def run(parts, int8, interpret) -> bool:
     from rich.console import Console
 
-    from benchmarks import cuda_models, cuda_speed
-    from benchmarks.cuda_torch import TorchMemory
+    from benchmarks import cuda_models, cuda_speed, cuda_variants
     from paddlewheel.ops import Precision
-    from paddlewheel.ops.check import report
+    from paddlewheel.ops.check import cases, report
     from paddlewheel.ops.cuda import CudaBackend
     from tests.ops.definitions import Definitions
 
-    if interpret:
-        from tests.ops.cuda.interpreter import with_copies_of
-
-        memory = with_copies_of(TorchMemory, device="cpu")
-    else:
-        memory = TorchMemory()
-    backend, passed = CudaBackend(memory), True
+    memory, precision = open_memory(interpret), Precision("bfloat16", "int8" if int8 else None)
+    backend, passed, start = CudaBackend(memory), True, perf_counter()
+    backend.variants.patience, backend.variants.remembers = math.inf, False
     print(backend.name)
+
+    def jobs():
+        try:
+            from benchmarks import cuda_jobs
+        except ImportError as error:
+            print(f"No jobs were run: {error}.")
+            return parts is PARTS  # a failure only if they were asked for by name
+        return cuda_jobs.measure(backend, memory.gpu, precision, tiny=interpret)
+
+    workload = cuda_speed.TINY if interpret else cuda_speed.LLAMA_3_8B
+    checks = [case for case in cases() if not (interpret and "every GPU tile" in case.detail)]  # too large there
+    actions = {
+        "checks": partial(report, backend, Definitions(), Console(), checks),
+        "models": partial(cuda_models.check, backend, Definitions()),
+        "products": partial(cuda_variants.time_products, backend, memory, precision, tiny=interpret),
+        "speed": partial(cuda_speed.measure, backend, memory, workload, precision),
+        "jobs": jobs,
+    }
     if "checks" in parts:
-        passed &= report(backend, Definitions(), Console())
-    if "models" in parts:
-        passed &= cuda_models.check(backend, Definitions())
-    if "speed" in parts:
-        workload = cuda_speed.TINY if interpret else cuda_speed.LLAMA_3_8B
-        passed &= cuda_speed.measure(backend, memory, workload, Precision("bfloat16", "int8" if int8 else None))
+        compile_checks(interpret)
+    for part in (part for part in PARTS if part in parts):
+        passed &= actions[part]()
+        if part not in ("speed", "jobs"):  # races at the checks' tiny shapes tell nothing
+            backend.variants.findings.clear()
+        print(f"{part}: done, {perf_counter() - start:.0f} s from the start", flush=True)
+    cuda_variants.print_races(backend.variants.findings)
     print("All passed." if passed else "FAILED.")
     return passed
+
+
+@cache
+def open_memory(interpret):
+    from benchmarks.cuda_torch import TorchMemory
+
+    if not interpret:
+        return TorchMemory()
+    from tests.ops.cuda.interpreter import with_copies_of
+
+    return with_copies_of(TorchMemory, device="cpu")
+
+
+def compile_checks(interpret) -> None:
+    """Compiling every variant on one core would take minutes. So all cores first run the checks, for Triton's cache."""
+    from paddlewheel.ops.check import cases
+
+    with ProcessPoolExecutor(min(os.cpu_count(), 16), multiprocessing.get_context("spawn"), use_checkout) as pool:
+        list(pool.map(partial(_rehearse, interpret), range(1 if interpret else len(cases()))))
+
+
+def _rehearse(interpret, number) -> None:
+    from paddlewheel.ops.check import cases
+    from paddlewheel.ops.check.variants import with_variants
+    from paddlewheel.ops.cuda import CudaBackend
+    from tests.ops.definitions import Definitions
+
+    backend = CudaBackend(open_memory(interpret))
+    backend.variants.timed = False  # the card is shared
+    for case in with_variants(cases()[number], backend):
+        with suppress(Exception):  # the real run reports it
+            case.check(backend, Definitions())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Times whole steps (fill, upload, graph, sample, download) of a random-weight Llama, against the GPU's ceilings."""
 
+import math
 import time
 from collections import Counter
 from statistics import median
@@ -48,16 +49,22 @@ class RandomWeights:
     """Stands in for a checkpoint's tensors. Drawing eight billion values would take minutes, so a pool repeats."""
 
     def __init__(self, width):
-        self._random = np.random.default_rng(0)
-        self._pool = (self._random.standard_normal(1_000_003, np.float32) / width**0.5).astype(ml_dtypes.bfloat16)
+        self._random, self._period = np.random.default_rng(0), 1_000_003
+        self._pool = (self._random.standard_normal(self._period, np.float32) / width**0.5).astype(ml_dtypes.bfloat16)
 
     def read(self, name, *shape):
         if len(shape) == 1:
             return np.ones(shape, np.float32)
-        return np.resize(np.roll(self._pool, self._random.integers(len(self._pool))), shape)
+        start, size = self._random.integers(self._period), math.prod(shape)
+        if len(self._pool) < start + size:
+            self._pool = np.tile(self._pool[: self._period], size // self._period + 2)
+        return self._pool[start : start + size].reshape(shape)
 
     def find(self, *names):
         return names[0]
+
+    def __contains__(self, name):
+        return False  # so experts are read one by one
 
     def ignore(self, pattern):
         pass
@@ -68,7 +75,7 @@ def measure(backend, memory, work: Workload, precision) -> bool:
     print(
         f"Measured ceilings: copying {bandwidth / 1e9:,.0f} GB/s, torch's bfloat16 product {peak / 1e12:,.0f} TFLOP/s"
     )
-    rated = next((rates for name, rates in _DATASHEET.items() if memory.gpu.name.endswith(name)), (None, None))
+    rated = datasheet(memory.gpu)
     label = f"{work.name}, {precision.quantization or precision.dtype}"
     model = _load(backend, work, precision)
     session = Session(backend, model, sequences=1, length=work.prompt, tokens=work.prompt, picks=work.prompt)
@@ -90,6 +97,10 @@ def measure(backend, memory, work: Workload, precision) -> bool:
     rate = operations / seconds
     print(f"  {work.prompt / seconds:,.0f} tokens/s, {rate / 1e12:,.0f} TFLOP/s: {_shares(rate, peak, rated[1])}")
     return passed
+
+
+def datasheet(gpu):
+    return next((rates for name, rates in _DATASHEET.items() if gpu.name.endswith(name)), (None, None))
 
 
 def _load(backend, work, precision):

@@ -3,10 +3,11 @@
 import torch
 
 from paddlewheel.ops import SetupError
-from paddlewheel.ops.cuda import Gpu, Memory
+from paddlewheel.ops.cuda import Gpu
+from paddlewheel.ops.cuda.pipelined import Pipelined
 
 
-class TorchMemory(Memory):
+class TorchMemory(Pipelined):
     device = "cuda:0"
 
     def __init__(self):

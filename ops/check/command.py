@@ -41,11 +41,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0 if report(backend, open_device("portable"), Console()) else 1
 
 
-def report(backend: Backend, reference: Backend, console: Console) -> bool:
+def report(backend: Backend, reference: Backend, console: Console, only: Sequence[Case] | None = None) -> bool:
     """Print a line for each operation, then each failure. Returns whether all passed."""
     errors: dict[tuple[bool, str], list[float | None]] = defaultdict(list)  # None marks a failure
     failures = []
-    wanted = (case for case in cases() if backend.exact or not case.promise)
+    wanted = (case for case in (only or cases()) if backend.exact or not case.promise)
     for case in (variant for each in wanted for variant in with_variants(each, backend)):
         try:
             with console.status(Text(str(case))):

@@ -1,6 +1,6 @@
 """One run of a candidate on a probe: its inputs, its bits and its time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from math import inf
 from sys import maxsize
@@ -51,17 +51,18 @@ class Trial(Recording):
             self._compare(one.start, other.start, differ, words).queue(self.memory.stream())
         return not fetched(self.memory, differ, 1)[0]
 
-    def seconds(self) -> float:
-        """Of the launches in a graph. The L2 cache is emptied between repeats, as a model's other layers would."""
+    def seconds(self, work: Callable[[], object] | None = None) -> float:
+        """Of the launches, or other work, in a graph. L2 is emptied between repeats, as other layers would."""
         words = self.memory.gpu.processors * _EVICTING_WORDS
         filler = self.allocate(INT32, words)
         evict = self._compare(filler, filler, filler, words)
-        return (self._replayed([evict, *self.launches(0)]) - self._replayed([evict])) / _REPEATS
+        return (self._replayed(evict, work or self.start) - self._replayed(evict, lambda: None)) / _REPEATS
 
-    def _replayed(self, launches: list[Bound]) -> float:
+    def _replayed(self, first: Bound, work: Callable[[], object]) -> float:
         def queue() -> None:
-            for bound in _REPEATS * launches:
-                bound.queue(self.memory.stream())
+            for _ in range(_REPEATS):
+                first.queue(self.memory.stream())
+                work()
 
         replay, least = self.memory.record(queue), inf
         for _ in range(_REPLAYS):
