@@ -101,7 +101,7 @@ def main() -> None:
                 results[title] = race(title, workload, engines, options.rounds)
     finally:  # a failure or Ctrl-C still shows what was finished
         if results:
-            print(f"\n{processor()}, {threads} threads. {versions}. Rounds: {options.rounds}.")
+            print(f"\n{processor()}; threads: {threads}; rounds: {options.rounds}; {versions}.")
             print(*workloads, "", table(Path(options.model).name, results), sep="\n")
 
 

@@ -8,7 +8,7 @@ from .workloads import Workload
 
 OURS = "paddlewheel"
 FAR_BEHIND = 1.25  # the faster peer's speed over the other's
-LEAST_AGREEMENT = 0.8
+LEAST_AGREEMENT = 0.6  # two engines' int8 can fall to 0.8 on near ties; a wrong rotary layout gave 0
 
 Speeds = dict[str, list[float]]  # each engine's tokens per second, by round
 

@@ -19,6 +19,8 @@ class Context:
         longest = max(map(len, job.prompts)) + job.new_tokens
         settings = llama.llama_context_default_params()
         settings.n_seq_max = job.batch
+        # In one cache, rows share a prefix's cells but must mask each other's. In separate caches, each has a copy.
+        settings.kv_unified = 2 * len(shared_prefix(job.prompts[: job.batch])) > longest
         settings.n_ctx = settings.n_batch = job.batch * (longest + -longest % PADDING)
         settings.n_threads = settings.n_threads_batch = job.threads
         settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED

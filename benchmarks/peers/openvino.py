@@ -15,8 +15,12 @@ def load(job: Job) -> Generate:
     scheduler.max_num_seqs = job.batch
     scheduler.max_num_batched_tokens = 512
     scheduler.num_kv_blocks = sum((len(prompt) + job.new_tokens) // BLOCK + 2 for prompt in job.prompts)
-    threads = {"INFERENCE_NUM_THREADS": job.threads, "ENABLE_HYPER_THREADING": True}  # or it uses one for each core
-    pipeline = openvino_genai.ContinuousBatchingPipeline(job.model, scheduler, "CPU", threads)
+    properties = {
+        "INFERENCE_NUM_THREADS": job.threads,
+        "ENABLE_HYPER_THREADING": True,  # or it may keep to one thread for each core
+        "KV_CACHE_PRECISION": "f16",  # 16 bits like the other engines', and faster than its default of 8
+    }
+    pipeline = openvino_genai.ContinuousBatchingPipeline(job.model, scheduler, "CPU", properties)
 
     def answer(prompts: Tokens, new_tokens: int) -> Tokens:
         greedy = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
@@ -25,8 +29,10 @@ def load(job: Job) -> Generate:
 
     def generate(prompts: Tokens, new_tokens: int) -> Tokens:
         # A request finds only the blocks that were cached before it arrived, so the prefix goes ahead by itself.
-        if len(prefix := shared_prefix(prompts)) >= BLOCK:
-            answer([prefix], 1)
+        # Only whole blocks go: rows that start from the same half-filled one see each other's tokens in it.
+        prefix = shared_prefix(prompts)
+        if blocks := len(prefix) // BLOCK:
+            answer([prefix[: blocks * BLOCK]], 1)
         return answer(prompts, new_tokens)
 
     return generate

@@ -42,7 +42,7 @@ def shared_prefix(prompts: Tokens) -> list[int]:
 def time_job(load: Callable[[Job], Generate]) -> None:
     job = Job(**json.load(sys.stdin))
     generate = load(job)
-    generate([[200 + row] * 8 for row in range(job.batch)], 3)  # leaves no prefix that the job could use
+    generate([[200 + row] * 4 for row in range(job.batch)], 2)  # leaves no prefix that the job could use
     answers, began = [], perf_counter()
     for first in range(0, len(job.prompts), job.batch):
         answers += generate(job.prompts[first : first + job.batch], job.new_tokens)

@@ -38,7 +38,7 @@ def test_agreement_counts_each_row_up_to_its_first_difference():
     [
         ([[1, 2, 3, 4, 5], [6, 7, 8, 9]], r"a was asked for 2 answers of 5 tokens, but their lengths are \[5, 4\]"),
         ([[1, 2, 3, 4, 5]], r"their lengths are \[5\]"),
-        ([[1, 0, 0, 0, 0], [6, 7, 0, 0, 0]], "Check a's converted model"),
+        ([[1, 0, 3, 4, 5], [6, 0, 8, 9, 10]], "Check a's converted model"),
     ],
 )
 def test_a_peer_that_does_other_work_ends_the_race(answers, message):

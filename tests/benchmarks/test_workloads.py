@@ -22,7 +22,7 @@ def smollm():
     ("name", "rows", "length", "shared", "new_tokens", "batch"),
     [
         ("chat", 32, 80, range(32), 128, 32),
-        ("fewshot", 32, 900, range(750, 900), 64, 32),
+        ("fewshot", 32, 850, [800], 64, 32),  # whole blocks, so that every engine can share all of it
         ("documents", 8, 720, range(32), 32, 8),
         ("single", 3, 60, range(32), 128, 1),
     ],
