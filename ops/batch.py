@@ -205,7 +205,7 @@ class Batch:
             if span.masks is not None:
                 masks[len(facts) // 5 - 1] = span.masks[: span.picks]
         numbers, starts, ends, picks, following = _words(facts).reshape(-1, 5).T
-        seats = self._seats.take(numbers)
+        seats: np.ndarray = self._seats.take(numbers)
         self._write_tokens(_words(ids), seats, starts, ends)
         self._write_picks(seats, picks, following)
         lasting = self._heap_used
