@@ -1,6 +1,6 @@
 """The steps on which a candidate must give the general kernel's bits, and beat its time.
 
-A sum taken in another order changes about one in 100,000 outputs once they are rounded to bfloat16. So each kernel of a
+A sum taken in another order changes about one in 150,000 outputs once they are rounded to bfloat16. So each kernel of a
 large step writes millions of them, and a small step is compared in float32.
 """
 
@@ -30,8 +30,8 @@ class _Part(NamedTuple):
 
 def shape_of(layer: Layer, spread: bool) -> Shape:
     cache, sight, bias = layer.cache, layer.sight, layer.attention.bias
-    kind = "cross" if sight["cross"] else "window" if sight["window"] != NO_WINDOW else "causal"
-    kind = kind if sight["causal"] or sight["cross"] else "whole"
+    causal = "causal" if sight["window"] == NO_WINDOW else "window"
+    kind = causal if sight["causal"] else "cross" if sight["cross"] else "whole"
     heads = (layer.heads, cache.kv_heads, cache.head_dim)
     return ("spread" if spread else "folded", kind, *heads, cache.block_size, bias.width if bias else 0)
 

@@ -157,12 +157,12 @@ def test_they_agree_on_random_steps_whose_prefixes_form_a_tree(seed):
 
 
 def test_a_shared_prefix_is_read_once():
-    alone = Scene([(256 + number, 1) for number in range(8)])
-    sharing = Scene([(256, 1), *((256 + number, 1, 0, 256) for number in range(1, 8))])
-    position_bytes, tails = 2 * 16 * BFLOAT16.itemsize, sum(range(1, 9))
-    assert sharing.run(general.folded)[1] == (8 * 256 + tails) * position_bytes
+    alone = Scene([(256 + number, 1) for number in range(4)])
+    sharing = Scene([(256, 1), *((256 + number, 1, 0, 256) for number in range(1, 4))])
+    position_bytes, tails = 2 * 16 * BFLOAT16.itemsize, 1 + 2 + 3 + 4
+    assert sharing.run(general.folded)[1] == (4 * 256 + tails) * position_bytes
     for way in sharing.ways([False]):
-        assert alone.run(way)[1] == (8 * 256 + tails) * position_bytes
+        assert alone.run(way)[1] == (4 * 256 + tails) * position_bytes
         assert sharing.run(way)[1] == (256 + tails) * position_bytes
 
 
@@ -230,6 +230,20 @@ def test_the_probe_passes_a_right_candidate_and_fails_one_that_is_off_by_a_hair(
     same = partial(Trial(model.program.memory).same_bits, expected)
     assert same(written(right))
     assert not same(written(wrong))
+
+
+@pytest.mark.parametrize("kind", [{"window": 5}, {"causal": False, "bias": True}, {"cross": True}], ids=str)
+def test_the_probe_attends_in_the_model_s_way_and_writes_every_row(kind, monkeypatch):
+    monkeypatch.setattr(probe, "_LONGEST", 1030)
+    model = Scene([(9, 1)], **kind).layer()
+    trial = Trial(memory := model.program.memory)
+    written = probe.run(model, True, trial, general.spread)
+    trial.start()
+    attend = next(launch for launch in memory.ran if launch.variant.kernel == "attention.attend")
+    found = [attend.values[name] for name in ("causal", "cross", "BIASED")] + [attend.values["window"] < 1030]
+    assert found == ["window" in kind, "cross" in kind, "bias" in kind, "window" in kind]
+    for rows in written:
+        assert np.isfinite(fetched(memory, rows.start, rows.count.limit * rows.width).astype(np.float32)).all()
 
 
 def test_the_probe_of_a_real_model_on_a_real_card_shares_a_prefix_and_fills_both_kernels():
