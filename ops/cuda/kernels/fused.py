@@ -122,7 +122,7 @@ def rotated_product(
     DIM: tl.constexpr = LINES // 2
     end, group, width = tl.load(count), heads // kv_heads, kv_heads * DIM
     down, across = tl.cdiv(end, ROWS), (tl.cdiv(group, 2) + 1) * kv_heads
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+    for tile in range(tl.program_id(0), down * across, tl.num_programs(0)):  # Triton 3.6 cannot flatten the branch
         pair, row = corner(tile, down, across, 1, ROWS)
         matrix, head = tl.minimum(pair // kv_heads * 2, group), pair % kv_heads
         rows = span(row, end, ROWS)

@@ -83,7 +83,7 @@ def sums_of_squares(binary):
     code, found = binary.asm["ttgir"], set()
     for shape, name in re.findall(r"\}\) : \(tensor<(\S+)xf32, (#\w+)>\) ->", code):
         layout = re.search(rf"^{name} = (.*)", code, re.MULTILINE)[1]
-        found.add((shape, re.sub(r"warpsPerCTA = \[\d+, 1\]", "a row in a warp", layout)))
+        found.add((shape.split("x")[-1], re.sub(r"warpsPerCTA = \[\d+, 1\]", "a row in a warp", layout)))
     return found
 
 
