@@ -89,7 +89,8 @@ def deepest(gpu: Gpu, form: Form, sides: tuple[int, int, int, int]) -> Tile | No
 def suits(gpu: Gpu, form: Form, tile: Tile) -> bool:
     left = tile.rows if form.rows_left(tile) else form.matrices * tile.outputs
     padded = has_tma(gpu) and not form.gathers  # only TMA fills up a short last step
-    return left <= _MOST_LEFT and form.inputs % (16 if padded else tile.inputs) == 0
+    spills = form.gathers and not has_tma(gpu) and (tile.outputs, tile.warps) == (64, 8)  # ptxas allows 128 registers
+    return not spills and left <= _MOST_LEFT and form.inputs % (16 if padded else tile.inputs) == 0
 
 
 @cache

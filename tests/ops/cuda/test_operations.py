@@ -1,5 +1,6 @@
 """Every kernel, in the interpreter, against its portable twin; then the paths that only this backend has."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -46,7 +47,8 @@ def through(backend, forward, spans, length=16):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_each_operation_matches_its_twin_with_the_same_bits_in_every_variant(case, backend):
-    for each in with_variants(case, backend):
+    slow = case.operation == "experts" and (case.promise or "int8" in case.detail)
+    for each in [case] if slow and not os.environ.get("PADDLEWHEEL_EVERY_BINARY") else with_variants(case, backend):
         each.check(backend, PortableBackend(threads=1))
 
 
