@@ -17,6 +17,7 @@ class SharedRunner:
         self._lock = threading.Lock()
         self._shares: set[Share] = set()
         self._cut_short = False  # by an exception, so that the runner's state is unknown
+        self._abandoned = False  # some request in the runner is of a loop that has left
 
     @contextmanager
     def share(self) -> Iterator["Share"]:
@@ -27,14 +28,18 @@ class SharedRunner:
             yield share
         finally:
             self._shares.remove(share)
+            if share.busy:
+                self._abandoned = True
 
     @contextmanager
     def borrowed(self) -> Iterator[Runner]:
         """The runner, fit for use. A request that is computed again gives the same results, so clearing loses none."""
         with self._lock:
             runner, shares = self._runner, self._shares.copy()
-            unwanted = runner.busy and not any(share.busy for share in shares)
+            unwanted = self._abandoned and runner.busy and not any(share.busy for share in shares)
             must_clear, self._cut_short = self._cut_short or unwanted, True
+            if must_clear or not runner.busy:
+                self._abandoned = False
             if must_clear:
                 runner.clear()
                 for share in shares:

@@ -21,6 +21,7 @@ from paddlewheel.runner.api import LLM
 from paddlewheel.runner.engine.runner import Runner
 from tests.checkpoints import tiny_checkpoint
 from tests.jobs import MAIN, Jobs, prompts
+from tests.queued import QueuedBackend
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +110,19 @@ def test_what_an_abandoned_call_left_is_not_computed(llm, monkeypatch):
     monkeypatch.setattr(Runner, "step", lambda runner: steps.append(1) or step(runner))
     (result,) = llm.generate("hi", max_tokens=5, ignore_eos=True)
     assert (len(result["token_ids"]), len(steps) < 20) == (5, True)
+
+
+def test_a_call_that_stops_with_a_step_still_queued_leaves_its_prefix_for_the_next(tmp_path, monkeypatch):
+    llm = LLM(tiny_checkpoint(tmp_path), device=QueuedBackend(), speculation="none")
+    row, runners, step = {"prompt_token_ids": list(range(5, 45)), "max_tokens": 8}, [], Runner.step
+    monkeypatch.setattr(Runner, "step", lambda runner: runners.append(runner) or step(runner))
+    (first,) = llm.generate([row], ignore_eos=True)
+    reused = []
+    for _ in range(2):
+        list(llm.generate([row], stop_token_ids=first["token_ids"][2:3]))
+        assert runners[-1].busy
+        reused.append(runners[-1].statistics.cached_prompt_tokens)
+    assert reused == [32, 64]  # two whole blocks each time
 
 
 def test_a_bad_row_gets_an_error_and_the_others_an_answer(llm):
