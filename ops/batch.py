@@ -113,7 +113,10 @@ class Seat:
 
 @dataclass(slots=True)
 class Span:
-    """The part of one sequence that a step computes: `tokens[start:end]`, which is not empty."""
+    """The part of one sequence that a step computes: `tokens[start:end]`, which is not empty.
+
+    Two spans with one block at one place in their tables have the same keys up to there, and a kernel may count on it.
+    """
 
     tokens: Sequence[int]  # the whole sequence from position 0, draft included; may go on past `end`
     start: int

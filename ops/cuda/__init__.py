@@ -2,5 +2,6 @@
 
 from .backend import CudaBackend
 from .memory import Gpu, Memory
+from .pipelined import Pipelined
 
-__all__ = ["CudaBackend", "Gpu", "Memory"]
+__all__ = ["CudaBackend", "Gpu", "Memory", "Pipelined"]
