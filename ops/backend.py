@@ -9,7 +9,7 @@ import numpy as np
 from .batch import Batch
 from .sampling import Picks
 
-ARITHMETIC = 1  # raised whenever a change to any backend changes a bit of what it computes
+ARITHMETIC = 1  # raised whenever a change to an exact backend changes a bit of what it computes
 
 # Opaque handles: only the backend that made one may look inside.
 Rows: TypeAlias = Any  # activations, [rows, width]; how many rows are live follows the batch

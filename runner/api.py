@@ -38,7 +38,6 @@ from .text.tokenizer import Tokenizer
 T = TypeVar("T")
 
 _MODEL_KEYS = tuple(field.name for field in fields(ModelSettings) if field.name != "path")
-_STANDARD_ERROR = sys.stderr  # as it is before any caller redirects it for a while
 
 
 class LLM:
@@ -110,14 +109,17 @@ class LLM:
 
 
 def _log_only_warnings_by_default() -> None:
-    """loguru's ready-made sink shows every level, and cannot be changed. Its twin differs in our lines alone.
+    """loguru's ready-made sink shows every level. A program that has removed it, or set its level, has chosen.
 
-    A program that has removed it, or has set its level, has chosen for itself.
+    No public call changes a sink, and replacing it would make the program's own `logger.remove(0)` fail.
     """
     if "LOGURU_LEVEL" not in os.environ:
-        with suppress(ValueError):
-            logger.remove(0)
-            logger.add(_STANDARD_ERROR, filter={"paddlewheel": "WARNING"})
+        with suppress(KeyError, AttributeError):
+            logger._core.handlers[0]._filter = _is_not_our_detail  # type: ignore[attr-defined]
+
+
+def _is_not_our_detail(record: Any) -> bool:
+    return record["level"].no >= logger.level("WARNING").no or not str(record["name"]).startswith("paddlewheel.")
 
 
 class _Keywords:

@@ -24,6 +24,7 @@ llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct")
 for result in llm.generate(["Name a river.", "Name a lake."], max_tokens=32):
     print(result["id"], result["text"])
 """
+OWN_LOGGING = "from loguru import logger; logger.remove(0)"  # which needs loguru's first sink to be there still
 
 
 def test_the_examples_are_found():
@@ -43,7 +44,9 @@ def test_an_example_gives_the_answer_that_it_states(main, commands, stated):
 
 
 def test_the_python_example_of_the_first_release_runs(tmp_path):
-    done = subprocess.run([sys.executable, "-c", RELEASED_EXAMPLE], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", RELEASED_EXAMPLE + OWN_LOGGING], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert sorted(re.findall(r"^([01]) \w", done.stdout, re.MULTILINE)) == ["0", "1"]
     assert "DEBUG" not in done.stderr

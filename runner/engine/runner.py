@@ -62,7 +62,7 @@ class Runner:
 
     @property
     def busy(self) -> bool:
-        """Whether any result is still to come."""
+        """Whether any result, or the end of a step, is still to come."""
         return bool(self._results or self._arrivals or self._row_of or self._flight)
 
     def add(self, request: Request) -> None:

@@ -16,7 +16,9 @@ class Profile(Protocol):
     def write(self, path: Path) -> None: ...
 
 
-class Worker(Protocol):
+class Stepper(Protocol):
+    """As much as a loop needs."""
+
     def add(self, request: Request) -> None: ...
 
     def step(self) -> list[Result]: ...
@@ -27,6 +29,8 @@ class Worker(Protocol):
     @property
     def busy(self) -> bool: ...
 
+
+class Worker(Stepper, Protocol):
     @property
     def statistics(self) -> Statistics: ...
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
+from ..text.grammar_limits import MAX_NESTING
+
 MAX_ROW_BYTES = 16 << 20
-MAX_NESTING = 100
 _END_KEPT = 1 << 20
 
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB; split it"

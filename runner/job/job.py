@@ -135,6 +135,8 @@ class _Job:
             worker = self._resources.enter_context(self._launch())
         # Only now is the folder changed, so that a job that cannot start loses nothing.
         unchecked = earlier is not None and earlier.format_version == 1
+        if unchecked:
+            logger.info("This job began under 0.1. If docs/upgrading.md lists a fault that it has met, start it again.")
         if unchecked and not folder.journal.exists() and folder.final_summary() is None:
             logger.warning(
                 "{} is not as the job wrote it, and is too old to have check values. Its whole lines are kept as they"

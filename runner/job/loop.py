@@ -1,30 +1,16 @@
 """Keeps a runner fed with tasks, and turns what it finishes into lines of results."""
 
 from collections.abc import Iterable, Iterator
-from typing import Protocol
 
 from ..engine.request import Request, Result
 from ..engine.worker import Profile as Profile  # these two were released under this path
+from ..engine.worker import Stepper
 from ..engine.worker import Worker as Worker
 from ..input.task import Task
 from ..output.answers import Answer, answer_of
 
 # So many rows at most are prepared between two steps, so that a run of bad ones delays no result and no signal.
 _ROWS_PER_STEP = 1024
-
-
-class Stepper(Protocol):
-    """As much of a `Worker` as the loop needs."""
-
-    def add(self, request: Request) -> None: ...
-
-    def step(self) -> list[Result]: ...
-
-    @property
-    def wants_more(self) -> bool: ...
-
-    @property
-    def busy(self) -> bool: ...
 
 
 def answer(worker: Stepper, tasks: Iterable[Task]) -> Iterator[list[Answer]]:

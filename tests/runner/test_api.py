@@ -214,7 +214,7 @@ def test_only_warnings_are_printed_and_the_hosts_own_lines_and_sinks_stay(llm):
     command = [sys.executable, "-c", script, llm.checkpoint.folder]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     warning, own = done.stderr.splitlines()
-    assert ("WARNING" in warning, "the host's line" in own, "The cache has" in done.stdout) == (True, True, True)
+    assert ("WARNING" in warning, "the host's line" in own, "num_blocks=" in done.stdout) == (True, True, True)
 
 
 def test_a_table_is_refused_since_its_columns_would_pass_for_rows(llm):
