@@ -1,10 +1,19 @@
 """What the runner needs from a loaded model, whatever its family."""
 
 from collections.abc import Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from ..ops.backend import Cache, Rows
 from ..ops.batch import Batch
+
+
+class CacheGroups(NamedTuple):
+    """The bytes that a model keeps for a sequence, over all the layers of each kind."""
+
+    paged: int  # for each token, in layers that see every position
+    windowed: int = 0  # for each token, in layers that see only the last `window`
+    window: int = 0  # the widest
+    recurrent: int = 0  # for each slot of state
 
 
 class Model(Protocol):
@@ -21,7 +30,11 @@ class Model(Protocol):
     @property
     def cache_bytes_per_token(self) -> int: ...
 
-    def new_caches(self, blocks: int, block_size: int) -> list[Cache]: ...
+    @property
+    def cache_groups(self) -> CacheGroups: ...
+
+    def new_caches(self, blocks: int, block_size: int, window_blocks: int | None = None, slots: int = 1) -> list[Cache]:
+        """Windowed layers get `window_blocks` blocks, or else `blocks`. All counts include the null one."""
 
     def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
         """Cache the batch's keys and values, and return a row of logits for each of its picks."""

@@ -1,7 +1,20 @@
 """The backend protocol and the batch that it takes. Importing this package does not import Paddle."""
 
-from .backend import ARITHMETIC, Accelerator, Appetite, Attention, Backend, Pending, Precision, Routes, Routing, Step
-from .batch import NULL_BLOCK, Batch, Capacity, Seat, Span
+from .backend import (
+    ARITHMETIC,
+    Accelerator,
+    Appetite,
+    Attention,
+    Backend,
+    DeltaShape,
+    Gating,
+    Pending,
+    Precision,
+    Routes,
+    Routing,
+    Step,
+)
+from .batch import NULL_BLOCK, NULL_SLOT, Batch, Capacity, Recurrence, Seat, Span
 from .errors import SetupError
 from .sampling import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, Sampler
 
@@ -11,16 +24,20 @@ __all__ = [
     "MAX_TOP_LOGPROBS",
     "NO_TOKEN",
     "NULL_BLOCK",
+    "NULL_SLOT",
     "Accelerator",
     "Appetite",
     "Attention",
     "Backend",
     "Batch",
     "Capacity",
+    "DeltaShape",
     "Entropy",
+    "Gating",
     "Pending",
     "Picks",
     "Precision",
+    "Recurrence",
     "Routes",
     "Routing",
     "Sampler",

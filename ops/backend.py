@@ -20,11 +20,15 @@ Experts: TypeAlias = Any
 Norm: TypeAlias = Any
 Table: TypeAlias = Any  # float32 constants
 Cache: TypeAlias = Any  # one layer's keys and values
+ByHead: TypeAlias = Any  # a matrix for each head
+Delta: TypeAlias = Any  # a delta layer's convolution and decay
+State: TypeAlias = Any  # one delta layer's slots
 # Each token's experts and weights, and the unzipped order: tokens × top rows, grouped by expert. Its `ranks` holds an
 # Index for each routing rank, best first: the token of each unzipped row of that rank, and −1 for the others.
 Routes: TypeAlias = Any
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Gate: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid"]
 Step: TypeAlias = Callable[[], Rows | None]
 Pending: TypeAlias = Callable[[], tuple[Picks, float]]  # waits for one step: its picks, and the device's seconds
 
@@ -51,6 +55,8 @@ class Attention:
     window: int | None = None  # causal only: a query sees this many positions, its own included
     bias: Table | None = None  # [heads, 2 × reach + 1], read at clip(key − query, −reach, reach) + reach
     cross: bool = False  # read the span's source blocks, all of them, in place of its own
+    cap: float | None = None  # scaled scores become cap × tanh(score / cap)
+    sinks: Table | None = None  # [1, heads]: one more score in each head's softmax, whose value is zero
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,41 @@ class Routing:
     floor: float = 0.0
     scale: float = 1.0  # multiplies the final weights
     correction: Table | None = None  # [1, experts], added to the probabilities for choosing, not for weighing
+    sigmoid: bool = False  # of each logit, in place of the softmax
+    groups: int = 1  # of consecutive experts, each ranked by the sum of its two largest corrected probabilities
+    top_groups: int = 1  # experts are chosen only from the best so many groups; ties go to the lowest
+
+
+@dataclass(frozen=True)
+class Gating:
+    """What an expert makes of its gate and up. With a `limit`, which goes with silu, it is gpt-oss's:
+
+    g = min(gate, limit), and then g × sigmoid(1.702 g) × (clip(up, −limit, limit) + 1).
+    """
+
+    activation: Activation = "silu"
+    limit: float | None = None
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Of a gated delta layer. Value head h reads key head h // (value_heads / key_heads)."""
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def channels(self) -> int:
+        """Queries, then keys, then values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one slot: each value head's matrix, and the convolution's last inputs, in float32."""
+        return 4 * (self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * self.channels)
 
 
 class Backend(Protocol):
@@ -87,9 +128,21 @@ class Backend(Protocol):
         """Pack two [outputs, inputs] matrices."""
 
     def load_experts(
-        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
+        self,
+        gate: Sequence[np.ndarray],
+        up: Sequence[np.ndarray],
+        down: Sequence[np.ndarray],
+        precision: Precision,
+        biases: Sequence[np.ndarray] | None = None,
+        gating: Gating | None = None,
     ) -> Experts:
-        """Pack one gated MLP for each expert."""
+        """Pack one gated MLP for each expert. `biases` are gate's, up's and down's, each [experts, outputs]."""
+
+    def load_by_head(self, weights: np.ndarray, precision: Precision) -> ByHead:
+        """Pack [heads, outputs, inputs] matrices."""
+
+    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
+        """Keep, as float32, [channels, taps] weights with the newest input's last, and two [value_heads] vectors."""
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
         """Keep an RMS norm's [width] weight."""
@@ -97,8 +150,24 @@ class Backend(Protocol):
     def load_table(self, values: np.ndarray) -> Table:
         """Keep a matrix of constants as float32."""
 
-    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision) -> Cache:
-        """One layer's paged cache, the null block included in `blocks`. Unwritten slots may hold anything."""
+    def new_cache(
+        self,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        precision: Precision,
+        windowed: bool = False,
+        latent: bool = False,
+    ) -> Cache:
+        """One layer's paged cache, the null block included in `blocks`. Unwritten slots may hold anything.
+
+        A `windowed` one is reached through the spans' window tables. In a `latent` one each key is its own value too,
+        and is stored once.
+        """
+
+    def new_state(self, slots: int, shape: DeltaShape) -> State:
+        """The null slot is included in `slots`. Unwritten slots may hold anything."""
 
     # Running
 
@@ -134,7 +203,22 @@ class Backend(Protocol):
         """Of one row for each token, keep one for each pick."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
-        """x / sqrt(mean(x²) + epsilon) × weight."""
+        """x / sqrt(mean(x²) + epsilon) × weight, for each run of the row that is as wide as the weight."""
+
+    def add(self, x: Rows, other: Rows | None = None, scale: float = 1.0) -> Rows:
+        """(x + other) × scale, in new rows."""
+
+    def gate(self, gate: Rows, x: Rows, activation: Gate) -> Rows:
+        """activation(gate) × x."""
+
+    def cap(self, x: Rows, limit: float) -> Rows:
+        """limit × tanh(x / limit). It may overwrite `x`."""
+
+    def columns(self, parts: Sequence[tuple[Rows, int, int]]) -> Rows:
+        """New float32 rows: of each (rows, start, end) those columns, side by side."""
+
+    def by_head(self, x: Rows, weights: ByHead) -> Rows:
+        """Each head of [rows, heads × inputs] times its own matrix: [rows, heads × outputs]."""
 
     def linear(
         self, x: Rows, weight: Linear, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
@@ -151,22 +235,37 @@ class Backend(Protocol):
         batch: Batch,
         rotary: Table | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
+        queries_only: bool = False,
     ) -> Rows:
         """Write keys and values to their slots, and return the queries, [tokens, heads × head_dim].
 
-        A row of `qkv` is its query heads (possibly none), then its key heads, then its value heads. Each query and key
-        head is first normed by `head_norms`, then rotated: element i pairs with i + head_dim / 2. `rotary` is
-        [positions, head_dim], the cosines and then the sines.
+        A row of `qkv` is its query heads (possibly none), then its key heads, then its value heads, which a latent
+        cache lacks. With `queries_only` it has only the first, and nothing is written. Each query and key head is
+        first normed by `head_norms`, then rotated. `rotary` is [positions, width], the cosines and then the sines: it
+        turns a head's first `width` elements, where element i pairs with i + width / 2.
         """
 
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
         """Grouped-query attention over the cache. A position that a query does not see adds exactly nothing."""
 
+    def scan(self, x: Rows, delta: Delta, state: State, batch: Batch) -> Rows:
+        """The gated delta rule, token by token through each span, in float32: [tokens, value_heads × value_dim].
+
+        A row of `x` is the channels, then a `b` and then an `a` for each value head. For each token:
+
+            q, k, v = silu(the causal convolution of each channel), with q and k times rsqrt(sum of squares + 1e-6)
+            S ← S × exp(−rate × softplus(a + bias));  S ← S + k ⊗ (v − kᵀS) × sigmoid(b);  out = qᵀS / sqrt(key_dim)
+
+        A span starts from slot `state_from`, or from zeros if that is the null slot. The state after its first
+        `state_end` positions goes to `state_to`, and that after `snapshot_end` to `snapshot`, unless the slot is null.
+        Both lie in (start, end]. `state_from` may be `state_to`. No other span of the step writes a slot that it uses.
+        """
+
     def route(self, logits: Rows, routing: Routing) -> Routes:
         """Choose experts from [tokens, experts] logits."""
 
     def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
-        """Unzip `x`, run each row's expert (a SiLU-gated MLP) and weigh it: [tokens × top, width]."""
+        """Unzip `x`, run each row's expert (a gated MLP) and weigh it: [tokens × top, width]."""
 
     def zip_add(
         self,

@@ -8,13 +8,26 @@ history and sampling settings stay where they were put, so a step writes only wh
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from .sampling import MAX_HELD_TOKENS, NO_TOKEN, Sampler, position_key
 
 NULL_BLOCK = 0  # never given to a sequence, so padding may write to it
+NULL_SLOT = 0  # of recurrent state: it reads as zeros, and stands for no slot where one would be written
 NO_MASK = -1
+
+
+class Recurrence(NamedTuple):
+    """The slots of recurrent state that a span reads and writes. See `Backend.scan`."""
+
+    state_from: int = NULL_SLOT
+    state_to: int = NULL_SLOT
+    state_end: int = 0
+    snapshot: int = NULL_SLOT
+    snapshot_end: int = 0
+
 
 COUNTS = np.dtype([(name, np.int32) for name in ("tokens", "spans", "picks", "heap")])
 TOKEN = np.dtype(
@@ -23,6 +36,7 @@ TOKEN = np.dtype(
         ("position", np.int32),
         ("slot", np.int32),  # block × block_size + offset: where its key and value go
         ("span", np.int32),
+        ("window_slot", np.int32),  # the same in a windowed cache
     ]
 )
 SPAN = np.dtype(
@@ -33,6 +47,8 @@ SPAN = np.dtype(
         ("table", np.int32),  # heap offset of its block table
         ("source_length", np.int32),
         ("source_table", np.int32),
+        ("window_table", np.int32),
+        *((name, np.int32) for name in Recurrence._fields),
     ]
 )
 PICK = np.dtype(
@@ -91,7 +107,7 @@ class Capacity:
 
     @property
     def heap(self) -> int:
-        tables = 2 * -(-self.length // self.block_size)
+        tables = 3 * -(-self.length // self.block_size)
         return self.spans * (tables + self.length + MAX_HELD_TOKENS) + self.picks * self.mask_words
 
 
@@ -105,6 +121,7 @@ class Seat:
     era: object = None  # of the batch's heap
     number: int = 0
     table: int = 0  # heap offset
+    window_table: int = 0
     room: int = 0  # positions that its lists can hold,
     covered: int = 0  # that its stored blocks cover,
     end: int = 0  # and that its last span reached
@@ -125,6 +142,10 @@ class Span:
     source_length: int = 0
     seat: Seat | None = None
     fed: int = -1  # if not negative, its one token is still unknown: the pick in this row of the step before
+    # The table for windowed caches, by position like `blocks`, and None if it is that one. A block that lies wholly
+    # before the window of the span's first query may be the null block, or another sequence's by now.
+    window_blocks: Sequence[int] | None = None
+    recurrence: Recurrence | None = None
 
 
 class _HeapFull(ValueError):
@@ -199,6 +220,9 @@ class Batch:
         numbers, starts, ends, picks, following = np.array(facts, np.int32).reshape(-1, 5).T
         seats = self._seats.take(numbers)
         self._write_tokens(ids, seats, starts, ends)
+        if spans and spans[0].recurrence is not None:
+            words = self.spans[: len(spans)].view(np.int32).reshape(len(spans), -1)
+            words[:, -len(Recurrence._fields) :] = [span.recurrence for span in spans]
         self._write_picks(seats, picks, following)
         lasting = self._heap_used
         self._write_masks(spans, picks)
@@ -214,7 +238,8 @@ class Batch:
         positions = self._numbers[: len(ids)] + (starts - firsts)[owners]
         places, offsets = np.divmod(positions, self.capacity.block_size)
         tokens["id"], tokens["position"], tokens["span"] = ids, positions, owners
-        tokens["slot"] = self.heap[spans["table"][owners] + places] * self.capacity.block_size + offsets
+        for slot, table in (("slot", "table"), ("window_slot", "window_table")):
+            tokens[slot] = self.heap[spans[table][owners] + places] * self.capacity.block_size + offsets
         if np.count_nonzero(seats["penalizes"]):
             kept = np.flatnonzero(seats["penalizes"][owners])
             self.heap[seats["pick"]["history"][owners[kept]] + positions[kept]] = tokens["id"][kept]
@@ -249,6 +274,8 @@ class Batch:
             self._place(seat, span)
         first, last = min(seat.covered, span.start) // size, -(-span.end // size)
         self.heap[seat.table + first : seat.table + last] = span.blocks[first:last]
+        if span.window_blocks is not None:
+            self.heap[seat.window_table + first : seat.window_table + last] = span.window_blocks[first:last]
         seat.covered = min(last * size, seat.room)
         return seat
 
@@ -257,6 +284,7 @@ class Batch:
         growth = max(span.end // 4, _GROWTH) if span.seat else 0
         room = max(min(span.end + growth, capacity.length), span.end)
         table = self._store((), -(-room // capacity.block_size))
+        seat.window_table = table if span.window_blocks is None else self._store((), -(-room // capacity.block_size))
         history = self._store(span.tokens[: span.start], room) if sampler.penalizes else 0
         lists = (history, 0, self._store(sampler.held_tokens), len(sampler.held_tokens), NO_MASK)
         settings = (
@@ -273,7 +301,7 @@ class Batch:
             sampler.entropy,
         )
         self._seats[self._seated] = (
-            (0, 0, 0, table, span.source_length, self._store(span.source_blocks)),
+            (0, 0, 0, table, span.source_length, self._store(span.source_blocks), seat.window_table, *Recurrence()),
             (0, 0, 0, 0, *lists, *settings),
             sampler.key % 2**64,
             min(sampler.held_until, 2**31 - 1),

@@ -10,11 +10,12 @@ constexpr int kTopLogprobs = 20;
 constexpr int kPage = 16;  // positions in a page of the cache, which divides every block size
 
 struct Token {
-  int32_t id, position, slot, span;
+  int32_t id, position, slot, span, window_slot;
 };
 
 struct Span {
-  int32_t first, start, end, table, source_length, source_table;
+  int32_t first, start, end, table, source_length, source_table, window_table;
+  int32_t state_from, state_to, state_end, snapshot, snapshot_end;
 };
 
 enum class Entropy : int32_t { kOff, kSampling, kModel };
