@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..backend import Attention
+from .activations import capped
 from .layout import Layout
 from .memory import Memory, Tensor, paddle
 from .weights import Norm, as_type
@@ -13,14 +14,30 @@ class Cache:
     """Keys and values, each [kv_heads × slots, head_dim]: heads lead, so that what is read needs no transposing."""
 
     keys: Tensor
-    values: Tensor
+    values: Tensor  # in a latent cache, the very same tensor
     head_starts: Tensor  # [kv_heads, 1]: the row of each head's slot 0
     dtype: str
+    windowed: bool = False
 
     @classmethod
-    def allocate(cls, memory: Memory, slots: int, kv_heads: int, head_dim: int, dtype: str) -> "Cache":
-        keys, values = (memory.empty([kv_heads * slots, head_dim], dtype) for _ in range(2))
-        return cls(keys, values, (memory.count(kv_heads) * memory.full([1], slots, "int32")).reshape([-1, 1]), dtype)
+    def allocate(
+        cls,
+        memory: Memory,
+        slots: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: str,
+        windowed: bool = False,
+        latent: bool = False,
+    ) -> "Cache":
+        keys = memory.empty([kv_heads * slots, head_dim], dtype)
+        values = keys if latent else memory.empty(keys.shape, dtype)
+        head_starts = (memory.count(kv_heads) * memory.full([1], slots, "int32")).reshape([-1, 1])
+        return cls(keys, values, head_starts, dtype, windowed)
+
+    @property
+    def latent(self) -> bool:
+        return self.values is self.keys
 
     @property
     def kv_heads(self) -> int:
@@ -30,28 +47,39 @@ class Cache:
     def head_dim(self) -> int:
         return self.keys.shape[1]
 
-    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Store [tokens, kv_heads, head_dim]."""
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor | None) -> None:
+        """Store [tokens, kv_heads, head_dim]. A latent cache is given no values."""
         rows = (slots.reshape([-1, 1]) + self.head_starts.reshape([-1])).reshape([-1])
         for stored, new in ((self.keys, keys), (self.values, values)):
-            paddle.index_put_(stored, (rows,), as_type(new.reshape([-1, self.head_dim]), self.dtype))
+            if new is not None:
+                paddle.index_put_(stored, (rows,), as_type(new.reshape([-1, self.head_dim]), self.dtype))
 
     def read(self, slots: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
         """Keys and values as float32 [kv_heads × tiles, keys, head_dim]."""
         rows, shape = (self.head_starts + slots).reshape([-1]), [self.kv_heads * tiles, -1, self.head_dim]
-        keys, values = (as_type(paddle.index_select(stored, rows), "float32") for stored in (self.keys, self.values))
-        return keys.reshape(shape), values.reshape(shape)
+        keys = as_type(paddle.index_select(self.keys, rows), "float32").reshape(shape)
+        return keys, keys if self.latent else as_type(paddle.index_select(self.values, rows), "float32").reshape(shape)
 
 
 def rotate_and_cache(
-    qkv: Tensor, cache: Cache, layout: Layout, rotary: Tensor | None, head_norms: tuple[Norm, Norm] | None
+    qkv: Tensor,
+    cache: Cache,
+    layout: Layout,
+    rotary: Tensor | None,
+    head_norms: tuple[Norm, Norm] | None,
+    queries_only: bool = False,
 ) -> Tensor | None:
     """Returns the queries, if there are any."""
     heads = qkv.reshape([qkv.shape[0], -1, cache.head_dim])
-    first_key, first_value = heads.shape[1] - 2 * cache.kv_heads, heads.shape[1] - cache.kv_heads
-    angles = None if rotary is None else paddle.index_select(rotary, layout.positions).reshape([-1, 1, cache.head_dim])
+    angles = None if rotary is None else paddle.index_select(rotary, layout.positions).reshape([-1, 1, rotary.shape[1]])
     query_norm, key_norm = head_norms or (None, None)
-    cache.write(layout.slots, _rotated(heads[:, first_key:first_value], key_norm, angles), heads[:, first_value:])
+    if queries_only:
+        return _rotated(heads, query_norm, angles).reshape(qkv.shape)
+    first_value = heads.shape[1] - (0 if cache.latent else cache.kv_heads)
+    first_key = first_value - cache.kv_heads
+    keys = _rotated(heads[:, first_key:first_value], key_norm, angles)
+    values = None if cache.latent else heads[:, first_value:]
+    cache.write(layout.window_slots if cache.windowed else layout.slots, keys, values)
     return _rotated(heads[:, :first_key], query_norm, angles).reshape([qkv.shape[0], -1]) if first_key else None
 
 
@@ -59,14 +87,15 @@ def _rotated(heads: Tensor, norm: Norm | None, angles: Tensor | None) -> Tensor:
     heads = heads if norm is None else norm.of(heads)
     if angles is None:
         return heads
-    half = heads.shape[2] // 2
-    x, y, cosines, sines = heads[:, :, :half], heads[:, :, half:], angles[:, :, :half], angles[:, :, half:]
-    return paddle.concat([x * cosines - y * sines, y * cosines + x * sines], axis=2)
+    width, half = angles.shape[2], angles.shape[2] // 2
+    x, y, cosines, sines = heads[:, :, :half], heads[:, :, half:width], angles[:, :, :half], angles[:, :, half:]
+    unturned = [heads[:, :, width:]] if width < heads.shape[2] else []
+    return paddle.concat([x * cosines - y * sines, y * cosines + x * sines, *unturned], axis=2)
 
 
 def attend(queries: Tensor, cache: Cache, layout: Layout, attention: Attention) -> Tensor:
     """All tiles of queries go through their keys together, a pass at a time, with a running softmax."""
-    view, tiles = layout.view(attention), layout.shape.tiles
+    view, tiles = layout.view(attention, cache.windowed), layout.shape.tiles
     kv_heads, head_dim, rows = cache.kv_heads, cache.head_dim, tiles * layout.shape.tile_queries
     group = queries.shape[1] // (kv_heads * head_dim)
     tiled = paddle.index_select(queries * attention.scale, view.tokens).reshape([rows, kv_heads, -1])
@@ -74,11 +103,15 @@ def attend(queries: Tensor, cache: Cache, layout: Layout, attention: Attention) 
 
     largest = layout.memory.full([*tiled.shape[:2], 1], -1e38)
     total, mixed = layout.memory.full(largest.shape, 0), layout.memory.full(tiled.shape, 0)
+    if attention.sinks is not None:  # as if an earlier pass had met one key, whose value is zero
+        sinks = attention.sinks.reshape([kv_heads, 1, group]).expand([kv_heads, rows, group])
+        largest, total = sinks.reshape(largest.shape), total + 1
     for positions, slots, offsets in view.passes():
         keys, values = cache.read(slots, tiles)
         if attention.bias is not None:
             offsets = offsets + _bias(attention.bias, (positions - view.positions).cast("float32"), kv_heads)
         scores = paddle.matmul(tiled, keys, transpose_y=True)
+        scores = scores if attention.cap is None else capped(scores, attention.cap)
         scores = (scores.reshape([kv_heads, rows, group, -1]) + offsets).reshape(scores.shape)
 
         previous, largest = largest, paddle.maximum(largest, scores.max(axis=2, keepdim=True))

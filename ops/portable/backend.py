@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from loguru import logger
 
-from ..backend import Activation, Attention, Precision, Routing, Step
+from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing, Step
 from ..batch import NULL_BLOCK, Batch, Span
 from ..errors import SetupError
 from ..host import usable_cores
@@ -20,6 +20,8 @@ from ..sampling import Entropy, Picks, Sampler
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
 from . import experts as mixture
+from . import scan as recurrent
+from .activations import activated, capped
 from .buckets import Buckets, NoBuckets, Shape
 from .layout import Layout
 from .memory import Memory, Tensor, paddle
@@ -106,9 +108,25 @@ class PortableBackend:
 
     @_operation
     def load_experts(
-        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
+        self,
+        gate: Sequence[np.ndarray],
+        up: Sequence[np.ndarray],
+        down: Sequence[np.ndarray],
+        precision: Precision,
+        biases: Sequence[np.ndarray] | None = None,
+        gating: Gating | None = None,
     ) -> Experts:
-        return Experts.load(self.memory, precision, gate, up, down)
+        return Experts.load(self.memory, precision, gate, up, down, biases=biases, gating=gating)
+
+    @_operation
+    def load_by_head(self, weights: np.ndarray, precision: Precision) -> Matrix:
+        return Matrix.load(self.memory, weights, precision)
+
+    @_operation
+    def load_delta(
+        self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray
+    ) -> recurrent.Delta:
+        return recurrent.Delta.load(self.memory, shape, convolution, rate, bias)
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
         return Norm(self.load_table(rounded(weight, precision)), epsilon)
@@ -119,9 +137,22 @@ class PortableBackend:
 
     @_operation
     def new_cache(
-        self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision
+        self,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        precision: Precision,
+        windowed: bool = False,
+        latent: bool = False,
     ) -> paged.Cache:
-        return paged.Cache.allocate(self.memory, blocks * block_size, kv_heads, head_dim, precision.dtype)
+        return paged.Cache.allocate(
+            self.memory, blocks * block_size, kv_heads, head_dim, precision.dtype, windowed, latent
+        )
+
+    @_operation
+    def new_state(self, slots: int, shape: DeltaShape) -> recurrent.State:
+        return recurrent.State.allocate(self.memory, slots, shape)
 
     # Running
 
@@ -197,6 +228,29 @@ class PortableBackend:
         return Rows(norm.of(x.tensor), x.live)
 
     @_operation
+    def add(self, x: Rows, other: Rows | None = None, scale: float = 1.0) -> Rows:
+        y = x.tensor if other is None else x.tensor + other.tensor
+        return Rows(
+            y if scale == 1 else y * scale, x.live
+        )  # rows are never overwritten here, so any are as good as new
+
+    @_operation
+    def gate(self, gate: Rows, x: Rows, activation: Gate) -> Rows:
+        return Rows(activated(gate.tensor, activation) * x.tensor, x.live)
+
+    @_operation
+    def cap(self, x: Rows, limit: float) -> Rows:
+        return Rows(capped(x.tensor, limit), x.live)
+
+    @_operation
+    def columns(self, parts: Sequence[tuple[Rows, int, int]]) -> Rows:
+        return Rows(paddle.concat([x.tensor[:, start:end] for x, start, end in parts], axis=1), parts[0][0].live)
+
+    @_operation
+    def by_head(self, x: Rows, weights: Matrix) -> Rows:
+        return Rows(weights.times_by_head(x.tensor), x.live)
+
+    @_operation
     def linear(
         self, x: Rows, weight: Matrix, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
     ) -> Rows:
@@ -217,13 +271,18 @@ class PortableBackend:
         batch: Batch,
         rotary: Tensor | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
+        queries_only: bool = False,
     ) -> Rows:
-        queries = paged.rotate_and_cache(qkv.tensor, cache, self._layout, rotary, head_norms)
+        queries = paged.rotate_and_cache(qkv.tensor, cache, self._layout, rotary, head_norms, queries_only)
         return Rows(qkv.tensor, 0) if queries is None else Rows(queries, qkv.live)
 
     @_operation
     def attend(self, queries: Rows, cache: paged.Cache, batch: Batch, attention: Attention) -> Rows:
         return Rows(paged.attend(queries.tensor, cache, self._layout, attention), queries.live)
+
+    @_operation
+    def scan(self, x: Rows, delta: recurrent.Delta, state: recurrent.State, batch: Batch) -> Rows:
+        return Rows(recurrent.scan(self.memory, x.tensor, delta, state, self._layout.lanes), x.live)
 
     @_operation
     def route(self, logits: Rows, routing: Routing) -> mixture.Routes:

@@ -26,10 +26,10 @@ class Routes:
 
 def route(memory: Memory, logits: Tensor, routing: Routing) -> Routes:
     tokens, experts = logits.shape
-    probabilities = paddle.nn.functional.softmax(logits, axis=1)
-    choices = _choose(
-        memory, probabilities if routing.correction is None else probabilities + routing.correction, routing
-    )
+    functional = paddle.nn.functional
+    probabilities = functional.sigmoid(logits) if routing.sigmoid else functional.softmax(logits, axis=1)
+    scores = probabilities if routing.correction is None else probabilities + routing.correction
+    choices = _choose(memory, _in_best_groups(memory, scores, routing), routing.top)
     weights = (choices * probabilities).sum(axis=2)  # [top, tokens]
     if routing.normalize:
         weights = weights / paddle.maximum(weights.sum(axis=0, keepdim=True), memory.full([1], routing.floor))
@@ -54,14 +54,24 @@ def route(memory: Memory, logits: Tensor, routing: Routing) -> Routes:
     )
 
 
-def _choose(memory: Memory, scores: Tensor, routing: Routing) -> Tensor:
+def _in_best_groups(memory: Memory, scores: Tensor, routing: Routing) -> Tensor:
+    """The scores, with those of the other groups far below any, though above those that `_choose` has taken."""
+    if routing.top_groups >= routing.groups:
+        return scores
+    groups = scores.reshape([scores.shape[0] * routing.groups, -1])
+    merits = (_choose(memory, groups, 2) * groups).sum(axis=2).sum(axis=0).reshape([-1, routing.groups])
+    kept = _choose(memory, merits, routing.top_groups).sum(axis=0).reshape([-1, 1])
+    return (groups + (kept - 1) * 1e20).reshape(scores.shape)
+
+
+def _choose(memory: Memory, scores: Tensor, top: int) -> Tensor:
     """One-hot [top, tokens, experts], by repeated argmax."""
     experts, choices = memory.count(scores.shape[1]), []
     scores = where(memory, scores == scores, scores, 0)  # even a row of NaN takes `top` different experts
-    for _ in range(routing.top):
+    for _ in range(top):
         choices.append((experts == argmax(scores)).cast("float32"))
         scores = scores - choices[-1] * 1e30
-    return paddle.concat(choices).reshape([routing.top, *scores.shape])
+    return paddle.concat(choices).reshape([top, *scores.shape])
 
 
 def _arrange(memory: Memory, chosen: Tensor, tiles: int, height: int) -> tuple[Tensor, Tensor]:
@@ -75,7 +85,7 @@ def _arrange(memory: Memory, chosen: Tensor, tiles: int, height: int) -> tuple[T
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     tiles = paddle.index_select(x, routes.tokens).reshape([routes.tile_experts.shape[0], -1, x.shape[1]])
-    hidden = experts.gated.take(routes.tile_experts).times(tiles, "silu")
+    hidden = experts.gated.take(routes.tile_experts).times(tiles, experts.gating.activation, experts.gating.limit)
     rows = experts.down.take(routes.tile_experts).times(hidden)
     return rows.reshape([-1, rows.shape[2]]) * routes.weights.reshape([-1, 1])
 

@@ -1,12 +1,13 @@
 """A batch as padded index tensors. The host does a step's bookkeeping once, for all layers."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ..backend import Attention
-from ..batch import NULL_BLOCK, Batch
+from ..batch import NULL_BLOCK, NULL_SLOT, Batch
 from .buckets import QUERY_TILE, Buckets, NoBuckets, Shape
 from .memory import Memory, Tensor, paddle
 from .tensors import cut
@@ -19,6 +20,12 @@ def padded(values: np.ndarray, length: int, fill: float = 0) -> np.ndarray:
     result = np.full((length, *values.shape[1:]), fill, values.dtype)
     result[: len(values)] = values
     return result
+
+
+def _uploaded(memory: Memory, columns: list[np.ndarray], length: int) -> list[Tensor]:
+    """Each column as int32, padded with zeros, in one copy."""
+    records = memory.upload(padded(np.stack(columns, axis=1, dtype=np.int32), length))
+    return [column.reshape([-1]) for column in cut(memory, records, [1] * len(columns), axis=1)]
 
 
 class Layout:
@@ -45,17 +52,49 @@ class Layout:
         lasts = self.tile_spans["first"] + self.tile_spans["end"] - self.tile_spans["start"] - 1
         self.tile_tokens = np.minimum(firsts[:, None] + np.arange(self.shape.tile_queries), lasts[:, None])
         tiled_rows = (np.cumsum(place_in_tile == 0) - 1) * height + place_in_tile
-        columns = np.stack([tokens["id"], tokens["position"], tokens["slot"], tiled_rows], axis=1, dtype=np.int32)
-        fields = cut(memory, memory.upload(padded(columns, self.shape.tokens)), [1] * 4, axis=1)
-        self.ids, self.positions, self.slots, self.tiled_rows = (field.reshape([-1]) for field in fields)
+        self.ids, self.positions, self.slots, self.window_slots, self.tiled_rows = _uploaded(
+            memory,
+            [*(tokens[name] for name in ("id", "position", "slot", "window_slot")), tiled_rows],
+            self.shape.tokens,
+        )
         self.pick_rows = memory.upload(padded(batch.picks["row"][: self.live_picks], self.shape.picks))
-        self._views: dict[tuple[bool, bool, int | None], View] = {}
+        self._views: dict[tuple[bool, bool, int | None, bool], View] = {}
 
-    def view(self, attention: Attention) -> "View":
-        kind = (attention.cross, attention.causal, attention.window)
+    def view(self, attention: Attention, windowed: bool = False) -> "View":
+        kind = (attention.cross, attention.causal, attention.window, windowed)
         if kind not in self._views:
-            self._views[kind] = View(self, attention)
+            self._views[kind] = View(self, attention, windowed)
         return self._views[kind]
+
+    @cached_property
+    def lanes(self) -> "Lanes":
+        return Lanes(self)
+
+
+class Store(NamedTuple):
+    """Where each lane's state is to be kept, and when."""
+
+    slots: Tensor  # [lanes]
+    after: Tensor  # [lanes]: so many of its tokens, or 0 for never
+    turns: set[int]  # the values in `after`
+
+
+class Lanes:
+    """The spans, as a scan walks them. Padding makes them as many as the tiles, whose sizes are all warmed up."""
+
+    def __init__(self, layout: Layout) -> None:
+        spans = layout.batch.spans[: layout.batch.count("spans")]
+        lengths = spans["end"] - spans["start"]
+        self.count = layout.shape.tiles if layout.pads else max(len(spans), 1)
+        self.turns = int(lengths.max(initial=1))
+        slots = [spans["state_to"], spans["snapshot"]]
+        ends = [spans["state_end"], spans["snapshot_end"]]
+        after = [np.where(slot == NULL_SLOT, 0, end - spans["start"]) for slot, end in zip(slots, ends, strict=True)]
+        self.firsts, self.lengths, self.state_from, *stores = _uploaded(
+            layout.memory, [spans["first"], lengths, spans["state_from"], *slots, *after], self.count
+        )
+        turns = [set(counts.tolist()) or {1} for counts in after]  # an empty batch warms up the storing too
+        self.stores = list(map(Store, stores[:2], stores[2:], turns))
 
 
 class Pass(NamedTuple):
@@ -72,16 +111,19 @@ class View:
     Positions here count from the start of the tile's first visible block, so a window skips what lies before it.
     """
 
-    def __init__(self, layout: Layout, attention: Attention) -> None:
+    def __init__(self, layout: Layout, attention: Attention, windowed: bool = False) -> None:
         self._memory, self._blocks = layout.memory, layout.shape.blocks
         self._block_size = size = layout.batch.capacity.block_size
+        if windowed and attention.window:  # no pass is wider than the blocks that a tile's windows can touch
+            self._blocks = min(self._blocks, 1 + -(-(attention.window + layout.shape.tile_queries - 2) // size))
         positions = layout.batch.tokens["position"][layout.tile_tokens]  # [tiles, queries]
         low, high = _visible(positions, layout.tile_spans, attention)
         skipped = low[:, :1] // size
         positions, low, high = (values - skipped * size for values in (positions, low, high))
         self._passes = max(-(-int(high.max(initial=0)) // (self._blocks * size)), 1)
 
-        block_starts, tables = _block_starts(layout, attention.cross, slack=self._passes * self._blocks)
+        table = "source_table" if attention.cross else "window_table" if windowed else "table"
+        block_starts, tables = _block_starts(layout, table, slack=self._passes * self._blocks)
         entry = tables[:, None] + skipped
         first_slot = block_starts[entry] + low[:, :1]
         fields = [layout.tile_tokens, positions, low, high, low[:, :1], high[:, -1:], entry, first_slot]
@@ -119,13 +161,13 @@ def _visible(positions: np.ndarray, spans: np.ndarray, attention: Attention) -> 
     return np.maximum(positions + 1 - attention.window, 0) if attention.window else zeros, positions + 1
 
 
-def _block_starts(layout: Layout, cross: bool, slack: int) -> tuple[np.ndarray, np.ndarray]:
+def _block_starts(layout: Layout, table: str, slack: int) -> tuple[np.ndarray, np.ndarray]:
     """The first slot of each block, for all spans end to end, and where each tile's span begins in that list."""
     batch, capacity = layout.batch, layout.batch.capacity
     spans = batch.spans[: batch.count("spans")]
-    lengths = -(-spans["source_length" if cross else "end"] // capacity.block_size)
+    lengths = -(-spans["source_length" if table == "source_table" else "end"] // capacity.block_size)
     offsets = np.cumsum(lengths) - lengths
-    entries = np.repeat(spans["source_table" if cross else "table"] - offsets, lengths) + np.arange(lengths.sum())
+    entries = np.repeat(spans[table] - offsets, lengths) + np.arange(lengths.sum())
     most = -(-capacity.length // capacity.block_size)  # a pass is no longer, so the slack is under twice this
     blocks = padded(
         batch.heap[entries], (capacity.spans + 2) * most if layout.pads else len(entries) + slack, NULL_BLOCK

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from ..backend import Activation, Precision
+from ..backend import Activation, Gating, Precision
+from .activations import activated, clamped_gate
 from .memory import Memory, Tensor, paddle
 
-_GELU_SLOPE = 2 * (2 / np.pi) ** 0.5
+_SILU = Gating()
 
 
 def rounded(values: np.ndarray, precision: Precision) -> np.ndarray:
@@ -23,7 +24,7 @@ def as_type(x: Tensor, dtype: str) -> Tensor:
 
 @dataclass(frozen=True)
 class Matrix:
-    """[outputs, inputs], or one such for each expert."""
+    """[outputs, inputs], or one such for each expert or head."""
 
     values: Tensor
     dtype: str  # of the product's operands
@@ -44,7 +45,8 @@ class Matrix:
     def take(self, index: Tensor) -> "Matrix":
         """Some rows of a matrix, or some matrices of a stack. Neither device can index int8, so that widens first."""
         values = paddle.index_select(as_type(self.values, self.dtype), index)
-        return Matrix(values, self.dtype, None if self.scales is None else paddle.index_select(self.scales, index))
+        scales, bias = (None if part is None else paddle.index_select(part, index) for part in (self.scales, self.bias))
+        return Matrix(values, self.dtype, scales, bias)
 
     def widened(self) -> Tensor:
         values = as_type(self.values, "float32")
@@ -53,10 +55,15 @@ class Matrix:
     def times(self, x: Tensor) -> Tensor:
         """x·selfᵀ + bias, from float32 to float32."""
         y = paddle.matmul(as_type(x, self.dtype), as_type(self.values, self.dtype), transpose_y=True)
-        y = as_type(y, "float32")
+        y, row = as_type(y, "float32"), [*y.shape[:-2], 1, -1]
         if self.scales is not None:
-            y = y * self.scales.reshape([*y.shape[:-2], 1, -1])
-        return y if self.bias is None else y + self.bias
+            y = y * self.scales.reshape(row)
+        return y if self.bias is None else y + self.bias.reshape(row)
+
+    def times_by_head(self, x: Tensor) -> Tensor:
+        """From [rows, heads × inputs] to [rows, heads × outputs]."""
+        heads = x.reshape([x.shape[0], self.values.shape[0], -1]).transpose([1, 0, 2])
+        return self.times(heads).transpose([1, 0, 2]).reshape([x.shape[0], -1])
 
 
 @dataclass(frozen=True)
@@ -67,22 +74,29 @@ class Gated:
     def take(self, index: Tensor) -> "Gated":
         return Gated(self.gate.take(index), self.up.take(index))
 
-    def times(self, x: Tensor, activation: Activation) -> Tensor:
-        gate = self.gate.times(x)
-        # Both are g × sigmoid(f(g)), since (1 + tanh(t)) / 2 = sigmoid(2t).
-        argument = gate if activation == "silu" else gate * (gate * gate * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
-        return gate * paddle.nn.functional.sigmoid(argument) * self.up.times(x)
+    def times(self, x: Tensor, activation: Activation, limit: float | None = None) -> Tensor:
+        gate, up = self.gate.times(x), self.up.times(x)
+        return activated(gate, activation) * up if limit is None else clamped_gate(gate, up, limit)
 
 
 @dataclass(frozen=True)
 class Experts:
     gated: Gated
     down: Matrix
+    gating: Gating = _SILU
 
     @classmethod
-    def load(cls, memory: Memory, precision: Precision, *matrices: Sequence[np.ndarray]) -> "Experts":
-        gate, up, down = (Matrix.load(memory, np.stack(stack), precision) for stack in matrices)
-        return cls(Gated(gate, up), down)
+    def load(
+        cls,
+        memory: Memory,
+        precision: Precision,
+        *matrices: Sequence[np.ndarray],
+        biases: Sequence[np.ndarray] | None = None,
+        gating: Gating | None = None,
+    ) -> "Experts":
+        parts = zip(matrices, [None] * 3 if biases is None else list(biases), strict=True)
+        gate, up, down = (Matrix.load(memory, np.stack(stack), precision, bias) for stack, bias in parts)
+        return cls(Gated(gate, up), down, gating or _SILU)
 
 
 @dataclass(frozen=True)
@@ -91,5 +105,7 @@ class Norm:
     epsilon: float
 
     def of(self, x: Tensor) -> Tensor:
-        """Normalize the last axis."""
+        """Normalize each run of the last axis that is as wide as the weight."""
+        if x.shape[-1] != (width := self.weight.shape[0]):
+            return self.of(x.reshape([-1, width])).reshape(x.shape)
         return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + self.epsilon) * self.weight

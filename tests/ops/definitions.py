@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from paddlewheel.ops import MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, Sampler
-from paddlewheel.ops.batch import NO_MASK
+from paddlewheel.ops.backend import Gating
+from paddlewheel.ops.batch import NO_MASK, NULL_SLOT
 from paddlewheel.ops.check.definition import allowed_logits
 
 
@@ -16,6 +17,21 @@ def stored(values, precision):
 
 def log_softmax(x):
     return x - x.max() - np.log(np.exp(x - x.max()).sum())
+
+
+def sigmoid(x):
+    return np.exp(-np.logaddexp(0, -x))
+
+
+ACTIVATIONS = {
+    "sigmoid": sigmoid,
+    "silu": lambda g: g * sigmoid(g),
+    "gelu_tanh": lambda g: g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))),
+}
+
+
+def best(scores, count):
+    return np.argsort(-scores, kind="stable")[:count]
 
 
 def entropy(logits):
@@ -34,14 +50,29 @@ class Definitions:
     def load_gated(self, gate, up, precision):
         return stored(gate, precision), stored(up, precision)
 
-    def load_experts(self, gate, up, down, precision):
-        return [[stored(matrix, precision) for matrix in expert] for expert in zip(gate, up, down, strict=True)]
+    def load_experts(self, gate, up, down, precision, biases=None, gating=None):
+        matrices = [
+            [self.load_linear(m, precision, None if biases is None else biases[n][e]) for n, m in enumerate(expert)]
+            for e, expert in enumerate(zip(gate, up, down, strict=True))
+        ]
+        return SimpleNamespace(matrices=matrices, gating=gating or Gating())
+
+    def load_by_head(self, weights, precision):
+        return stored(weights, precision)
+
+    def load_delta(self, shape, convolution, rate, bias):
+        return shape, self.put(convolution), self.put(rate), self.put(bias)
 
     def load_norm(self, weight, epsilon, precision):
         return stored(weight, precision), epsilon
 
-    def new_cache(self, blocks, block_size, kv_heads, head_dim, precision):
-        return SimpleNamespace(slots=np.zeros((blocks * block_size, 2, kv_heads, head_dim)), precision=precision)
+    def new_cache(self, blocks, block_size, kv_heads, head_dim, precision, windowed=False, latent=False):
+        slots = np.zeros((blocks * block_size, 2, kv_heads, head_dim))
+        return SimpleNamespace(slots=slots, precision=precision, prefix="window_" * windowed, latent=latent)
+
+    def new_state(self, slots, shape):
+        matrices = np.zeros((shape.value_heads, shape.key_dim, shape.value_dim))
+        return {NULL_SLOT: (matrices, np.zeros((shape.taps - 1, shape.channels)))}
 
     def capture(self, batch, forward):
         return forward
@@ -58,30 +89,47 @@ class Definitions:
         return x[batch.picks["row"][: batch.count("picks")]]
 
     def norm(self, x, norm):
-        return x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + norm[1]) * norm[0]
+        runs = x.reshape(-1, len(norm[0]))
+        return (runs / np.sqrt((runs**2).mean(axis=1, keepdims=True) + norm[1]) * norm[0]).reshape(x.shape)
+
+    def add(self, x, other=None, scale=1.0):
+        return (x + (0 if other is None else other)) * scale
+
+    def gate(self, gate, x, activation):
+        return ACTIVATIONS[activation](gate) * x
+
+    def cap(self, x, limit):
+        return limit * np.tanh(x / limit)
+
+    def columns(self, parts):
+        return np.hstack([rows[:, start:end] for rows, start, end in parts])
+
+    def by_head(self, x, weights):
+        return np.hstack([head @ matrix.T for head, matrix in zip(np.hsplit(x, len(weights)), weights, strict=True)])
 
     def linear(self, x, weight, *, scale=1.0, relu=False, add_to=None):
         y = x @ weight[0].T + weight[1]
         return (0 if add_to is None else add_to) + scale * (y.clip(min=0) if relu else y)
 
     def gated(self, x, weight, activation="silu"):
-        g = x @ weight[0].T
-        gelu = g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3)))
-        return (g / (1 + np.exp(-g)) if activation == "silu" else gelu) * (x @ weight[1].T)
+        return self.gate(x @ weight[0].T, x @ weight[1].T, activation)
 
-    def rotate_and_cache(self, qkv, cache, batch, rotary=None, head_norms=None):
+    def rotate_and_cache(self, qkv, cache, batch, rotary=None, head_norms=None, queries_only=False):
         kv_heads, head_dim = cache.slots.shape[2:]
         tokens = batch.tokens[: len(qkv)]
-        *turned, values = np.split(qkv.reshape(len(qkv), -1, head_dim), [-2 * kv_heads, -kv_heads], axis=1)
-        for number, heads in enumerate(turned):
+        cuts = [] if queries_only else [-kv_heads] if cache.latent else [-2 * kv_heads, -kv_heads]
+        parts = np.split(qkv.reshape(len(qkv), -1, head_dim), cuts, axis=1)  # queries, keys and values
+        for number, heads in enumerate(parts[:2]):
             heads = self.norm(heads, head_norms[number]) if head_norms else heads
             if rotary is not None:
-                (x, y), (cos, sin) = np.split(heads, 2, axis=2), np.split(rotary[tokens["position"], None], 2, axis=2)
+                x, y, rest = np.split(heads, [rotary.shape[1] // 2, rotary.shape[1]], axis=2)
+                cos, sin = np.split(rotary[tokens["position"], None], 2, axis=2)
                 pairs = (x + 1j * y) * (cos + 1j * sin)
-                heads = np.concatenate([pairs.real, pairs.imag], axis=2)
-            turned[number] = heads
-        cache.slots[tokens["slot"]] = stored(np.stack([turned[1], values], axis=1), cache.precision)
-        return turned[0].reshape(len(qkv), turned[0].shape[1] * head_dim)
+                heads = np.concatenate([pairs.real, pairs.imag, rest], axis=2)
+            parts[number] = heads
+        if not queries_only:
+            cache.slots[tokens[cache.prefix + "slot"]] = stored(np.stack([parts[1], parts[-1]], 1), cache.precision)
+        return parts[0].reshape(len(qkv), parts[0].shape[1] * head_dim)
 
     def attend(self, queries, cache, batch, attention):
         size, (kv_heads, head_dim) = batch.capacity.block_size, cache.slots.shape[2:]
@@ -91,29 +139,65 @@ class Definitions:
             seen = np.arange(span["source_length"] if attention.cross else span["end"])
             if attention.causal and not attention.cross:
                 seen = seen[: position + 1][-(attention.window or 0) :]
-            blocks = batch.heap[span["source_table" if attention.cross else "table"] + seen // size]
+            blocks = batch.heap[span["source_table" if attention.cross else cache.prefix + "table"] + seen // size]
             for head, query in enumerate(heads):
                 keys, values = cache.slots[blocks * size + seen % size, :, head * kv_heads // len(heads)].swapaxes(0, 1)
                 scores = attention.scale * keys @ query
+                if attention.cap is not None:
+                    scores = self.cap(scores, attention.cap)
                 if attention.bias is not None:
                     reach = attention.bias.shape[1] // 2
                     scores += attention.bias[head, np.clip(seen - position, -reach, reach) + reach]
-                heads[head] = np.exp(log_softmax(scores)) @ values
+                if attention.sinks is not None:
+                    scores = np.append(scores, attention.sinks[0, head])
+                heads[head] = np.exp(log_softmax(scores))[: len(seen)] @ values
         return result.reshape(queries.shape)
+
+    def scan(self, x, delta, state, batch):
+        shape, convolution, rate, bias = delta
+        result = np.zeros((len(x), shape.value_heads, shape.value_dim))
+        for span in batch.spans[: batch.count("spans")]:
+            matrices, earlier = map(np.copy, state[span["state_from"]])
+            for token, end in enumerate(range(span["start"] + 1, span["end"] + 1), span["first"]):
+                channels, b, a = np.split(x[token], [shape.channels, -shape.value_heads])
+                inputs = np.vstack([earlier, channels])
+                mixed, earlier = ACTIVATIONS["silu"](np.einsum("tc,ct->c", inputs, convolution)), inputs[1:]
+                queries_and_keys, values = np.split(mixed, [-shape.value_heads * shape.value_dim])
+                pairs = queries_and_keys.reshape(2, shape.key_heads, -1)
+                pairs = pairs / np.sqrt((pairs**2).sum(axis=2, keepdims=True) + 1e-6)
+                for head, (s, v) in enumerate(zip(matrices, np.split(values, shape.value_heads), strict=True)):
+                    q, k = pairs[:, head * shape.key_heads // shape.value_heads]
+                    s *= np.exp(-rate[head] * np.logaddexp(0, a[head] + bias[head]))
+                    s += np.outer(k, v - k @ s) * sigmoid(b[head])
+                    result[token, head] = q @ s / np.sqrt(shape.key_dim)
+                for slot, stop in (("state_to", "state_end"), ("snapshot", "snapshot_end")):
+                    if span[slot] != NULL_SLOT and span[stop] == end:
+                        state[span[slot]] = matrices.copy(), earlier
+        return result.reshape(len(x), -1)
 
     def route(self, logits, routing):
         choices = []
         for token, row in enumerate(logits):
-            probabilities = np.exp(log_softmax(row))
-            correction = 0 if routing.correction is None else routing.correction[0]
-            experts = np.argsort(-(probabilities + correction), kind="stable")[: routing.top]
+            probabilities = sigmoid(row) if routing.sigmoid else np.exp(log_softmax(row))
+            scores = probabilities + (0 if routing.correction is None else routing.correction[0])
+            groups = np.arange(len(row)).reshape(routing.groups, -1)
+            merits = np.sort(scores[groups])[:, -2:].sum(axis=1)
+            candidates = np.sort(groups[best(merits, routing.top_groups)], axis=None)
+            experts = candidates[best(scores[candidates], routing.top)]
             total = max(probabilities[experts].sum(), routing.floor) if routing.normalize else 1
             choices += [(e, token, rank, probabilities[e] / total * routing.scale) for rank, e in enumerate(experts)]
         ranks = [np.array([token if r == rank else -1 for _, token, r, _ in choices]) for rank in range(routing.top)]
         return SimpleNamespace(choices=choices, ranks=ranks)
 
     def experts(self, x, routes, weights):
-        return np.array([w * self.gated(x[token], weights[e]) @ weights[e][2].T for e, token, _, w in routes.choices])
+        return np.array([w * self._mlp(x[t], *weights.matrices[e], weights.gating) for e, t, _, w in routes.choices])
+
+    def _mlp(self, x, gate, up, down, gating):
+        g, u = self.linear(x, gate), self.linear(x, up)
+        if gating.limit is None:
+            return self.linear(self.gate(g, u, gating.activation), down)
+        g = g.clip(max=gating.limit)
+        return self.linear(g * sigmoid(1.702 * g) * (u.clip(-gating.limit, gating.limit) + 1), down)
 
     def zip_add(self, accumulator, rows, index):
         accumulator[index[index >= 0]] += rows[index >= 0]
