@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..backend import Backend
 from ..errors import SetupError
-from . import attention, dense, experts, sampling
+from . import attention, caches, dense, experts, routing, rowwise, sampling, scan
 from .case import Case
 
 _USAGE = """usage: paddlewheel-check [device=auto|cpu|cuda|xpu|hpu|portable] [device.KEY=VALUE ...]
@@ -21,7 +21,8 @@ that batching changes no bit. The status is 0 if all pass, 1 if some fail, and 2
 
 def cases() -> list[Case]:
     """Every check. One marked `promise` is for exact backends only."""
-    return [*dense.cases(), *attention.cases(), *experts.cases(), *sampling.cases()]
+    modules = (dense, rowwise, attention, caches, scan, experts, routing, sampling)
+    return [case for module in modules for case in module.cases()]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -20,7 +20,7 @@ def log_softmax(x):
 
 
 def sigmoid(x):
-    return np.exp(-np.logaddexp(0, -x))
+    return (1 + np.tanh(x / 2)) / 2
 
 
 ACTIVATIONS = {
@@ -167,7 +167,7 @@ class Definitions:
                 pairs = pairs / np.sqrt((pairs**2).sum(axis=2, keepdims=True) + 1e-6)
                 for head, (s, v) in enumerate(zip(matrices, np.split(values, shape.value_heads), strict=True)):
                     q, k = pairs[:, head * shape.key_heads // shape.value_heads]
-                    s *= np.exp(-rate[head] * np.logaddexp(0, a[head] + bias[head]))
+                    s *= np.exp(-rate[head] * np.log1p(np.exp(a[head] + bias[head])))
                     s += np.outer(k, v - k @ s) * sigmoid(b[head])
                     result[token, head] = q @ s / np.sqrt(shape.key_dim)
                 for slot, stop in (("state_to", "state_end"), ("snapshot", "snapshot_end")):

@@ -24,12 +24,38 @@ def forgetting(field, neutral):
     return "sample", "sample", sample
 
 
+def attending(**changes):
+    return "attend", "attend", lambda right, *args: right(*args[:3], replace(args[3], **changes))
+
+
+def routing(**changes):
+    return "route", "route", lambda right, logits, settings: right(logits, replace(settings, **changes))
+
+
+def scanning(field, source):
+    def scan(right, x, delta, state, batch):
+        batch.spans[field] = batch.spans[source]
+        return right(x, delta, state, batch)
+
+    return "scan", "scan", scan
+
+
 FAULTS = {
-    "no window": ("attend", "attend", lambda right, *args: right(*args[:3], replace(args[3], window=None))),
-    "no bias": ("attend", "attend", lambda right, *args: right(*args[:3], replace(args[3], bias=None))),
+    "no window": attending(window=None),
+    "no bias": attending(bias=None),
+    "no cap": attending(cap=None),
+    "no sinks": attending(sinks=None),
+    "no window table": ("attend", "new_cache", lambda right, *args, windowed=False, **kwargs: right(*args, **kwargs)),
+    "the state takes in the draft": scanning("state_end", "end"),
+    "the snapshot is taken late": scanning("snapshot_end", "state_end"),
+    "no prefix hit": scanning("state_from", "state_to"),
+    "no groups": routing(groups=1),
+    "no sigmoid": routing(sigmoid=False),
+    "no expert biases": ("experts", "load_experts", lambda right, *args: right(*args[:4], None, *args[5:])),
+    "no gating": ("experts", "load_experts", lambda right, *args: right(*args[:5])),
     "no head norms": ("attend", "rotate_and_cache", lambda right, *args, rotary, head_norms: right(*args, rotary)),
     "no epsilon": ("norm", "load_norm", lambda right, weight, epsilon, precision: right(weight, 0.0, precision)),
-    "no floor": ("route", "route", lambda right, logits, routing: right(logits, replace(routing, floor=0))),
+    "no floor": routing(floor=0),
     "no ReLU": ("linear", "linear", lambda right, *args, relu=False, **kwargs: right(*args, **kwargs)),
     "no top-p": forgetting("top_p", 1),
     "no min-p": forgetting("min_p", 0),

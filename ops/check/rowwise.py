@@ -1,0 +1,91 @@
+"""Checks of the small operations that join a block's parts: sums, gates, caps, columns, and work on each head."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+import numpy as np
+
+from ..backend import Backend, Gate, Precision, Rows
+from ..batch import Batch, Capacity, Span
+from .case import BFLOAT16, FLOAT32, INT8, Case, matrix, normal, promise, twin
+
+
+def cases() -> Iterator[Case]:
+    yield twin("norm", "5 × 3 runs of 24", _norm, FLOAT32, runs=3, width=24)
+    yield twin("norm", "5 × 2 runs of 256", _norm, BFLOAT16, runs=2, width=256)
+    yield twin("add", "summed, scaled, and into new rows", _add, FLOAT32)
+    for activation in get_args(Gate):
+        yield twin("gate", f"{activation}, with some huge gates", _gate, FLOAT32, activation=activation)
+    yield twin("cap", "small to huge values", _cap, FLOAT32)
+    yield twin("columns", "from two rows, one of them twice", _columns, FLOAT32)
+    yield twin("by_head", "1 × 2 heads of 128 → 512", _by_head, BFLOAT16, shape=(1, 2, 128, 512))
+    for precision in (FLOAT32, BFLOAT16, INT8):
+        yield twin("by_head", "7 × 3 heads of 40 → 21", _by_head, precision, shape=(7, 3, 40, 21))
+        yield promise("by_head", "among the other small operations, in 1, 7 and 37 rows", _in_company, precision)
+    yield twin("by_head", "among the other small operations, in steps of changing size", _in_steps, FLOAT32)
+
+
+def _norm(backend: Backend, precision: Precision, runs: int, width: int) -> np.ndarray:
+    norm = backend.load_norm(1 + normal(0, width) / 4, 1e-5, precision)
+    sizes = np.logspace(-3, 3, 5 * runs, dtype=np.float32)[:, None]  # of each run
+    return backend.get(backend.norm(backend.put((normal(1, 5 * runs, width) * sizes).reshape(5, -1)), norm))
+
+
+def _add(backend: Backend, precision: Precision) -> np.ndarray:
+    x, other = (backend.put(normal(seed, 7, 67)) for seed in (0, 1))
+    sums = [backend.add(x, other), backend.add(x, other, scale=0.7), backend.add(x, scale=-1.5)]
+    overwritten = backend.linear(other, backend.load_linear(matrix(2, 67, 67), precision), add_to=backend.add(x))
+    return np.stack([backend.get(rows) for rows in (*sums, overwritten, x, other)])
+
+
+def _gate(backend: Backend, precision: Precision, activation: Gate) -> np.ndarray:
+    gate, x = 2 * normal(0, 7, 67), normal(1, 7, 67)
+    gate[0, :4], x[0, :4] = (-1000, -100, 100, 1000), 1e-3  # exp overflows float32 from 89 on
+    return backend.get(backend.gate(backend.put(gate), backend.put(x), activation))
+
+
+def _cap(backend: Backend, precision: Precision) -> np.ndarray:
+    sizes = np.logspace(-1, 5, 7, dtype=np.float32)[:, None]
+    return backend.get(backend.cap(backend.put(normal(0, 7, 131) * sizes), 30.0))
+
+
+def _columns(backend: Backend, precision: Precision) -> np.ndarray:
+    x, y = backend.put(normal(0, 7, 67)), backend.put(normal(1, 7, 20))
+    mixed, lone = backend.columns([(x, 30, 67), (y, 0, 20), (x, 3, 4), (x, 0, 33)]), backend.columns([(y, 5, 16)])
+    return np.hstack([backend.get(mixed), backend.get(lone)])
+
+
+def _by_head(backend: Backend, precision: Precision, shape: tuple[int, int, int, int]) -> np.ndarray:
+    rows, heads, inputs, outputs = shape
+    weights = backend.load_by_head(matrix(0, heads, inputs, outputs).transpose(0, 2, 1), precision)  # strided
+    return backend.get(backend.by_head(backend.put(normal(1, rows, heads * inputs)), weights))
+
+
+def _in_company(backend: Backend, precision: Precision) -> list[np.ndarray]:
+    return [rows[-1] for rows in _steps(backend, precision)]
+
+
+def _in_steps(backend: Backend, precision: Precision) -> np.ndarray:
+    return np.concatenate(_steps(backend, precision))
+
+
+def _steps(backend: Backend, precision: Precision) -> list[np.ndarray]:
+    """All of the operations in one captured chain, on batches that end in the same token."""
+    table, norm = (
+        backend.load_linear(normal(0, 37, 72), FLOAT32),
+        backend.load_norm(1 + normal(1, 24) / 4, 1e-5, FLOAT32),
+    )
+    weights = backend.load_by_head(matrix(2, 3, 20, 24), precision)
+    batch = Batch(Capacity(tokens=40, spans=1, picks=1, length=64, block_size=64, vocabulary=37))
+
+    def forward() -> Rows:
+        x = backend.embed(table, batch)
+        y = backend.by_head(backend.norm(x, norm), weights)
+        gate = backend.columns([(x, 50, 72), (y, 1, 39)])
+        return backend.cap(backend.add(backend.gate(gate, y, "sigmoid"), gate, scale=0.7), 2.0)
+
+    step, results = backend.capture(batch, forward), []
+    for count in (7, 37, 1):
+        batch.fill([Span(range(37 - count, 37), 0, count, [1])])
+        results.append(backend.get(step()))
+    return results

@@ -1,0 +1,86 @@
+"""Checks of the gated delta rule. Every slot of state that can be written starts full of NaN."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from ..backend import Backend, DeltaShape, Precision
+from ..batch import NULL_BLOCK, NULL_SLOT, Batch, Capacity, Recurrence, Span
+from .case import FLOAT32, Case, normal, promise, twin
+
+_NAN_TOKEN = 0
+_TOKENS, _LENGTH, _SLOTS = 41, 12, 5
+_AWKWARD = DeltaShape(key_heads=2, key_dim=24, value_heads=4, value_dim=20, taps=4)
+_USUAL = DeltaShape(key_heads=1, key_dim=128, value_heads=2, value_dim=128, taps=4)
+_TEXT, _OTHER, _THIRD = np.random.default_rng(0).integers(1, _TOKENS, (3, _LENGTH)).tolist()
+
+
+def cases() -> Iterator[Case]:
+    yield twin("scan", "4 heads of 24 × 20 on 2", _in_steps, FLOAT32, shape=_AWKWARD)
+    yield twin("scan", "2 heads of 128 × 128 on 1", _in_steps, FLOAT32, shape=_USUAL)
+    yield twin("scan", "3 heads of 8 × 8, 2 taps", _in_steps, FLOAT32, shape=DeltaShape(3, 8, 3, 8, taps=2))
+    yield promise("scan", "whole, in chunks and in company", partial(_in_chunks, shape=_USUAL), FLOAT32)
+    yield promise("scan", "from a snapshot, and after a draft", partial(_resumed, shape=_AWKWARD), FLOAT32)
+
+
+def _span(
+    text: Sequence[int],
+    start: int,
+    end: int,
+    source: int = NULL_SLOT,
+    to: tuple[int, int] = (NULL_SLOT, 0),
+    snapshot: tuple[int, int] = (NULL_SLOT, 0),
+) -> Span:
+    """`to` and `snapshot` are each a slot, and the position up to which it is to hold the state."""
+    return Span(text, start, end, [NULL_BLOCK], recurrence=Recurrence(source, *to, *snapshot))
+
+
+class _Scene:
+    """One delta layer. A token's row of `x` is its embedding."""
+
+    def __init__(self, backend: Backend, shape: DeltaShape) -> None:
+        rows = normal(0, _TOKENS, shape.channels + 2 * shape.value_heads)
+        rows[_NAN_TOKEN] = np.nan
+        rate, bias = np.exp(normal(1, shape.value_heads)) / 4, normal(2, shape.value_heads)
+        rate[0], bias[0] = 1e-3, 100  # a plain softplus overflows
+        table = backend.load_linear(rows, FLOAT32)
+        delta = backend.load_delta(shape, normal(3, shape.channels, shape.taps) / 2, rate, bias)
+        state, batch = backend.new_state(_SLOTS, shape), Batch(Capacity(20, _SLOTS, 1, 16, 16, _TOKENS))
+        self._backend, self._batch = backend, batch
+        self._step = backend.capture(batch, lambda: backend.scan(backend.embed(table, batch), delta, state, batch))
+        self.scan(*(_span([_NAN_TOKEN], 0, 1, to=(slot, 1)) for slot in range(1, _SLOTS)))
+        self.scan(_span([_NAN_TOKEN], 0, 1, to=(NULL_SLOT, 1), snapshot=(NULL_SLOT, 1)))
+
+    def scan(self, *spans: Span) -> np.ndarray:
+        self._batch.fill(spans)
+        return self._backend.get(self._step())
+
+
+def _in_steps(backend: Backend, precision: Precision, shape: DeltaShape) -> np.ndarray:
+    """Prompts; then a draft, a decode and a prefix hit; then each of them goes on from what it stored."""
+    scene = _Scene(backend, shape)
+    steps = [
+        [_span(_OTHER, 0, 1, to=(2, 1)), _span(_TEXT, 0, 6, to=(1, 6), snapshot=(3, 2)), _span(_THIRD, 0, 2)],
+        [_span(_TEXT, 6, 9, 1, to=(1, 7)), _span(_OTHER, 1, 2, 2, to=(2, 2)), _span(_THIRD, 2, 4, 3, to=(4, 4))],
+        [_span(_TEXT, 7, 8, 1), _span(_OTHER, 2, 3, 2), _span(_THIRD, 4, 5, 4), _span(_OTHER, 2, 3, 3)],
+    ]
+    return np.concatenate([scene.scan(*spans) for spans in steps])
+
+
+def _in_chunks(backend: Backend, precision: Precision, shape: DeltaShape) -> list[np.ndarray]:
+    scene = _Scene(backend, shape)
+    chunks = [
+        scene.scan(_span(_TEXT, 0, 2, to=(1, 2))),  # fewer tokens than the convolution remembers
+        scene.scan(_span(_OTHER, 0, 3, to=(2, 3)), _span(_TEXT, 2, 8, 1, to=(3, 8)))[3:],
+        scene.scan(_span(_OTHER, 3, 4, 2, to=(2, 4)), _span(_TEXT, 8, 9, 3, to=(3, 9)))[1:],
+    ]
+    return [scene.scan(_span(_TEXT, 0, 9)), np.concatenate(chunks)]
+
+
+def _resumed(backend: Backend, precision: Precision, shape: DeltaShape) -> list[np.ndarray]:
+    """The last tokens: after a snapshot, a state that stopped short of a wrong draft, and a snapshot beside it."""
+    scene = _Scene(backend, shape)
+    whole = scene.scan(_span(_TEXT, 0, 10, to=(1, 10), snapshot=(2, 4)))
+    scene.scan(_span(_TEXT[:7] + _OTHER[7:], 4, 10, 2, to=(3, 7), snapshot=(4, 7)))
+    return [whole[-3:], *(scene.scan(_span(_TEXT, start, 10, slot))[-3:] for start, slot in ((4, 2), (7, 3), (7, 4)))]
