@@ -1,14 +1,14 @@
 """The Backend protocol over the native kernels: this file allocates their operands, and C++ does the rest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import ml_dtypes
 import numpy as np
 
-from ..backend import Activation, Attention, Precision, Routing, Step
+from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing, Step
 from ..batch import Batch
 from ..host import available_memory, usable_cores
 from ..sampling import MAX_TOP_LOGPROBS, Picks
@@ -28,11 +28,6 @@ class _Rows:
 class _Linear(NamedTuple):
     matrix: Any
     bias: Any
-
-
-class _Experts(NamedTuple):
-    inward: Any  # gate and up
-    outward: Any
 
 
 class _Routes(NamedTuple):
@@ -67,9 +62,25 @@ class CpuBackend:
         return self._pack(precision, [gate], [up])
 
     def load_experts(
-        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
-    ) -> _Experts:
-        return _Experts(self._pack(precision, gate, up), self._pack(precision, down))
+        self,
+        gate: Sequence[np.ndarray],
+        up: Sequence[np.ndarray],
+        down: Sequence[np.ndarray],
+        precision: Precision,
+        biases: Sequence[np.ndarray] | None = None,
+        gating: Gating | None = None,
+    ) -> Any:
+        kernels, gating = self._kernels, gating or Gating()
+        matrices = self._pack(precision, gate, up), self._pack(precision, down)
+        tables = [] if biases is None else [self.load_table(bias) for bias in biases]
+        return kernels.Experts(*matrices, tables, kernels.Activation[gating.activation], gating.limit)
+
+    def load_by_head(self, weights: np.ndarray, precision: Precision) -> Any:
+        return self._pack(precision, list(weights))
+
+    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Any:
+        tables = map(self.load_table, (convolution.T, rate[None], bias[None]))
+        return self._kernels.Delta(self._kernels.DeltaShape(*astuple(shape)), *tables)
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Any:
         return self._kernels.Norm(self.load_table(weight[None]), epsilon)
@@ -77,10 +88,24 @@ class CpuBackend:
     def load_table(self, values: np.ndarray) -> Any:
         return self.put(np.asarray(values, np.float32)).native
 
-    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision) -> Any:
+    def new_cache(
+        self,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        precision: Precision,
+        windowed: bool = False,
+        latent: bool = False,
+    ) -> Any:
         shape = (self._kernels.Format[precision.dtype], blocks, block_size, kv_heads, head_dim)
-        memory = self._memory.allocate_huge(self._kernels.Cache.bytes(*shape))
-        return self._kernels.Cache(self._kernels.Memory(memory), *shape)
+        memory = self._memory.allocate_huge(self._kernels.Cache.bytes(*shape, latent))
+        return self._kernels.Cache(self._kernels.Memory(memory), *shape, windowed, latent)
+
+    def new_state(self, slots: int, shape: DeltaShape) -> Any:
+        layout = self._kernels.DeltaShape(*astuple(shape))
+        memory = self._memory.allocate_huge(slots * layout.slot_bytes)
+        return self._kernels.State(self._kernels.Memory(memory), slots, layout)
 
     def _pack(self, precision: Precision, *parts: Sequence[np.ndarray]) -> Any:
         """`parts` is a list of plain matrices, or the lists of gate and up matrices."""
@@ -169,6 +194,31 @@ class CpuBackend:
         self._device.norm(x.native, norm, out.native)
         return out
 
+    def add(self, x: _Rows, other: _Rows | None = None, scale: float = 1.0) -> _Rows:
+        out = self._new(x.native.count, x.native.width)
+        self._device.add(x.native, other and other.native, scale, out.native)
+        return out
+
+    def gate(self, gate: _Rows, x: _Rows, activation: Gate) -> _Rows:
+        out = self._new(x.native.count, x.native.width)
+        self._device.gate(gate.native, x.native, self._kernels.Activation[activation], out.native)
+        return out
+
+    def cap(self, x: _Rows, limit: float) -> _Rows:
+        self._device.cap(x.native, limit, x.native)
+        return x
+
+    def columns(self, parts: Sequence[tuple[_Rows, int, int]]) -> _Rows:
+        out = self._new(parts[0][0].native.count, sum(end - start for _, start, end in parts))
+        self._device.columns([self._kernels.Columns(x.native, start, end) for x, start, end in parts], out.native)
+        return out
+
+    def by_head(self, x: _Rows, weights: Any) -> _Rows:
+        count, heads = x.native.count, weights.copies
+        apart, out = self._new(count.times(heads), weights.inputs), self._new(count, heads * weights.outputs)
+        self._device.by_head(x.native, weights, apart.native, out.native)
+        return out
+
     def linear(
         self, x: _Rows, weight: _Linear, *, scale: float = 1.0, relu: bool = False, add_to: _Rows | None = None
     ) -> _Rows:
@@ -184,30 +234,43 @@ class CpuBackend:
         return out
 
     def rotate_and_cache(
-        self, qkv: _Rows, cache: Any, batch: Batch, rotary: Any = None, head_norms: tuple[Any, Any] | None = None
+        self,
+        qkv: _Rows,
+        cache: Any,
+        batch: Batch,
+        rotary: Any = None,
+        head_norms: tuple[Any, Any] | None = None,
+        queries_only: bool = False,
     ) -> _Rows | None:
-        width = qkv.native.width - 2 * cache.kv_heads * cache.head_dim
+        stored = 0 if queries_only else 1 if cache.latent else 2
+        width = qkv.native.width - stored * cache.kv_heads * cache.head_dim
         out = self._new(qkv.native.count, width) if width else None
-        norms = head_norms or (None, None)
-        self._device.rotate_and_cache(qkv.native, cache, self._batches[batch], rotary, *norms, out and out.native)
+        settings = (rotary, *(head_norms or (None, None)), queries_only)
+        self._device.rotate_and_cache(qkv.native, cache, self._batches[batch], *settings, out and out.native)
         return out
 
     def attend(self, queries: _Rows, cache: Any, batch: Batch, attention: Attention) -> _Rows:
         out = self._new(queries.native.count, queries.native.width)
-        settings = (attention.scale, attention.causal, attention.cross, attention.window or 0, attention.bias)
+        seen = (attention.causal, attention.cross, attention.window or 0)
+        settings = (attention.scale, *seen, attention.bias, attention.cap, attention.sinks)
         self._device.attend(queries.native, cache, self._batches[batch], *settings, out.native)
+        return out
+
+    def scan(self, x: _Rows, delta: Any, state: Any, batch: Batch) -> _Rows:
+        out = self._new(x.native.count, delta.outputs)
+        self._device.scan(x.native, delta, state, self._batches[batch], out.native)
         return out
 
     def route(self, logits: _Rows, routing: Routing) -> _Routes:
         routes = self._kernels.Routes()
         settings = (routing.top, routing.normalize, routing.floor, routing.scale, routing.correction)
-        self._device.route(logits.native, *settings, routes)
+        self._device.route(logits.native, *settings, routing.sigmoid, routing.groups, routing.top_groups, routes)
         return _Routes(routes, [(routes, rank) for rank in range(routing.top)])
 
-    def experts(self, x: _Rows, routes: _Routes, weights: _Experts) -> _Rows:
+    def experts(self, x: _Rows, routes: _Routes, weights: Any) -> _Rows:
         count = x.native.count.times(len(routes.ranks))
         inner, out = self._new(count, weights.inward.outputs), self._new(count, weights.outward.outputs)
-        self._device.experts(x.native, routes.native, *weights, inner.native, out.native)
+        self._device.experts(x.native, routes.native, weights, inner.native, out.native)
         return out
 
     def zip_add(

@@ -13,11 +13,44 @@ struct Attention {
   bool causal, cross;
   int window;                // 0: none
   std::optional<Rows> bias;  // [heads, 2 × reach + 1]
+  std::optional<float> cap;
+  std::optional<Rows> sinks;  // [1, heads]
 };
 
 struct Query {
   int row, head, position;
   int begin, end;  // the positions that it sees
+};
+
+// Where the keys and values of one span and one key head are, by page. All of their tiles share it.
+template <class F>
+struct Pages {
+  static size_t scratch_bytes(const Cache& cache, int length) {
+    return ceil_div(length, kPage) * (2 * sizeof(uint8_t*) + (cache.latent ? cache.half_bytes : 0));
+  }
+
+  Pages(const Cache& cache, int length, uint8_t* scratch)
+      : cache(cache),
+        rearranged(scratch),
+        keys(reinterpret_cast<const uint8_t**>(scratch + scratch_bytes(cache, length)) - 2 * ceil_div(length, kPage)),
+        values(keys + ceil_div(length, kPage)) {}
+
+  // Finds those of positions [begin, end), and looks at no other block.
+  void find(const int32_t* table, int kv_head, int begin, int end) const {
+    const int size = cache.block_size;
+    for (int block = begin / size; block * size < end; ++block) {
+      for (int at = 0; at < size && block * size + at < end; at += kPage) {
+        const int page = (block * size + at) / kPage;
+        keys[page] = cache.page(int64_t{table[block]} * size + at, kv_head);
+        values[page] = cache.latent ? rearranged + page * cache.half_bytes : keys[page] + cache.half_bytes;
+        if (cache.latent) keys_as_values<F>(keys[page], cache.padded_dim, rearranged + page * cache.half_bytes);
+      }
+    }
+  }
+
+  const Cache& cache;
+  uint8_t* const rearranged;  // a latent cache's values
+  const uint8_t **const keys, **const values;
 };
 
 // Attention of up to `kRows` queries of one span and one key head, in one thread's scratch memory.
@@ -27,17 +60,15 @@ class QueryTile {
   static constexpr int kRows = std::min(kTileRows, 6);  // more would run out of registers for their addresses
 
   static size_t scratch_bytes(const Cache& cache, int length) {
-    return 4 * ((2 * kRows + 1) * size_t(cache.padded_dim) + 2 * kRows * row_floats(length)) +
-           sizeof(uint8_t*) * ceil_div(length, kPage);
+    return 4 * ((2 * kRows + 1) * size_t(cache.padded_dim) + 2 * kRows * row_floats(length));
   }
 
-  QueryTile(const Cache& cache, const Attention& attention, const int32_t* table, int kv_head, const Query* queries,
-            int count, uint8_t* scratch)
-      : cache_(cache),
+  QueryTile(const Pages<F>& pages, const Attention& attention, const Query* queries, int count, uint8_t* scratch)
+      : cache_(pages.cache),
         attention_(attention),
         queries_(queries),
         count_(count),
-        dim_(cache.padded_dim),
+        dim_(cache_.padded_dim),
         begin_(queries[0].begin),
         end_(queries[count - 1].end),
         stride_(row_floats(end_)),
@@ -46,14 +77,8 @@ class QueryTile {
         edge_(mixed_ + kRows * dim_),
         scores_(edge_ + dim_),
         weights_(std::is_same_v<Staged, float> ? scores_ : scores_ + kRows * stride_),
-        pages_(reinterpret_cast<const uint8_t**>(scores_ + 2 * kRows * stride_)) {
-    const int size = cache.block_size;
-    for (int block = begin_ / size; block * size < end_; ++block) {
-      for (int at = 0; at < size && block * size + at < end_; at += kPage) {
-        pages_[(block * size + at) / kPage] = cache.page(int64_t{table[block]} * size + at, kv_head);
-      }
-    }
-  }
+        keys_(pages.keys),
+        values_(pages.values) {}
 
   void run(const Rows& queries, const Rows& out) {
     const int head_dim = cache_.head_dim;
@@ -93,9 +118,9 @@ class QueryTile {
       const uint8_t *keys[kPages], *ahead[kPages];
       PW_UNROLL for (int p = 0; p < kPages; ++p) {
         const int page = first / kPage + p, next = page + kPages;
-        keys[p] = pages_[std::min(page, last)] + 4 * (first % kPage);
+        keys[p] = keys_[std::min(page, last)] + 4 * (first % kPage);
         // After the last keys come the first values.
-        ahead[p] = next <= last ? pages_[next] : pages_[std::min(begin_ / kPage + p, last)] + cache_.half_bytes;
+        ahead[p] = next <= last ? keys_[next] : values_[std::min(begin_ / kPage + p, last)];
       }
       Floats sums[R][V];
       for_tile<R, V>([&](int r, int v) PW_LAMBDA { sums[r][v] = Floats{}; });
@@ -118,16 +143,20 @@ class QueryTile {
     const Query& query = queries_[r];
     float* scores = scores_ + r * stride_;
     Staged* weights = reinterpret_cast<Staged*>(weights_ + r * stride_);
+    const int first = query.begin / kLanes * kLanes, last = (query.end - 1) / kLanes * kLanes;
+    if (const std::optional<float> cap = attention_.cap) {
+      for (int at = first; at <= last; at += kLanes) store(scores + at, soft_cap(load(scores + at), *cap));
+    }
     if (attention_.bias) {
       const int reach = attention_.bias->width / 2;
       const float* bias = (*attention_.bias)[query.head] + reach;
       for (int at = query.begin; at < query.end; ++at)
         scores[at] += bias[std::clamp(at - query.position, -reach, reach)];
     }
-    const int first = query.begin / kLanes * kLanes, last = (query.end - 1) / kLanes * kLanes;
     store(scores + first, counting_from(first) >= query.begin ? load(scores + first) : splat(-kInfinity));
     store(scores + last, load_before(scores, last, query.end, -kInfinity));
-    Floats most = splat(-kInfinity), sum{};
+    const float sink = attention_.sinks ? (*attention_.sinks)[0][query.head] : -kInfinity;
+    Floats most = splat(sink), sum{};
     for (int at = first; at <= last; at += kLanes) most = larger(load(scores + at), most);
     const float largest = lane_max(most);
     for (int at = first; at <= last; at += kLanes) {
@@ -135,7 +164,7 @@ class QueryTile {
       put(weights + at, weight);
       sum += weight;
     }
-    return lane_sum(sum);
+    return attention_.sinks ? lane_sum(sum) + exp(sink - largest) : lane_sum(sum);
   }
 
   // A weight of zero would not silence a NaN, so no query touches a value that it does not see. All go through the
@@ -159,7 +188,7 @@ class QueryTile {
   }
 
   const uint8_t* values_at(int position) const {
-    return pages_[position / kPage] + cache_.half_bytes + position % kPage / kPack * 4 * dim_;
+    return values_[position / kPage] + position % kPage / kPack * 4 * dim_;
   }
 
   const uint8_t* weights_at(int r, int position) const {
@@ -216,7 +245,7 @@ class QueryTile {
   const size_t stride_;
   float *const staged_, *const mixed_, *const edge_;  // [kRows, dim], [kRows, dim], [dim]
   float *const scores_, *const weights_;              // [kRows, stride], by position
-  const uint8_t** const pages_;
+  const uint8_t *const *const keys_, *const *const values_;
 };
 
 inline Query query_of(const Span& span, const Attention& attention, int token, int head) {
@@ -234,9 +263,12 @@ inline void attend(Pool& pool, const Rows& queries, const Cache& cache, const Ba
   out.expect(batch.tokens.size(), queries.width);
   require(batch.tokens.size() * group <= 1 << 30, "too many queries");
   if (attention.bias) attention.bias->expect(heads, attention.bias->width | 1);
+  if (attention.sinks) attention.sinks->expect(1, heads);
+  require(!attention.cross || !cache.windowed, "a source cannot be in a windowed cache");
 
   cache.with_format([&](auto format) {
-    using Tile = QueryTile<decltype(format)>;
+    using F = decltype(format);
+    using Tile = QueryTile<F>;
     struct Item {
       const Span* span;
       int kv_head, first, count;  // of the span's (token, head in the group) pairs
@@ -254,15 +286,22 @@ inline void attend(Pool& pool, const Rows& queries, const Cache& cache, const Ba
         }
       }
     }
-    pool.reserve(Tile::scratch_bytes(cache, longest));
+    const size_t tile_bytes = Tile::scratch_bytes(cache, longest);
+    pool.reserve(tile_bytes + Pages<F>::scratch_bytes(cache, longest));
     pool.for_each(items.size(), [&](int64_t index, Worker& worker) {
       const auto [span, kv_head, first, count] = items[index];
       Query tile[Tile::kRows];
       for (int i = 0; i < count; ++i) {
         tile[i] = query_of(*span, attention, (first + i) / group, kv_head * group + (first + i) % group);
       }
-      const int32_t* table = batch.heap.data() + (attention.cross ? span->source_table : span->table);
-      Tile(cache, attention, table, kv_head, tile, count, worker.scratch()).run(queries, out);
+      const Pages<F> pages(cache, longest, worker.scratch() + tile_bytes);
+      const int64_t head_of_span = (span - batch.spans.data()) * cache.kv_heads + kv_head;
+      if (std::exchange(worker.holds, head_of_span) != head_of_span) {
+        const int32_t* table = batch.heap.data() + (attention.cross ? span->source_table : cache.table_of(*span));
+        const int end = attention.cross ? span->source_length : span->end;
+        pages.find(table, kv_head, query_of(*span, attention, 0, 0).begin, end);
+      }
+      Tile(pages, attention, tile, count, worker.scratch()).run(queries, out);
     });
   });
 }

@@ -6,6 +6,7 @@
 namespace PW_ISA {
 
 constexpr int kNoToken = -1;
+constexpr int kNullSlot = 0;
 constexpr int kTopLogprobs = 20;
 constexpr int kPage = 16;  // positions in a page of the cache, which divides every block size
 
@@ -67,7 +68,7 @@ class Batch {
   std::vector<Pick> picks;
   std::vector<int32_t> heap;
   // One past the largest of each, for operations to hold against their own operands.
-  int64_t ids = 0, positions = 0, slots = 0;
+  int64_t ids = 0, positions = 0, slots = 0, window_slots = 0, state_slots = 0;
 
  private:
   void copy(const int32_t* words, size_t size) {
@@ -88,19 +89,24 @@ class Batch {
   }
 
   void check() {
-    ids = positions = slots = 0;
+    ids = positions = slots = window_slots = state_slots = 0;
     for (const Token& token : tokens) {
-      require(token.id >= 0 && token.position >= 0 && token.slot >= 0, "a token's id, position or slot is negative");
+      require(token.id >= 0 && token.position >= 0 && token.slot >= 0 && token.window_slot >= 0,
+              "a token's id, position or slot is negative");
       ids = std::max(ids, token.id + int64_t{1});
       positions = std::max(positions, token.position + int64_t{1});
       slots = std::max(slots, token.slot + int64_t{1});
+      window_slots = std::max(window_slots, token.window_slot + int64_t{1});
     }
     size_t first = 0;
     for (const Span& span : spans) {
       require(span.first == int64_t(first) && 0 <= span.start && span.start < span.end, "the spans are out of order");
       first += dimension(span.end) - span.start;
-      check_table(span.table, span.end);
-      check_table(span.source_table, span.source_length ? dimension(span.source_length) : 0);
+      const int64_t own = check_table(span.table, span.end);
+      const int64_t source = check_table(span.source_table, span.source_length ? dimension(span.source_length) : 0);
+      const int64_t window = span.window_table == span.table ? own : check_table(span.window_table, span.end);
+      slots = std::max({slots, own, source}), window_slots = std::max(window_slots, window);
+      check_recurrence(span);
     }
     require(first == tokens.size(), "the spans do not cover the tokens");
     for (const Pick& pick : picks) {
@@ -116,13 +122,26 @@ class Batch {
     require(offset >= 0 && length >= 0 && offset + length <= int64_t(heap.size()), "a list is outside the heap");
   }
 
-  void check_table(int offset, int length) {
+  // Returns one past its largest slot.
+  int64_t check_table(int offset, int length) const {
     const int blocks = ceil_div(length, block_size);
     check_list(offset, blocks);
+    int64_t end = 0;
     for (int i = 0; i < blocks; ++i) {
       require(heap[offset + i] >= 0, "a block's number is negative");
-      slots = std::max(slots, (heap[offset + i] + int64_t{1}) * block_size);
+      end = std::max(end, (heap[offset + i] + int64_t{1}) * block_size);
     }
+    return end;
+  }
+
+  void check_recurrence(const Span& span) {
+    for (const int slot : {span.state_from, span.state_to, span.snapshot}) {
+      require(slot >= 0, "a slot of state is negative");
+      state_slots = std::max(state_slots, slot + int64_t{1});
+    }
+    const auto reached = [&](int slot, int end) { return slot == kNullSlot || (span.start < end && end <= span.end); };
+    require(reached(span.state_to, span.state_end) && reached(span.snapshot, span.snapshot_end),
+            "a state is to be stored outside its span");
   }
 
   const int max_spans_;

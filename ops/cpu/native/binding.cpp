@@ -13,6 +13,7 @@
 #include "experts.h"
 #include "roofline.h"
 #include "sampling.h"
+#include "scan.h"
 
 namespace PW_ISA {
 namespace {
@@ -51,7 +52,10 @@ void bind_operands(nb::module_& m) {
       .value("float32", Format::kFloat32)
       .value("bfloat16", Format::kBfloat16)
       .value("int8", Format::kInt8);
-  nb::enum_<Activation>(m, "Activation").value("silu", Activation::kSilu).value("gelu_tanh", Activation::kGeluTanh);
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid);
   nb::class_<Memory>(m, "Memory")
       .def(
           "__init__",
@@ -74,17 +78,35 @@ void bind_operands(nb::module_& m) {
       .def(nb::init<Memory, Format, int, int, bool, int>())
       .def_static("bytes", &Matrix::bytes)
       .def_ro("outputs", &Matrix::outputs)
-      .def_ro("inputs", &Matrix::inputs);
+      .def_ro("inputs", &Matrix::inputs)
+      .def_ro("copies", &Matrix::copies);
+  nb::class_<Experts>(m, "Experts")
+      .def(
+          "__init__",
+          [](Experts* self, Matrix inward, Matrix outward, std::vector<Rows> biases, Activation activation,
+             optional<float> limit) { new (self) Experts{inward, outward, biases, {activation, limit}}; },
+          "inward"_a, "outward"_a, "biases"_a, "activation"_a, "limit"_a.none())
+      .def_ro("inward", &Experts::inward)
+      .def_ro("outward", &Experts::outward);
+  nb::class_<Columns>(m, "Columns").def(nb::init<Rows, int, int>());
   nb::class_<Norm>(m, "Norm").def(nb::init<Rows, float>());
   nb::class_<Cache>(m, "Cache")
-      .def(nb::init<Memory, Format, int, int, int, int>())
+      .def(nb::init<Memory, Format, int, int, int, int, bool, bool>())
       .def_static("bytes",
-                  [](Format format, int blocks, int block_size, int kv_heads, int head_dim) {
+                  [](Format format, int blocks, int block_size, int kv_heads, int head_dim, bool latent) {
                     const size_t pages = ceil_div(int64_t{dimension(blocks)} * dimension(block_size), kPage);
-                    return pages * Cache::page_bytes(format, kv_heads, head_dim);
+                    return pages * Cache::page_bytes(format, kv_heads, head_dim, latent);
                   })
       .def_ro("kv_heads", &Cache::kv_heads)
-      .def_ro("head_dim", &Cache::head_dim);
+      .def_ro("head_dim", &Cache::head_dim)
+      .def_ro("latent", &Cache::latent);
+  nb::class_<DeltaShape>(m, "DeltaShape")
+      .def(nb::init<int, int, int, int, int>())
+      .def_prop_ro("slot_bytes", [](const DeltaShape& self) { return 4 * self.slot_size(); });
+  nb::class_<Delta>(m, "Delta")
+      .def(nb::init<DeltaShape, Rows, Rows, Rows>())
+      .def_prop_ro("outputs", [](const Delta& self) { return self.shape.value_heads * self.shape.value_dim; });
+  nb::class_<State>(m, "State").def(nb::init<Memory, int, DeltaShape>());
   nb::class_<Batch>(m, "Batch")
       .def(nb::init<int, int, int, int, int>())
       .def_ro("tokens", &Batch::token_count)
@@ -139,8 +161,8 @@ void bind_control(nb::class_<Device>& device) {
           WithoutGil());
 }
 
-// Each of these runs at once, or joins the recording.
-void bind_operations(nb::class_<Device>& device) {
+// Each operation from here on runs at once, or joins the recording.
+void bind_dense(nb::class_<Device>& device) {
   device
       .def("embed",
            [](Device& self, Matrix table, shared_ptr<Batch> batch, float scale, Rows out) {
@@ -153,6 +175,22 @@ void bind_operations(nb::class_<Device>& device) {
       .def("norm", [](Device& self, Rows x, Norm weight,
                       Rows out) { submit(self, "norm", [=](Pool& pool) { norm(pool, x, weight, out); }); })
       .def(
+          "add",
+          [](Device& self, Rows x, optional<Rows> other, float scale, Rows out) {
+            submit(self, "add", [=](Pool& pool) { add(pool, x, other, scale, out); });
+          },
+          "x"_a, "other"_a.none(), "scale"_a, "out"_a)
+      .def("gate", [](Device& self, Rows gates, Rows x, Activation activation,
+                      Rows out) { submit(self, "gate", [=](Pool& pool) { gate(pool, gates, x, activation, out); }); })
+      .def("cap", [](Device& self, Rows x, float limit,
+                     Rows out) { submit(self, "cap", [=](Pool& pool) { cap(pool, x, limit, out); }); })
+      .def("columns", [](Device& self, std::vector<Columns> parts,
+                         Rows out) { submit(self, "columns", [=](Pool& pool) { columns(pool, parts, out); }); })
+      .def("by_head",
+           [](Device& self, Rows x, Matrix matrix, Rows apart, Rows out) {
+             submit(self, "by_head", [=](Pool& pool) { by_head(pool, x, matrix, apart, out); });
+           })
+      .def(
           "linear",
           [](Device& self, Rows x, Matrix matrix, optional<Rows> bias, float scale, bool relu, bool accumulate,
              Rows out) {
@@ -160,43 +198,54 @@ void bind_operations(nb::class_<Device>& device) {
             submit(self, "linear", [=](Pool& pool) { linear(pool, x, matrix, epilogue, out); });
           },
           "x"_a, "matrix"_a, "bias"_a.none(), "scale"_a, "relu"_a, "accumulate"_a, "out"_a)
-      .def("gated",
-           [](Device& self, Rows x, Matrix matrix, Activation activation, Rows out) {
-             submit(self, "gated", [=](Pool& pool) { gated(pool, x, matrix, activation, out); });
-           })
+      .def("gated", [](Device& self, Rows x, Matrix matrix, Activation activation, Rows out) {
+        submit(self, "gated", [=](Pool& pool) { gated(pool, x, matrix, activation, out); });
+      });
+}
+
+void bind_mixers(nb::class_<Device>& device) {
+  device
       .def(
           "rotate_and_cache",
           [](Device& self, Rows qkv, Cache cache, shared_ptr<Batch> batch, optional<Rows> table,
-             optional<Norm> query_norm, optional<Norm> key_norm, optional<Rows> queries) {
+             optional<Norm> query_norm, optional<Norm> key_norm, bool queries_only, optional<Rows> queries) {
             const Rotation rotation{table, query_norm, key_norm};
             submit(self, "rotate_and_cache", [=, batch = present(batch)](Pool& pool) {
-              rotate_and_cache(pool, qkv, cache, *batch, rotation, queries);
+              rotate_and_cache(pool, qkv, cache, *batch, rotation, queries, queries_only);
             });
           },
-          "qkv"_a, "cache"_a, "batch"_a, "table"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(),
+          "qkv"_a, "cache"_a, "batch"_a, "table"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "queries_only"_a,
           "queries"_a.none())
       .def(
           "attend",
           [](Device& self, Rows queries, Cache cache, shared_ptr<Batch> batch, float scale, bool causal, bool cross,
-             int window, optional<Rows> bias, Rows out) {
-            const Attention attention{scale, causal, cross, window, bias};
+             int window, optional<Rows> bias, optional<float> cap, optional<Rows> sinks, Rows out) {
+            const Attention attention{scale, causal, cross, window, bias, cap, sinks};
             submit(self, "attend",
                    [=, batch = present(batch)](Pool& pool) { attend(pool, queries, cache, *batch, attention, out); });
           },
-          "queries"_a, "cache"_a, "batch"_a, "scale"_a, "causal"_a, "cross"_a, "window"_a, "bias"_a.none(), "out"_a)
+          "queries"_a, "cache"_a, "batch"_a, "scale"_a, "causal"_a, "cross"_a, "window"_a, "bias"_a.none(),
+          "cap"_a.none(), "sinks"_a.none(), "out"_a)
+      .def("scan", [](Device& self, Rows x, Delta delta, State state, shared_ptr<Batch> batch, Rows out) {
+        submit(self, "scan", [=, batch = present(batch)](Pool& pool) { scan(pool, x, delta, state, *batch, out); });
+      });
+}
+
+void bind_experts(nb::class_<Device>& device) {
+  device
       .def(
           "route",
           [](Device& self, Rows logits, int top, bool normalize, float floor, float scale, optional<Rows> correction,
-             shared_ptr<Routes> routes) {
-            const Routing routing{top, normalize, floor, scale, correction};
+             bool sigmoid, int groups, int top_groups, shared_ptr<Routes> routes) {
+            const Routing routing{top, normalize, floor, scale, correction, sigmoid, groups, top_groups};
             submit(self, "route", [=, routes = present(routes)](Pool& pool) { route(pool, logits, routing, *routes); });
           },
-          "logits"_a, "top"_a, "normalize"_a, "floor"_a, "scale"_a, "correction"_a.none(), "routes"_a)
+          "logits"_a, "top"_a, "normalize"_a, "floor"_a, "scale"_a, "correction"_a.none(), "sigmoid"_a, "groups"_a,
+          "top_groups"_a, "routes"_a)
       .def("experts",
-           [](Device& self, Rows x, shared_ptr<Routes> routes, Matrix inward, Matrix outward, Rows inner, Rows out) {
-             submit(self, "experts", [=, routes = present(routes)](Pool& pool) {
-               experts(pool, x, *routes, inward, outward, inner, out);
-             });
+           [](Device& self, Rows x, shared_ptr<Routes> routes, Experts weights, Rows inner, Rows out) {
+             submit(self, "experts",
+                    [=, routes = present(routes)](Pool& pool) { experts(pool, x, *routes, weights, inner, out); });
            })
       .def("zip_add",
            [](Device& self, std::vector<Rows> pieces, Rows rows, shared_ptr<Routes> routes, size_t rank) {
@@ -224,5 +273,7 @@ PW_DEFINE_MODULE(PW_MODULE, m) {
   PW_ISA::bind_operands(m);
   nanobind::class_<PW_ISA::Device> device(m, "Device");
   PW_ISA::bind_control(device);
-  PW_ISA::bind_operations(device);
+  PW_ISA::bind_dense(device);
+  PW_ISA::bind_mixers(device);
+  PW_ISA::bind_experts(device);
 }

@@ -5,7 +5,8 @@
 //   keys:    [head_dim / pack][16 positions][pack]      scores = queries × keys
 //   values:  [16 positions / pack][head_dim][pack]      output = weights × values
 //
-// A block is a run of whole pages, so the block size changes addresses and nothing else.
+// A block is a run of whole pages, so the block size changes addresses and nothing else. A latent cache has only
+// the keys, which attention rearranges into values as it needs them.
 #pragma once
 
 #include "rowwise.h"
@@ -14,27 +15,34 @@ namespace PW_ISA {
 
 class Cache {
  public:
-  static size_t page_bytes(Format format, int kv_heads, int head_dim) {
-    return 2 * half_bytes_of(format, head_dim) * dimension(kv_heads);
+  static size_t page_bytes(Format format, int kv_heads, int head_dim, bool latent = false) {
+    return (latent ? 1 : 2) * half_bytes_of(format, head_dim) * dimension(kv_heads);
   }
 
-  Cache(Memory memory, Format format, int blocks, int block_size, int kv_heads, int head_dim)
+  Cache(Memory memory, Format format, int blocks, int block_size, int kv_heads, int head_dim, bool windowed = false,
+        bool latent = false)
       : format(format),
         block_size(dimension(block_size)),
         slots(int64_t{dimension(blocks)} * block_size),
         kv_heads(kv_heads),
         head_dim(head_dim),
-        padded_dim(round_up(head_dim, kPage)),
+        padded_dim(round_up(dimension(head_dim), kPage)),
+        windowed(windowed),
+        latent(latent),
         half_bytes(half_bytes_of(format, head_dim)),
+        head_bytes_(page_bytes(format, 1, head_dim, latent)),
         memory_(memory),
-        data_(memory.holding(ceil_div(slots, kPage), page_bytes(format, kv_heads, head_dim))) {}
+        data_(memory.holding(ceil_div(slots, kPage), page_bytes(format, kv_heads, head_dim, latent))) {}
 
-  // The keys of the page that holds this slot. Its values follow after `half_bytes`.
-  uint8_t* page(int64_t slot, int head) const { return data_ + (slot / kPage * kv_heads + head) * 2 * half_bytes; }
+  // The keys of the page that holds this slot. Its values, if any, follow after `half_bytes`.
+  uint8_t* page(int64_t slot, int head) const { return data_ + (slot / kPage * kv_heads + head) * head_bytes_; }
+
+  int slot_of(const Token& token) const { return windowed ? token.window_slot : token.slot; }
+  int table_of(const Span& span) const { return windowed ? span.window_table : span.table; }
 
   void expect(const Batch& batch) const {
     require(batch.block_size == block_size, "the batch and the cache differ in block size");
-    require(batch.slots <= slots, "a block is beyond the cache");
+    require((windowed ? batch.window_slots : batch.slots) <= slots, "a block is beyond the cache");
   }
 
   template <class Body>
@@ -46,6 +54,7 @@ class Cache {
   const int block_size;
   const int64_t slots;
   const int kv_heads, head_dim, padded_dim;
+  const bool windowed, latent;
   const size_t half_bytes;
 
  private:
@@ -54,12 +63,13 @@ class Cache {
     return size_t{kPage} * round_up(dimension(head_dim), kPage) * (format == Format::kFloat32 ? 4 : 2);
   }
 
+  size_t head_bytes_;
   Memory memory_;
   uint8_t* data_;
 };
 
 struct Rotation {
-  std::optional<Rows> table;  // [positions, head_dim]: cosines, then sines
+  std::optional<Rows> table;  // [positions, width]: cosines, then sines, for a head's first `width` elements
   std::optional<Norm> query_norm, key_norm;
 };
 
@@ -88,16 +98,32 @@ void write_head(const Cache& cache, uint8_t* page, int position, bool is_value, 
   }
 }
 
+// Rearranges a page of keys into a page of the same numbers as values.
+template <class F>
+void keys_as_values(const uint8_t* page, size_t dim, uint8_t* to) {
+  using Stored = typename F::Stored;
+  constexpr int kPack = F::kPack;
+  const Stored* keys = reinterpret_cast<const Stored*>(page);
+  Stored* values = reinterpret_cast<Stored*>(to);
+  for (size_t d = 0; d < dim; d += kPack, keys += kPage * kPack) {
+    PW_UNROLL for (int i = 0; i < kPage * kPack; ++i) {
+      const int position = i / kPack;
+      values[(position / kPack * dim + d + i % kPack) * kPack + position % kPack] = keys[i];
+    }
+  }
+}
+
 // `queries` is absent if `qkv` holds only keys and values.
 inline void rotate_and_cache(Pool& pool, const Rows& qkv, const Cache& cache, const Batch& batch,
-                             const Rotation& rotation, const std::optional<Rows>& queries) {
+                             const Rotation& rotation, const std::optional<Rows>& queries, bool queries_only = false) {
   const int tokens = batch.tokens.size(), dim = cache.head_dim, kv_heads = cache.kv_heads;
   const int heads = queries ? queries->width / dim : 0;
+  const int all_heads = heads + (queries_only ? 0 : cache.latent ? 1 : 2) * kv_heads;
   cache.expect(batch);
-  qkv.expect(tokens, dimension((heads + int64_t{2} * kv_heads) * dim));
+  qkv.expect(tokens, dimension(int64_t{all_heads} * dim));
   if (queries) queries->expect(tokens, heads * dim);
   if (rotation.table) {
-    rotation.table->expect(rotation.table->live(), dim);
+    rotation.table->expect(rotation.table->live(), std::min(dim, rotation.table->width));
     require(batch.positions <= rotation.table->live(), "a position is beyond the rotary table");
   }
   if (rotation.query_norm) rotation.query_norm->weight.expect(1, dim);
@@ -108,18 +134,19 @@ inline void rotate_and_cache(Pool& pool, const Rows& qkv, const Cache& cache, co
     float* head = reinterpret_cast<float*>(worker.scratch());
     for (int row = begin; row < end; ++row) {
       const Token& token = batch.tokens[row];
-      for (int h = 0; h < heads + 2 * kv_heads; ++h) {
+      const int slot = cache.slot_of(token);
+      for (int h = 0; h < all_heads; ++h) {
         const bool is_query = h < heads, is_value = h >= heads + kv_heads;
         const std::optional<Norm>& norm = is_query ? rotation.query_norm : rotation.key_norm;
         std::copy_n(qkv[row] + h * dim, dim, head);
         if (!is_value && norm) norm->apply(head, head);
-        if (!is_value && rotation.table) rotate(head, (*rotation.table)[token.position], dim / 2);
+        if (!is_value && rotation.table) rotate(head, (*rotation.table)[token.position], rotation.table->width / 2);
         if (is_query) {
           std::copy_n(head, dim, (*queries)[row] + h * dim);
           continue;
         }
-        uint8_t* page = cache.page(token.slot, (h - heads) % kv_heads);
-        cache.with_format([&](auto f) { write_head<decltype(f)>(cache, page, token.slot % kPage, is_value, head); });
+        uint8_t* page = cache.page(slot, (h - heads) % kv_heads);
+        cache.with_format([&](auto f) { write_head<decltype(f)>(cache, page, slot % kPage, is_value, head); });
       }
     }
   });

@@ -37,10 +37,30 @@ PW_INLINE Floats log(Floats x) {
 PW_INLINE float exp(float x) { return exp(splat(x))[0]; }
 PW_INLINE float log(float x) { return log(splat(x))[0]; }
 
-enum class Activation { kSilu, kGeluTanh };
+PW_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
 
-// Both are x × sigmoid(something), since (1 + tanh(y)) / 2 = sigmoid(2y).
+// Near zero, 1 − exp(−2x) would cancel, and a series takes over.
+PW_INLINE Floats tanh(Floats x) {
+  const Floats falling = exp(-2.f * magnitude(x)), far = (1.f - falling) / (1.f + falling);
+  constexpr float kTaylor[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1};
+  Floats series = splat(62.f / 2835);
+  PW_UNROLL for (float term : kTaylor) series = multiply_add(series, x * x, splat(term));
+  return magnitude(x) < 0.25f ? series * x : x < 0 ? -far : far;
+}
+
+PW_INLINE Floats soft_cap(Floats x, float limit) { return limit * tanh(x * (1 / limit)); }
+
+// log(1 + exp(x)). The quotient makes up for what adding 1 has rounded away.
+PW_INLINE Floats softplus(Floats x) {
+  const Floats small = exp(-magnitude(x)), sum = 1.f + small;
+  return larger(x, Floats{}) + (sum == 1.f ? small : log(sum) * (small / (sum - 1.f)));
+}
+
+enum class Activation { kSilu, kGeluTanh, kSigmoid };
+
+// The first two are x × sigmoid(something), since (1 + tanh(y)) / 2 = sigmoid(2y).
 PW_INLINE Floats activate(Activation activation, Floats x) {
+  if (activation == Activation::kSigmoid) return sigmoid(x);
   constexpr float kGeluSlope = 1.5957691216057308f;  // 2 √(2 / π)
   const Floats inner = activation == Activation::kSilu ? x : kGeluSlope * (x + 0.044715f * x * x * x);
   return x / (1.f + exp(-inner));

@@ -14,12 +14,32 @@ struct Routing {
   bool normalize;
   float floor, scale;
   std::optional<Rows> correction;
+  bool sigmoid;
+  int groups, top_groups;
+};
+
+struct Gating {
+  Activation activation;
+  std::optional<float> limit;
+
+  // A NaN passes the limits.
+  PW_INLINE Floats operator()(Floats gate, Floats up) const {
+    if (!limit) return activate(activation, gate) * up;
+    const Floats most = splat(*limit), held = gate > most ? most : gate;
+    return held * sigmoid(1.702f * held) * ((up > most ? most : larger(-most, up)) + 1.f);
+  }
+};
+
+struct Experts {
+  Matrix inward, outward;    // gate and up; down
+  std::vector<Rows> biases;  // none, or those of gate, up and down, each [experts, outputs]
+  Gating gating;
 };
 
 // Unzipped rows are grouped by expert, and in token order within each.
 struct Routes {
   std::vector<int> starts;  // [experts + 1]
-  Index tokens;
+  Index tokens, experts;
   std::vector<float> weights;
   std::vector<Index> ranks;  // [top][rows]: the token of each row of that rank, and −1 for the others
   int token_count = 0;
@@ -30,9 +50,7 @@ struct Choice {
   float weight;
 };
 
-// `scratch` holds two padded rows of experts.
-inline void choose_experts(const float* logits, int experts, const Routing& routing, float* scratch, Choice* chosen) {
-  float *shares = scratch, *scores = scratch + round_up(experts, kLanes);
+inline void softmax(const float* logits, int experts, float* shares) {
   Floats most = splat(-kInfinity), sum{};
   for (int e = 0; e < experts; e += kLanes) most = larger(load_before(logits, e, experts, -kInfinity), most);
   const float largest = lane_max(most);
@@ -41,10 +59,37 @@ inline void choose_experts(const float* logits, int experts, const Routing& rout
     sum += load(shares + e);
   }
   const float total = lane_sum(sum);
-  for (int e = 0; e < experts; ++e) {
-    shares[e] /= total;
-    scores[e] = shares[e] + (routing.correction ? (*routing.correction)[0][e] : 0);
+  for (int e = 0; e < experts; ++e) shares[e] /= total;
+}
+
+// Puts every group but the best ones out of reach. `merits` has room for one number for each.
+inline void close_groups(float* scores, int size, const Routing& routing, float* merits) {
+  for (int group = 0; group < routing.groups; ++group) {
+    float best = -kInfinity, second = -kInfinity;
+    for (int e = group * size; e < (group + 1) * size; ++e) {
+      second = std::max(second, std::min(best, scores[e])), best = std::max(best, scores[e]);
+    }
+    merits[group] = size > 1 ? best + second : best;
   }
+  for (int group = 0; group < routing.groups; ++group) {
+    int ahead = 0;
+    for (int other = 0; other < routing.groups; ++other) {
+      ahead += other < group ? merits[other] >= merits[group] : merits[other] > merits[group];
+    }
+    if (ahead >= routing.top_groups) std::fill_n(scores + group * size, size, -kInfinity);
+  }
+}
+
+// `scratch` holds three padded rows of experts.
+inline void choose_experts(const float* logits, int experts, const Routing& routing, float* scratch, Choice* chosen) {
+  float *shares = scratch, *scores = scratch + round_up(experts, kLanes);
+  if (routing.sigmoid) {
+    for (int e = 0; e < experts; e += kLanes) store(shares + e, sigmoid(load(logits + e)));
+  } else {
+    softmax(logits, experts, shares);
+  }
+  for (int e = 0; e < experts; ++e) scores[e] = shares[e] + (routing.correction ? (*routing.correction)[0][e] : 0);
+  if (routing.groups > 1) close_groups(scores, experts / routing.groups, routing, scores + experts);
   float kept = 0;
   for (int rank = 0; rank < routing.top; ++rank) {
     const int best = std::max_element(scores, scores + experts) - scores;
@@ -59,11 +104,14 @@ inline void choose_experts(const float* logits, int experts, const Routing& rout
 inline void route(Pool& pool, const Rows& logits, const Routing& routing, Routes& routes) {
   const int tokens = logits.live(), experts = logits.width, top = routing.top;
   logits.expect(tokens, experts);
-  require(0 < top && top <= experts, "top must be between 1 and the number of experts");
+  require(0 < routing.top_groups && routing.top_groups <= routing.groups && experts % routing.groups == 0,
+          "the groups must divide the experts, and top_groups must be between 1 and their number");
+  require(0 < top && top <= experts / routing.groups * routing.top_groups,
+          "top must be between 1 and the number of experts in the chosen groups");
   if (routing.correction) routing.correction->expect(1, experts);
   const int rows = logits.count.times(top).live();
   std::vector<Choice> chosen(rows);
-  pool.reserve(8 * round_up(experts, kLanes));
+  pool.reserve(12 * round_up(experts, kLanes));
   pool.for_ranges(tokens, 8, [&](int begin, int end, Worker& worker) {
     for (int token = begin; token < end; ++token) {
       choose_experts(logits[token], experts, routing, reinterpret_cast<float*>(worker.scratch()), &chosen[token * top]);
@@ -74,32 +122,42 @@ inline void route(Pool& pool, const Rows& logits, const Routing& routing, Routes
   routes.starts.assign(experts + 1, 0);
   for (const Choice& choice : chosen) ++routes.starts[choice.expert + 1];
   std::partial_sum(routes.starts.begin(), routes.starts.end(), routes.starts.begin());
-  routes.tokens.resize(rows), routes.weights.resize(rows), routes.ranks.resize(top);
+  routes.tokens.resize(rows), routes.experts.resize(rows), routes.weights.resize(rows), routes.ranks.resize(top);
   for (Index& rank : routes.ranks) rank.assign(rows, -1);
   std::vector<int> next = routes.starts;
   for (int i = 0; i < rows; ++i) {
     const int row = next[chosen[i].expert]++;
     routes.tokens[row] = routes.ranks[i % top][row] = i / top;
-    routes.weights[row] = chosen[i].weight;
+    routes.experts[row] = chosen[i].expert, routes.weights[row] = chosen[i].weight;
   }
 }
 
 // An expert that no token chose has no rows, so its weights are never read.
-inline void experts(Pool& pool, const Rows& x, const Routes& routes, const Matrix& inward, const Matrix& outward,
-                    const Rows& inner, const Rows& out) {
+inline void experts(Pool& pool, const Rows& x, const Routes& routes, const Experts& weights, const Rows& inner,
+                    const Rows& out) {
+  const Matrix &inward = weights.inward, &outward = weights.outward;
   require(inward.gated && !outward.gated, "experts need a gated matrix and a plain one");
   require(inward.copies == outward.copies && inward.copies + 1 == int(routes.starts.size()), "wrong number of experts");
   const int rows = routes.tokens.size();
   x.expect(routes.token_count, inward.inputs), out.expect(rows, outward.outputs);
   inner.expect(rows, inward.outputs), inner.expect(rows, outward.inputs);
+  const Rows* biases = weights.biases.empty() ? nullptr : weights.biases.data();
+  require(!biases || weights.biases.size() == 3, "experts have three biases or none");
+  for (int i = 0; biases && i < 3; ++i) biases[i].expect(inward.copies, i < 2 ? inner.width : out.width);
+
+  const auto biased = [&](int part, int row, int column, Floats sum)
+                          PW_LAMBDA { return biases ? sum + load(biases[part][routes.experts[row]] + column) : sum; };
+  const auto combine = [&](int row, int column, Floats gate, Floats up) PW_LAMBDA {
+    return weights.gating(biased(0, row, column, gate), biased(1, row, column, up));
+  };
   multiply(
-      pool, inward, routes.starts.data(), [&](int row) { return x[routes.tokens[row]]; },
-      Gate{Activation::kSilu, inner});
+      pool, inward, routes.starts.data(), [&](int row) { return x[routes.tokens[row]]; }, combining(inner, combine));
   multiply(
       pool, outward, routes.starts.data(), [&](int row) { return inner[row]; },
       [&](int row, int panel, const Floats* sums) {
         PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          store(out[row] + panel * kPanel + v * kLanes, sums[v] * routes.weights[row]);
+          const int column = panel * kPanel + v * kLanes;
+          store(out[row] + column, biased(2, row, column, sums[v]) * routes.weights[row]);
         }
       });
 }

@@ -204,24 +204,44 @@ inline void linear(Pool& pool, const Rows& x, const Matrix& matrix, const Epilog
       });
 }
 
-// The `finish` of a gated matrix.
-struct Gate {
-  Activation activation;
-  const Rows& out;
+// Head h goes through copy h. Staging reads past a run's end, so the heads first get padded rows, in `apart`.
+inline void by_head(Pool& pool, const Rows& x, const Matrix& matrix, const Rows& apart, const Rows& out) {
+  require(!matrix.gated, "by_head needs plain matrices");
+  const int rows = x.live(), heads = matrix.copies, inputs = matrix.inputs, outputs = matrix.outputs;
+  x.expect(rows, dimension(int64_t{heads} * inputs)), out.expect(rows, dimension(int64_t{heads} * outputs));
+  apart.expect(x.count.times(heads).live(), inputs);
+  pool.for_ranges(apart.live(), row_grain(inputs), [&](int begin, int end, Worker&) {
+    for (int i = begin; i < end; ++i) std::copy_n(x[i % rows] + i / rows * inputs, inputs, apart[i]);
+  });
+  std::vector<int> starts(heads + 1);
+  for (int head = 0; head <= heads; ++head) starts[head] = head * rows;
+  multiply(
+      pool, matrix, starts.data(), [&](int i) { return apart[i]; },
+      [&](int i, int panel, const Floats* sums) {
+        float* head = out[i % rows] + i / rows * outputs;
+        PW_UNROLL for (int v = 0; v < kPanelVectors; ++v)
+            store_only(head, panel * kPanel + v * kLanes, outputs, sums[v]);
+      });
+}
 
-  PW_INLINE void operator()(int row, int panel, const Floats* sums) const {
+// The `finish` of a gated matrix, which stores combine(row, column, gate, up).
+template <class Combine>
+auto combining(const Rows& out, Combine combine) {
+  return [&out, combine](int row, int panel, const Floats* sums) PW_LAMBDA {
     constexpr int kHalf = kPanelVectors / 2;
     PW_UNROLL for (int v = 0; v < kHalf; ++v) {
-      store(out[row] + (panel * kHalf + v) * kLanes, activate(activation, sums[v]) * sums[kHalf + v]);
+      const int column = (panel * kHalf + v) * kLanes;
+      store(out[row] + column, combine(row, column, sums[v], sums[kHalf + v]));
     }
-  }
-};
+  };
+}
 
 inline void gated(Pool& pool, const Rows& x, const Matrix& matrix, Activation activation, const Rows& out) {
   require(matrix.gated && matrix.copies == 1, "gated needs one gated matrix");
   const int starts[] = {0, x.live()};
   x.expect(x.live(), matrix.inputs), out.expect(x.live(), matrix.outputs);
-  multiply(pool, matrix, starts, [&](int row) { return x[row]; }, Gate{activation, out});
+  const auto combine = [=](int, int, Floats gate, Floats up) PW_LAMBDA { return activate(activation, gate) * up; };
+  multiply(pool, matrix, starts, [&](int row) { return x[row]; }, combining(out, combine));
 }
 
 }  // namespace PW_ISA

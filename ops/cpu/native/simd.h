@@ -104,6 +104,20 @@ PW_INLINE Floats load_before(const float* row, int at, int end, float fill = 0) 
   return at + kLanes <= end ? x : counting_from(at) < end ? x : splat(fill);
 }
 
+// For a run inside a row, which has no padding of its own: these two touch nothing from `end` on.
+PW_INLINE Floats load_only(const float* run, int at, int end) {
+  if (__builtin_expect(at + kLanes <= end, true)) return load(run + at);
+  float lanes[kLanes] = {};
+  if (at < end) std::memcpy(lanes, run + at, 4 * (end - at));
+  return load(lanes);
+}
+
+PW_INLINE void store_only(float* run, int at, int end, Floats x) {
+  if (__builtin_expect(at + kLanes <= end, true)) return store(run + at, x);
+  const Floats lanes = x;
+  if (at < end) std::memcpy(run + at, &lanes, 4 * (end - at));
+}
+
 PW_INLINE Floats from_bf16(Halves x) {
 #if defined(PW_X86) && defined(PW_ISA_avx2)
   return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)x) << 16);  // GCC would convert each half on its own
