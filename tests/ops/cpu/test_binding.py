@@ -10,13 +10,26 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from paddlewheel.ops import NO_TOKEN, Attention, Batch, Capacity, Entropy, Routing, Sampler, Span
+from paddlewheel.ops import (
+    NO_TOKEN,
+    Attention,
+    Batch,
+    Capacity,
+    DeltaShape,
+    Entropy,
+    Gating,
+    Recurrence,
+    Routing,
+    Sampler,
+    Span,
+)
 from paddlewheel.ops.batch import PICK
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
 from paddlewheel.ops.cpu import CpuBackend, instruction_sets
 
 VOCABULARY, WIDTH, DIM, BLOCKS, POSITIONS = 70, 24, 12, 8, 48
 EDGES = [-(2**31), -2, -1, 0, 1, 2, 15, 16, 17, 20, 21, 47, 48, 69, 70, 127, 128, 2**24, 2**24 + 1, 2**31 - 1]
+WINDOW_BLOCKS, SLOTS, SHAPE = 3, 4, DeltaShape(1, 5, 2, 5, 3)  # its scan takes rows of WIDTH
 STRANGE = [np.nan, np.inf, -np.inf, -1, -0.0, 1e-45, 1e-37, 1 - 2**-24, 2, 3e38]
 
 
@@ -29,7 +42,10 @@ class Scene:
         self.table = ops.load_linear(normal(0, VOCABULARY, WIDTH), BFLOAT16)
         self.qkv = ops.load_linear(matrix(1, 4 * DIM, WIDTH), INT8)
         self.router = ops.load_linear(matrix(2, 3, WIDTH), FLOAT32)
-        self.experts = ops.load_experts(*matrix(3, 2, 3, 10, WIDTH), matrix(4, 3, WIDTH, 10), BFLOAT16)
+        self.experts = self.biased(10, 10, WIDTH)
+        self.heads, self.sinks = ops.load_by_head(matrix(7, 2, 7, 5), INT8), ops.load_table(normal(8, 1, 2))
+        self.delta, self.state = ops.load_delta(SHAPE, normal(9, 20, 3), *np.ones((2, 2))), ops.new_state(SLOTS, SHAPE)
+        self.latent = ops.new_cache(WINDOW_BLOCKS, 16, 1, 8, BFLOAT16, windowed=True, latent=True)
         self.rotary, self.bias = ops.load_table(normal(5, POSITIONS, DIM)), ops.load_table(normal(6, 2, 5))
         self.norm = ops.load_norm(np.ones(WIDTH), 1e-5, FLOAT32)
         self.cache = ops.new_cache(BLOCKS, 16, 1, DIM, BFLOAT16)
@@ -44,6 +60,10 @@ class Scene:
         x = ops.rotate_and_cache(ops.linear(x, self.qkv), self.cache, batch, self.rotary)
         x = ops.attend(x, self.cache, batch, Attention(0.3, window=9, bias=self.bias))
         crossed = ops.attend(x, self.cache, batch, Attention(0.3, causal=False, cross=True))
+        scanned = ops.by_head(ops.scan(x, self.delta, self.state, batch), self.heads)
+        queries = ops.rotate_and_cache(ops.columns([(scanned, 0, 14), (x, 3, 13)]), self.latent, batch)
+        mixed = ops.attend(queries, self.latent, batch, Attention(0.3, window=5, cap=2, sinks=self.sinks))
+        x = ops.add(x, ops.cap(ops.gate(ops.columns([(mixed, 0, 16), (x, 0, 8)]), x, "sigmoid"), 3))
         routes = ops.route(ops.linear(crossed, self.router), Routing(2))
         x = ops.zip_add(x, ops.experts(x, routes, self.experts), routes.ranks[1])
         return ops.linear(ops.select(x, batch), self.table)
@@ -52,7 +72,11 @@ class Scene:
         text, masks = list(range(20, 40)), np.full((2, 3), 0x77777777, np.int32)
         full = Sampler(0.9, 7, 0.9, 0.01, 1.2, 0.1, 0.1, 5, 3, (1, 2), 99, True, 4, Entropy.SAMPLING)
         first = Span(text, 0, 18, [3, 1], 2, full, masks, [3], 5)
-        self.batch.fill([first, Span(text, 0, 3, [2], 2, Sampler(1.0, top_p=0.7, logprobs=True), None, [3, 1], 17)])
+        second = Span(text, 0, 3, [2], 2, Sampler(1.0, top_p=0.7, logprobs=True), None, [3, 1], 17)
+        first.window_blocks, first.recurrence = [2, 1], Recurrence(0, 1, 17, 2, 16)
+        second.window_blocks, second.recurrence = [0], Recurrence(0, 3, 3)
+        self.batch.fill([])  # empties the heap, so that the lists are always in the same places
+        self.batch.fill([first, second])
 
     def run(self):
         picks = self.ops.sample(self.step(), self.batch)
@@ -71,6 +95,10 @@ class Scene:
 
     def memory(self, size, offset=0):
         return self.kernels.Memory(np.zeros(size + offset, np.uint8)[offset:])
+
+    def biased(self, *widths):
+        weights = *matrix(3, 2, 3, 10, WIDTH), matrix(4, 3, WIDTH, 10)
+        return self.ops.load_experts(*weights, BFLOAT16, [normal(0, 3, width) for width in widths], Gating(limit=1))
 
     def routes(self, count, experts):
         return self.ops.route(self.rows(count, experts), Routing(2))
@@ -94,12 +122,38 @@ ops.gated(rows(2, WIDTH), experts.inward)
 ops.load_gated(np.ones((4, 5)), np.ones((4, 6)), INT8)
 ops.load_linear(np.ones((0, 5)), FLOAT32)
 ops.norm(rows(2, WIDTH - 1), norm)
+ops.norm(rows(2, 2 * WIDTH + 1), norm)
+ops.add(rows(2, 5), rows(1, 5))
+ops.add(rows(2, 500), rows(2, 5))
+ops.gate(rows(1, 5), rows(2, 5), "silu")
+ops.cap(rows(2, 5, bfloat16), 1)
+ops.columns([(rows(2, 5), -1, 3)])
+ops.columns([(rows(2, 5), 2, 6)])
+ops.columns([(rows(2, 5), 0, 5), (rows(2, 5), 3, 2)])
+ops.columns([(rows(2, 5), 0, 5), (rows(1, 5), 0, 5)])
+ops.by_head(rows(2, 11), heads)
+ops.by_head(rows(2, 3 * WIDTH), experts.inward)
+ops.scan(rows(21, WIDTH - 1), delta, state, batch)
+ops.scan(rows(20, WIDTH), delta, state, batch)
+ops.scan(rows(21, WIDTH), delta, ops.new_state(SLOTS - 1, SHAPE), batch)
+ops.scan(rows(21, WIDTH), delta, ops.new_state(SLOTS, DeltaShape(1, 5, 2, 5, 2)), batch)
+ops.scan(rows(21, WIDTH), ops.load_delta(SHAPE, np.ones((20, 2)), np.ones(2), np.ones(2)), state, batch)
+ops.scan(rows(21, WIDTH), ops.load_delta(SHAPE, np.ones((20, 3)), np.ones(1), np.ones(2)), state, batch)
+ops.scan(rows(21, WIDTH), ops.load_delta(SHAPE, np.ones((20, 3)), np.ones(2), np.ones(1)), state, batch)
+ops.new_state(2, DeltaShape(2, 4, 3, 4, 2))
+ops.new_state(2, DeltaShape(1, 4, 1, 4, 0))
+ops.new_state(0, SHAPE)
 ops.select(rows(20, WIDTH), batch)
 ops.rotate_and_cache(rows(21, 4 * DIM + 1), cache, batch)
-ops.rotate_and_cache(rows(21, 4 * DIM), cache, batch, native(POSITIONS, DIM - 2))
+ops.rotate_and_cache(rows(21, 4 * DIM), cache, batch, native(POSITIONS, DIM + 2))
 ops.rotate_and_cache(rows(21, 4 * DIM), cache, batch, native(17, DIM))
 ops.rotate_and_cache(rows(21, 4 * DIM), cache, batch, head_norms=(norm, norm))
 ops.rotate_and_cache(rows(21, 4 * DIM), ops.new_cache(3, 16, 1, DIM, FLOAT32), batch)
+ops.rotate_and_cache(rows(21, 4 * DIM), ops.new_cache(2, 16, 1, DIM, FLOAT32, windowed=True), batch)
+ops.rotate_and_cache(rows(21, DIM + 1), cache, batch, queries_only=True)
+ops.rotate_and_cache(rows(21, 9), latent, batch)
+ops.attend(rows(21, 8), latent, batch, Attention(1, causal=False, cross=True))
+ops.attend(rows(21, 24), latent, batch, Attention(1, sinks=sinks))
 ops.attend(rows(21, DIM - 1), cache, batch, Attention(1))
 ops.attend(rows(22, DIM), cache, batch, Attention(1))
 ops.attend(rows(21, DIM), ops.new_cache(BLOCKS, 32, 1, DIM, FLOAT32), batch, Attention(1))
@@ -108,11 +162,23 @@ ops.attend(rows(21, DIM), cache, batch, Attention(1, bias=native(1, 64)))
 ops.route(rows(2, 3), Routing(4))
 ops.route(rows(2, 3), Routing(0))
 ops.route(rows(2, 3), Routing(1, correction=native(1, 2)))
+ops.route(rows(2, 6), Routing(1, groups=0))
+ops.route(rows(2, 6), Routing(1, groups=4))
+ops.route(rows(2, 6), Routing(1, groups=2, top_groups=3))
+ops.route(rows(2, 6), Routing(3, groups=3))
+ops.experts(rows(2, WIDTH), routes(2, 3), biased(10, 10))
+ops.experts(rows(2, WIDTH), routes(2, 3), biased(10, 9, WIDTH))
+ops.experts(rows(2, WIDTH), routes(2, 3), biased(10, 10, 10))
 ops.experts(rows(2, WIDTH), routes(2, 4), experts)
 ops.experts(rows(2, WIDTH), routes(3, 3), experts)
 ops.sample(rows(3, VOCABULARY), batch)
 ops.new_cache(2**24, 2**24 + 1, 1, DIM, FLOAT32)
 device.embed(table.matrix, mirror, 1, native(20, WIDTH))
+device.columns([], native(2, 5))
+device.columns([kernels.Columns(native(2, 500), 0, 500)], native(2, 5))
+device.by_head(native(2, 10), heads, native(3, 5), native(2, 14))
+device.by_head(native(2, 10), heads, native(4, 5), native(2, 13))
+device.scan(native(21, WIDTH), delta, state, mirror, native(21, 9))
 device.pack(table.matrix, 1, [np.ones((VOCABULARY, WIDTH), np.float32)])
 device.pack(table.matrix, 0, [np.ones((VOCABULARY, WIDTH), np.int8)])
 device.sample(native(4, VOCABULARY), mirror, np.empty((3, 44), np.int32))
@@ -132,9 +198,13 @@ kernels.Rows(memory(512, offset=1), kernels.Count.fixed(2), 64, False)
 kernels.Rows(memory(512), kernels.Count.fixed(2), -64, False)
 kernels.Matrix(memory(kernels.Matrix.bytes(kernels.Format.int8, 5, 5, False)), kernels.Format.int8, 5, 5, False, 2)
 kernels.Matrix(memory(4096), kernels.Format.float32, 2**24, 2**24, True, 2**24)
-kernels.Cache(memory(4095), kernels.Format.float32, 2, 16, 1, 16)
-kernels.Cache(memory(4096), kernels.Format.float32, 2**24, 2**24, 2**24, 2**24)
-kernels.Cache(memory(4096), kernels.Format.int8, 2, 16, 1, 16)
+kernels.Cache(memory(4095), kernels.Format.float32, 2, 16, 1, 16, False, False)
+kernels.Cache(memory(2047), kernels.Format.float32, 2, 16, 1, 16, False, True)
+kernels.Cache(memory(4096), kernels.Format.float32, 2**24, 2**24, 2**24, 2**24, False, False)
+kernels.Cache(memory(4096), kernels.Format.int8, 2, 16, 1, 16, False, False)
+kernels.State(memory(2 * kernels.DeltaShape(1, 5, 2, 5, 3).slot_bytes - 1), 2, kernels.DeltaShape(1, 5, 2, 5, 3))
+kernels.DeltaShape(2**24, 2**24, 2**24, 2**24, 2**24)
+kernels.DeltaShape(1, 2**22, 2**22, 1, 2**24)
 kernels.Count.fixed(-1)
 kernels.Count.fixed(2**20).times(2**20)
 kernels.Batch(4, 1, 1, 24, 10)
@@ -145,7 +215,10 @@ device.norm(None, norm, native(2, WIDTH))
 device.norm(np.ones((2, WIDTH), np.float32), norm, native(2, WIDTH))
 device.linear(native(2, WIDTH), cache, None, 1, False, False, native(2, WIDTH))
 device.embed(table.matrix, None, 1, native(21, WIDTH))
-device.route(native(2, 3), 1, True, 0, 1, None, None)
+device.route(native(2, 3), 1, True, 0, 1, None, False, 1, 1, None)
+device.scan(native(21, WIDTH), delta, cache, mirror, native(21, 10))
+device.scan(native(21, WIDTH), delta, state, None, native(21, 10))
+device.columns([None], native(2, 5))
 device.pack(table.matrix, 0, [None])
 device.replay(None, mirror, batch.used)
 device.replay((device.start_recording(), device.stop_recording())[1], mirror, batch.used.astype(np.int64))
@@ -183,12 +256,19 @@ def test_a_wrong_call_raises(scene, call, error):
         ("tokens", "id", [-1, VOCABULARY, 2**31 - 1]),
         ("tokens", "position", [-1, POSITIONS]),
         ("tokens", "slot", [-1, BLOCKS * 16]),
+        ("tokens", "window_slot", [-1, WINDOW_BLOCKS * 16]),
         ("spans", "first", [-1, 1]),
         ("spans", "start", [-1, 1, 18]),
         ("spans", "end", [0, 19, 2**31 - 1]),
         ("spans", "table", [-1, 2**31 - 1]),
         ("spans", "source_length", [-1, 0, 2**24]),
         ("spans", "source_table", [-1, 2**31 - 1]),
+        ("spans", "window_table", [-1, 0, 2**31 - 1]),  # at 0 is the table of a larger cache
+        ("spans", "state_from", [-1, SLOTS, 2**31 - 1]),
+        ("spans", "state_to", [-1, SLOTS, 2**31 - 1]),
+        ("spans", "state_end", [-1, 0, 19]),
+        ("spans", "snapshot", [-1, SLOTS, 2**31 - 1]),
+        ("spans", "snapshot_end", [-1, 0, 19]),
         ("picks", "row", [-1, 21]),
         ("picks", "history", [-1, 2**31 - 1]),
         ("picks", "history_length", [-1, 2**31 - 1]),
@@ -246,6 +326,11 @@ def test_strange_router_logits_and_settings_still_give_each_token_its_rows(scene
     for index in routes.ranks:
         total = scene.ops.zip_add(total, scene.rows(12, 5), index, 4)
     assert (scene.ops.get(total) == 3).all()
+
+
+def test_a_latent_cache_takes_half_the_memory(scene):
+    shape = (scene.kernels.Format.bfloat16, 3, 32, 1, 576)
+    assert scene.kernels.Cache.bytes(*shape, True) == 3 * 32 * 576 * 2 == scene.kernels.Cache.bytes(*shape, False) / 2
 
 
 def test_python_runs_while_a_step_does():
