@@ -12,6 +12,7 @@ from .case import BFLOAT16, FLOAT32, Case, normal, promise, twin
 
 _NAN_TOKEN = 0
 _TOKENS = 97
+_SINKS = (7, 1, -1, 100, -100, 0)  # the first rivals a thousand keys, and 100 overflows an exp that is not shifted
 
 Part = tuple[int, int, int]  # a sequence's number, and the start and end of its span
 
@@ -89,8 +90,7 @@ class _Scene:
         self._rotary = backend.load_table(np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32))
         query, key = (backend.load_norm(1 + normal(seed, layer.head_dim) / 4, 1e-6, FLOAT32) for seed in (1, 2))
         self._norms = (query, key) if layer.head_norms else None
-        # The first sink rivals a thousand keys, the second a few, and the fourth and fifth overflow an unshifted exp.
-        sinks = backend.load_table(np.float32([[7, 1, -1, 100, -100, 0]])[:, : layer.heads]) if layer.sinks else None
+        sinks = backend.load_table(np.array([_SINKS[: layer.heads]], np.float32)) if layer.sinks else None
         self._attention = Attention(layer.head_dim**-0.5, window=layer.window, cap=layer.cap, sinks=sinks)
 
     def _rotated(self, table: Linear, queries_only: bool = False) -> Rows:

@@ -20,8 +20,8 @@ FUNCTIONS = {
     "maximum rsqrt where",
     paddle.nn.functional: "relu sigmoid softmax",
     paddle._C_ops: "full",
-    paddle.Tensor: "__add__ __sub__ __mul__ __truediv__ __neg__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ __getitem__ "
-    "cast expand max mean reshape sum transpose",
+    paddle.Tensor: "__add__ __sub__ __rsub__ __mul__ __truediv__ __neg__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__ "
+    "__getitem__ cast expand max mean reshape sum transpose",
 }
 
 

@@ -7,6 +7,7 @@ import pytest
 from paddlewheel.ops import Attention, Batch, Capacity, Precision, Routing, SetupError, Span
 from paddlewheel.ops.check.case import matrix, normal
 from paddlewheel.ops.portable import Buckets, PortableBackend, memory
+from paddlewheel.ops.portable.attention import Cache
 from paddlewheel.ops.portable.memory import paddle
 
 FLOAT32 = Precision("float32")
@@ -45,6 +46,24 @@ def test_a_prompt_twice_as_long_takes_no_more_than_twice_the_memory():
         return paddle.base.core.host_memory_stat_peak_value("Allocated", 0) - before
 
     assert 0 < peak(2048) < 2.1 * peak(1024)
+
+
+@pytest.mark.parametrize("buckets", [None, Buckets(tokens=[8], sequences=[1], blocks=[4, 128])])
+@pytest.mark.parametrize("position", [64, 1000, 2047])
+def test_a_windowed_layer_reads_only_the_blocks_that_its_window_can_touch(buckets, position):
+    backend, batch = PortableBackend(threads=1, buckets=buckets), Batch(Capacity(1, 1, 1, 2048, 16, 9))
+    table, cache = (
+        backend.load_linear(normal(0, 9, 4), FLOAT32),
+        backend.new_cache(129, 16, 1, 4, FLOAT32, windowed=True),
+    )
+    step = backend.capture(
+        batch, lambda: backend.attend(backend.embed(table, batch), cache, batch, Attention(0.5, window=33))
+    )
+    batch.fill([Span([1] * 2048, position, position + 1, [0] * 128, window_blocks=range(1, 129))])
+    with patch.object(Cache, "read", autospec=True, side_effect=Cache.read) as read:
+        step()
+    slots = np.concatenate([call.args[1].numpy() for call in read.call_args_list])
+    assert len(slots) == 3 * 16 and set(slots - 16) == set(range(position - 32, position + 1))
 
 
 def test_a_row_of_nan_spoils_no_other_row_of_an_expert_layer():
