@@ -5,17 +5,18 @@ from importlib.metadata import version
 
 import numpy as np
 
-from ..backend import Activation, Attention, Precision, Routing
+from ..backend import Activation, Attention, DeltaShape, Gate, Precision, Routing
 from ..batch import PICK, TOKEN, Batch
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
-from . import fusions
+from . import elementwise, fusions, heads
 from . import rows as rowwise
 from .attention import Cache
 from .experts import Experts, Routes, route
 from .memory import Memory, empty, fetched, require_triton, stored
 from .paddle_memory import PaddleMemory
 from .products import Matrices
+from .scan import Delta, State, scan
 from .steps import Steps
 from .tensors import BFLOAT16, FLOAT32, INT32, Norm, Pointer, Rows, Table, dtype_of
 from .variants import variants_of
@@ -49,8 +50,14 @@ class CudaBackend(Steps):
         pairs = [matrix for pair in zip(gate, up, strict=True) for matrix in pair]
         return Experts(Matrices.load(self._memory, pairs, precision), Matrices.load(self._memory, down, precision))
 
+    def load_by_head(self, weights: np.ndarray, precision: Precision) -> Matrices:
+        return Matrices.load(self._memory, list(weights), precision)
+
+    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
+        return Delta.load(self._memory, shape, convolution, rate, bias)
+
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
-        return Norm(stored(self._memory, weight, FLOAT32), float(epsilon), dtype_of(precision))
+        return Norm(stored(self._memory, weight, FLOAT32), float(epsilon), dtype_of(precision), weight.size)
 
     def load_table(self, values: np.ndarray) -> Table:
         return Table(stored(self._memory, values, FLOAT32), values.shape[-1])
@@ -60,6 +67,9 @@ class CudaBackend(Steps):
             raise ValueError(f"The CUDA backend needs a block size that is a power of two, not {block_size}")
         data = empty(self._memory, dtype_of(precision), kv_heads * blocks * block_size * 2 * head_dim)
         return Cache(data, blocks * block_size, block_size, kv_heads, head_dim)
+
+    def new_state(self, slots: int, shape: DeltaShape) -> State:
+        return State.allocate(self._memory, slots, shape)
 
     # Copies
 
@@ -87,7 +97,22 @@ class CudaBackend(Steps):
         return rowwise.gather(self._program, "select", x.data, out, _field(twin.picks, PICK, "row"))
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
-        return rowwise.norm(self._program, x, norm)
+        return (rowwise.norm if norm.width == x.width else heads.norm)(self._program, x, norm)
+
+    def add(self, x: Rows, other: Rows | None = None, scale: float = 1.0) -> Rows:
+        return elementwise.add(self._program, x, other, scale)
+
+    def gate(self, gate: Rows, x: Rows, activation: Gate) -> Rows:
+        return elementwise.gate(self._program, gate, x, activation)
+
+    def cap(self, x: Rows, limit: float) -> Rows:
+        return elementwise.cap(self._program, x, limit)
+
+    def columns(self, parts: Sequence[tuple[Rows, int, int]]) -> Rows:
+        return elementwise.columns(self._program, parts)
+
+    def by_head(self, x: Rows, weights: Matrices) -> Rows:
+        return heads.multiply(self._program, x, weights)
 
     def linear(
         self, x: Rows, weight: Matrices, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
@@ -109,6 +134,9 @@ class CudaBackend(Steps):
 
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
         return paged.attend(self._program, queries, cache, self._batches[batch], attention)
+
+    def scan(self, x: Rows, delta: Delta, state: State, batch: Batch) -> Rows:
+        return scan(self._program, x, delta, state, self._batches[batch])
 
     def route(self, logits: Rows, routing: Routing) -> Routes:
         return route(self._program, logits, routing)

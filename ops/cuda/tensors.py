@@ -73,6 +73,7 @@ class Norm:
     weight: Pointer
     epsilon: float
     dtype: np.dtype  # of its output, which a product reads next
+    width: int = 0
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def linear(
     for done in range(0, inputs, INPUTS):
         more = steps < inputs - done
         values = tl.load(right + done, more[:, None] & live[None, :], 0.0)
-        sums = _add_product(sums, left + done, inside[:, None] & more[None, :], values)
+        sums = add_product(sums, left + done, inside[:, None] & more[None, :], values)
 
     sums = dequantized(sums, weight, scales + lines, inside)
     if experts > 0:
@@ -101,8 +101,8 @@ def gated(
     for done in range(0, inputs, INPUTS):
         more = steps < inputs - done
         values = tl.load(right + done, more[:, None] & live[None, :], 0.0)
-        gate = _add_product(gate, weight + done + left, inside[:, None] & more[None, :], values)
-        up = _add_product(up, up_weight + done + left, inside[:, None] & more[None, :], values)
+        gate = add_product(gate, weight + done + left, inside[:, None] & more[None, :], values)
+        up = add_product(up, up_weight + done + left, inside[:, None] & more[None, :], values)
 
     gate = dequantized(gate, weight, scales + lines, inside)
     up = dequantized(up, weight, scales + outputs + lines, inside)
@@ -149,7 +149,7 @@ def rows_of_expert(
 
 
 @triton.jit
-def _add_product(sums: tl.tensor, weights: tl.tensor, inside: tl.tensor, values: tl.tensor) -> tl.tensor:
+def add_product(sums: tl.tensor, weights: tl.tensor, inside: tl.tensor, values: tl.tensor) -> tl.tensor:
     """int8 converts to bfloat16 exactly. `ieee` keeps float32 products from being rounded to tf32."""
     return tl.dot(tl.load(weights, inside, 0).to(values.dtype), values, sums, input_precision="ieee")
 

@@ -4,7 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from ...batch import NO_MASK, PICK, SPAN, TOKEN
+from ...batch import NO_MASK, NULL_SLOT, PICK, SPAN, TOKEN
 from ...sampling import NO_TOKEN, Entropy
 from ..sampling import RESULT
 
@@ -19,6 +19,8 @@ def _layout(record: np.dtype, names: str) -> list[tl.constexpr]:
 TOKEN_WORDS, ID, POSITION, SLOT, OWNER = _layout(TOKEN, "id position slot span")
 SPAN_WORDS, FIRST, START, END, TABLE = _layout(SPAN, "first start end table")
 _, SOURCE_LENGTH, SOURCE_TABLE = _layout(SPAN, "source_length source_table")
+_, STATE_FROM, STATE_TO, STATE_END = _layout(SPAN, "state_from state_to state_end")
+_, SNAPSHOT, SNAPSHOT_END = _layout(SPAN, "snapshot snapshot_end")
 
 PICK_WORDS, ROW, GIVEN, KEY_LOW, KEY_HIGH, MASK = _layout(PICK, "row given key_low key_high mask")
 _, HISTORY, HISTORY_LENGTH, PROMPT_LENGTH = _layout(PICK, "history history_length prompt_length")
@@ -30,6 +32,7 @@ _, WANTS_LOGPROBS, WANTS_TOP, WANTS_ENTROPY = _layout(PICK, "logprobs top_logpro
 RESULT_WORDS, PICKED, LOGPROB, GIVEN_LOGPROB, ENTROPY = _layout(RESULT, "tokens logprobs given_logprobs entropies")
 _, TOP_TOKENS, TOP_LOGPROBS = _layout(RESULT, "top_tokens top_logprobs")
 
+NO_SLOT = tl.constexpr(NULL_SLOT)
 UNMASKED = tl.constexpr(NO_MASK)
 NOTHING = tl.constexpr(NO_TOKEN)
 OF_SAMPLING = tl.constexpr(int(Entropy.SAMPLING))
