@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import numpy as np
 
-from ..backend import Activation, Attention, DeltaShape, Gate, Precision, Routing
+from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing
 from ..batch import PICK, TOKEN, Batch
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
@@ -45,10 +45,18 @@ class CudaBackend(Steps):
         return Matrices.load(self._memory, [gate, up], precision)
 
     def load_experts(
-        self, gate: Sequence[np.ndarray], up: Sequence[np.ndarray], down: Sequence[np.ndarray], precision: Precision
+        self,
+        gate: Sequence[np.ndarray],
+        up: Sequence[np.ndarray],
+        down: Sequence[np.ndarray],
+        precision: Precision,
+        biases: Sequence[np.ndarray] | None = None,
+        gating: Gating | None = None,
     ) -> Experts:
         pairs = [matrix for pair in zip(gate, up, strict=True) for matrix in pair]
-        return Experts(Matrices.load(self._memory, pairs, precision), Matrices.load(self._memory, down, precision))
+        paired_bias, down_bias = (None, None) if biases is None else (np.stack(list(biases[:2]), axis=1), biases[2])
+        first = Matrices.load(self._memory, pairs, precision, paired_bias)
+        return Experts(first, Matrices.load(self._memory, down, precision, down_bias), gating or Gating())
 
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Matrices:
         return Matrices.load(self._memory, list(weights), precision)
@@ -62,11 +70,22 @@ class CudaBackend(Steps):
     def load_table(self, values: np.ndarray) -> Table:
         return Table(stored(self._memory, values, FLOAT32), values.shape[-1])
 
-    def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, precision: Precision) -> Cache:
+    def new_cache(
+        self,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        precision: Precision,
+        windowed: bool = False,
+        latent: bool = False,
+    ) -> Cache:
         if block_size & (block_size - 1):
             raise ValueError(f"The CUDA backend needs a block size that is a power of two, not {block_size}")
-        data = empty(self._memory, dtype_of(precision), kv_heads * blocks * block_size * 2 * head_dim)
-        return Cache(data, blocks * block_size, block_size, kv_heads, head_dim)
+        data = empty(
+            self._memory, dtype_of(precision), kv_heads * blocks * block_size * (1 if latent else 2) * head_dim
+        )
+        return Cache(data, blocks * block_size, block_size, kv_heads, head_dim, windowed, latent)
 
     def new_state(self, slots: int, shape: DeltaShape) -> State:
         return State.allocate(self._memory, slots, shape)
@@ -129,8 +148,11 @@ class CudaBackend(Steps):
         batch: Batch,
         rotary: Table | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
+        queries_only: bool = False,
     ) -> Rows:
-        return fusions.rotate_and_cache(self._program, qkv, cache, self._batches[batch], rotary, head_norms)
+        return fusions.rotate_and_cache(
+            self._program, qkv, cache, self._batches[batch], rotary, head_norms, queries_only
+        )
 
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
         return paged.attend(self._program, queries, cache, self._batches[batch], attention)

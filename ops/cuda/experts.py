@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..backend import Routing
+from ..backend import Gating, Routing
 from .launch import Launch, covering
 from .products import Groups, Matrices, gated, linear
 from .program import Program
@@ -18,6 +18,7 @@ _CHOICES = 1024
 class Experts:
     gate_and_up: Matrices
     down: Matrices
+    gating: Gating
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,11 @@ def route(program: Program, logits: Rows, routing: Routing) -> Routes:
             floor=float(routing.floor),
             scale=float(routing.scale),
             **shared,
+            groups=routing.groups,
+            top_groups=routing.top_groups,
             EXPERTS=covering(experts, least=128),
+            SIGMOID=routing.sigmoid,
+            GROUPS=covering(routing.groups, least=2) if routing.top_groups < routing.groups else 0,
         )
 
     def unzip(rows: int) -> Launch:
@@ -71,5 +76,6 @@ def route(program: Program, logits: Rows, routing: Routing) -> Routes:
 
 def run_experts(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:
     """The first product gathers its rows from `x`, so the unzipped input is never written out."""
-    hidden = gated(program, x, weights.gate_and_up, groups=routes.groups)
+    gating = weights.gating
+    hidden = gated(program, x, weights.gate_and_up, gating.activation == "gelu_tanh", routes.groups, gating.limit)
     return linear(program, hidden, weights.down, groups=routes.groups)

@@ -180,10 +180,18 @@ class _Rotation:
 
 
 def rotate_and_cache(
-    program: Program, qkv: Rows, cache: Cache, batch: DeviceBatch, rotary: Table | None, norms: tuple[Norm, Norm] | None
+    program: Program,
+    qkv: Rows,
+    cache: Cache,
+    batch: DeviceBatch,
+    rotary: Table | None,
+    norms: tuple[Norm, Norm] | None,
+    queries_only: bool = False,
 ) -> Rows:
     made, since = program.latest, program.added - 1
-    queries = paged.rotate_and_cache(program, qkv, cache, batch, rotary, norms)
+    queries = paged.rotate_and_cache(program, qkv, cache, batch, rotary, norms, queries_only)
+    if queries_only or cache.windowed or cache.latent or (rotary and rotary.width < cache.head_dim):
+        return queries  # the fused kernels know none of these
     if isinstance(made, Multiplied) and made.product.out is qkv and qkv.count is batch.token_count:
         rotation = _Rotation(made, since, queries, cache, batch, rotary, norms)
         program.replace(since, "linear", qkv.count, partial(_chosen_rotation, program, rotation), skips=qkv)

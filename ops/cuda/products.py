@@ -75,6 +75,11 @@ class Product:
     relu: bool = False
     accumulate: bool = False
     gelu: bool = False
+    clamp: float | None = None  # the limit of `Gating`
+
+    @property
+    def expert_bias(self) -> bool:
+        return bool(self.groups and self.weight.bias)
 
     @property
     def count(self) -> Count:
@@ -142,10 +147,17 @@ def linear(
     return multiply(program, Product("linear", x, weight, out, groups, scale, relu, accumulate=add_to is not None))
 
 
-def gated(program: Program, x: Rows, weight: Matrices, gelu: bool = False, groups: Groups | None = None) -> Rows:
+def gated(
+    program: Program,
+    x: Rows,
+    weight: Matrices,
+    gelu: bool = False,
+    groups: Groups | None = None,
+    clamp: float | None = None,
+) -> Rows:
     x = converted(program, x, weight.dtype)
     out = program.rows(groups.count if groups else x.count, weight.outputs, weight.dtype)
-    return multiply(program, Product("gated", x, weight, out, groups, gelu=gelu))
+    return multiply(program, Product("gated", x, weight, out, groups, gelu=gelu, clamp=clamp))
 
 
 def multiply(program: Program, product: Product) -> Rows:
@@ -157,7 +169,9 @@ def multiply(program: Program, product: Product) -> Rows:
 
 
 def _chosen_tile(program: Program, product: Product, rows: int) -> Tile | None:
-    """None for the default kernel."""
+    """None for the default kernel, which alone has experts' biases and clamps."""
+    if product.expert_bias or product.clamp is not None:
+        return None
     gpu, form = program.memory.gpu, product.form
     probed, rows = _probed(form, rows)
     offers = offered(gpu, form) if product.weight.dtype == BFLOAT16 else for_router(form)
@@ -250,6 +264,10 @@ def _plain_launch(gpu: Gpu, product: Product, tile: Tile, rows: int) -> Launch:
     row_tiles = form.row_tiles(rows, tile)
     together = min(row_tiles, _ROW_TILES_TOGETHER)
     stage = form.matrices * tile.outputs * form.weight_bytes + tile.rows * weight.dtype.itemsize
+    ending = product.linear_ending
+    if product.kernel == "gated":
+        clamping = {"clamp": float(product.clamp or 0), "CLAMPED": product.clamp is not None}
+        ending = product.gated_ending | clamping | {"bias": ending["bias"]}
     return Launch(
         f"products.{product.kernel}",
         (together, tiles(weight.outputs, tile.outputs), tiles(row_tiles, together)),
@@ -257,7 +275,8 @@ def _plain_launch(gpu: Gpu, product: Product, tile: Tile, rows: int) -> Launch:
         stages=min(max(gpu.shared_bytes // tile.together // (stage * tile.inputs), 2), _MOST_STAGES),
         **product.arguments,
         **product.grouping,
-        **(product.gated_ending if product.kernel == "gated" else product.linear_ending),
+        **ending,
+        EXPERT_BIAS=product.expert_bias,
         EXPERTS=covering(form.experts, least=128),
         OUTPUTS=tile.outputs,
         ROWS=tile.rows,

@@ -18,7 +18,7 @@ def attend(program: Program, queries: Rows, cache: Cache, batch: DeviceBatch, at
     queries = converted(program, queries, cache.data.dtype)
     out = program.rows(queries.count, queries.width, cache.data.dtype)
     layer = Layer(program, queries, cache, batch, attention, out)
-    few = min(SPREAD_TOKENS, batch.capacity.tokens) if layer.segments > 1 else 0
+    few = min(SPREAD_TOKENS // layer.strips, batch.capacity.tokens) if layer.segments > 1 else 0
     for spread, sizes in ((True, range(1, few + 1)), (False, range(few + 1, batch.capacity.tokens + 1))):
         if sizes:
             candidates = {"general": general.spread if spread else general.folded} | streaming.candidates(layer, spread)

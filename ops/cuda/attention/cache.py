@@ -7,7 +7,7 @@ from ..program import DeviceBatch, Program
 from ..rows import converted
 from ..tensors import FLOAT32, Norm, Pointer, Rows, Table
 
-_ROTATED_HEADS = 16  # in one program
+_ROTATED_HEADS, _ROTATED_VALUES = 16, 4096  # in one program, at most
 
 
 @dataclass(frozen=True)
@@ -19,21 +19,31 @@ class Cache:
     block_size: int
     kv_heads: int
     head_dim: int
+    windowed: bool = False
+    latent: bool = False  # it has 1 in place of that 2
 
 
 def rotate_and_cache(
-    program: Program, qkv: Rows, cache: Cache, batch: DeviceBatch, rotary: Table | None, norms: tuple[Norm, Norm] | None
+    program: Program,
+    qkv: Rows,
+    cache: Cache,
+    batch: DeviceBatch,
+    rotary: Table | None,
+    norms: tuple[Norm, Norm] | None,
+    queries_only: bool = False,
 ) -> Rows:
     qkv = converted(program, qkv, FLOAT32)
-    heads = qkv.width // cache.head_dim - 2 * cache.kv_heads
+    kv_heads = 0 if queries_only else cache.kv_heads
+    heads = qkv.width // cache.head_dim - (1 if cache.latent else 2) * kv_heads
+    together = min(_ROTATED_HEADS, tiles(_ROTATED_VALUES, covering(cache.head_dim)))
     queries = program.rows(qkv.count, heads * cache.head_dim, cache.data.dtype)
     query_norm, key_norm = norms or 2 * (Norm(qkv.data, 0.0, FLOAT32),)
 
     def launch(tokens: int) -> Launch:
-        query_programs = tiles(tokens * heads, _ROTATED_HEADS)
+        query_programs = tiles(tokens * heads, together)
         return Launch(
             "rotary.rotate_and_cache",
-            (query_programs + tiles(tokens * cache.kv_heads, _ROTATED_HEADS),),
+            (query_programs + tiles(tokens * kv_heads, together),),
             qkv=qkv.data,
             queries=queries.data,
             cache=cache.data,
@@ -43,7 +53,7 @@ def rotate_and_cache(
             tokens=batch.tokens,
             count=batch.token_count.word,
             heads=heads,
-            kv_heads=cache.kv_heads,
+            kv_heads=kv_heads,
             head_dim=Extent(cache.head_dim),
             slots=cache.slots,
             rotates=rotary is not None,
@@ -51,8 +61,11 @@ def rotate_and_cache(
             query_epsilon=query_norm.epsilon,
             key_epsilon=key_norm.epsilon,
             query_programs=query_programs,
-            HEADS=_ROTATED_HEADS,
+            HEADS=together,
             DIM=covering(cache.head_dim),
+            TURNED=rotary.width if rotary and rotary.width < cache.head_dim else 0,
+            WINDOWED=cache.windowed,
+            LATENT=cache.latent,
         )
 
     program.add("rotate_and_cache", batch.token_count, launch)

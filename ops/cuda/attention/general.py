@@ -3,7 +3,8 @@
 from functools import partial
 
 from ..launch import Extent, Launch, covering
-from .layer import Layer, States
+from ..tensors import BFLOAT16
+from .layer import STRIP, Layer, States
 
 
 def folded(layer: Layer, sizes: range) -> None:
@@ -19,12 +20,14 @@ def spread(layer: Layer, sizes: range) -> States:
 
 def _launch(layer: Layer, parts: States, spreads: bool, tokens: int) -> Launch:
     cache, room = layer.cache, layer.program.memory.gpu.shared_bytes
-    queries = max(layer.keys, covering(layer.group))
+    short = layer.strip > STRIP and cache.data.dtype == BFLOAT16  # a wider strip leaves registers for fewer queries
+    queries = covering(layer.group, least=16 if short else layer.keys)
     grid, tiling = layer.tiling(tokens, queries, spreads)
-    tile_bytes = layer.keys * covering(cache.head_dim) * cache.data.dtype.itemsize
+    tile_bytes = layer.keys * layer.strip * cache.data.dtype.itemsize
     return Launch(
         "attention.attend",
         grid,
+        warps=8 if layer.strips > 1 and queries > 64 else 4,
         stages=3 if 8 * tile_bytes <= room else 2 if 6 * tile_bytes <= room else 1,
         **layer.operands(parts.sums),
         **tiling,
@@ -36,5 +39,11 @@ def _launch(layer: Layer, parts: States, spreads: bool, tokens: int) -> Launch:
         head_dim=Extent(cache.head_dim),
         block_bits=cache.block_size.bit_length() - 1,
         spread=spreads,
+        **layer.sinks(parts.sums),
+        cap=float(layer.attention.cap or 0),
+        CAPPED=bool(layer.attention.cap),
+        WINDOWED=cache.windowed,
+        LATENT=cache.latent,
         QUERIES=queries,
+        STRIPS=layer.strips,
     )

@@ -13,7 +13,8 @@ from .cache import Cache
 SEGMENT = 512  # positions; changing it changes results
 SPREAD_TOKENS = 32  # steps up to this size spread each query's segments over programs
 NO_WINDOW = 2**30
-_MERGED_HEADS = 8  # in one program
+_MERGED_HEADS, _MERGED_VALUES = 8, 2048  # in one program, at most
+STRIP = 128  # values of a head: the most of which a full tile of queries can hold two states in registers
 
 
 class States(NamedTuple):
@@ -46,6 +47,28 @@ class Layer:
         return 64 if self.cache.data.dtype == BFLOAT16 else 32  # float32 operands live in registers
 
     @property
+    def strips(self) -> int:
+        return tiles(self.cache.head_dim, self.strip)
+
+    @property
+    def strip(self) -> int:
+        """How many of a head's values one program takes.
+
+        Up to a width of 256, strips must not change the order in which a row of weights is added up. They keep it only
+        where tensor cores take 64 rows at once. Elsewhere such a head stays whole.
+        """
+        whole, half = covering(self.cache.head_dim), self.cache.data.dtype == BFLOAT16
+        if whole > 2 * STRIP:
+            return STRIP if half else STRIP // 2
+        return min(whole, STRIP) if half and self.program.memory.gpu.capability // 10 in (9, 10) else whole
+
+    @property
+    def plain(self) -> bool:
+        """Whether it needs nothing that only the general kernel has."""
+        cache, attention = self.cache, self.attention
+        return not (cache.windowed or cache.latent or attention.cap or attention.sinks)
+
+    @property
     def segments(self) -> int:
         return tiles(self.batch.capacity.length, SEGMENT)
 
@@ -70,8 +93,12 @@ class Layer:
             "BIASED": bias is not None,
             "KEYS": self.keys,
             "SEGMENT": SEGMENT,
-            "DIM": covering(self.cache.head_dim),
+            "DIM": self.strip,
         }
+
+    def sinks(self, unused: Pointer) -> dict[str, Any]:
+        sinks = self.attention.sinks
+        return {"sinks": sinks.data if sinks else unused, "SINKS": sinks is not None}
 
     def states(self, each_head: int) -> States:
         count = each_head * self.heads
@@ -80,7 +107,7 @@ class Layer:
     def tiling(self, tokens: int, queries: int, spread: bool) -> tuple[tuple[int, int], dict[str, Any]]:
         """The grid and the arguments of a kernel that finds its tile of `queries` rows by `attention._tile`."""
         batch, anchors = self.batch, (tokens - 1) // (queries // self.group)
-        programs = (anchors + batch.span_count.most(tokens)) * self.cache.kv_heads
+        programs = (anchors + batch.span_count.most(tokens)) * self.cache.kv_heads * self.strips
         lanes = min(self.segments, tiles(4 * self.program.memory.gpu.processors, programs)) if spread else 1
         return (programs, lanes), self._records | {"span_count": batch.span_count.word, "anchors": anchors}
 
@@ -90,18 +117,20 @@ class Layer:
 
     def merge(self, sizes: range, parts: States) -> None:
         """Fold the segments that were spread."""
+        together = min(_MERGED_HEADS, tiles(_MERGED_VALUES, covering(self.cache.head_dim)))
         self.add(
             sizes,
             lambda tokens: Launch(
                 "attention.merge",
-                (tokens, tiles(self.heads, _MERGED_HEADS)),
+                (tokens, tiles(self.heads, together)),
                 partial_values=parts.values,
                 partial_sums=parts.sums,
                 out=self.out.data,
                 heads=self.heads,
                 head_dim=Extent(self.cache.head_dim),
                 **self._records,
-                HEADS=_MERGED_HEADS,
+                **self.sinks(parts.sums),
+                HEADS=together,
                 SEGMENT=SEGMENT,
                 DIM=covering(self.cache.head_dim),
             ),

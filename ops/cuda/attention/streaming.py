@@ -34,6 +34,8 @@ _SMALLEST_BLOCK = 16  # a tile looks up each of its blocks
 def candidates(layer: Layer, spread: bool) -> dict[str, Way]:
     cache, generation = layer.cache, layer.program.memory.gpu.capability // 10
     short, talls = _TILES.get((generation, covering(cache.head_dim, 64)), (None, []))
+    if not layer.plain:
+        return {}
     if not short or cache.data.dtype != BFLOAT16 or cache.block_size < _SMALLEST_BLOCK or layer.group > short.queries:
         return {}
     ways: list[Way] = [partial(_spread, short)] if spread else [partial(_planned, short, tall) for tall in talls]

@@ -3,12 +3,16 @@
 Keys are cut by absolute position into segments, and segments into tiles. Each segment gets a softmax state of its own
 (largest score, sum of weights, weighted values), and a query's states are folded in order. A large step folds them as
 it goes. A small one has too few queries to fill the GPU, so it spreads the segments over programs, and `merge` folds
-them afterwards by the same arithmetic. Folding in a state that saw nothing changes no bit.
+them afterwards by the same arithmetic. Folding in a state that saw nothing changes no bit. A sink is a last state.
+
+The states of a wide head would not fit the registers. Its values are cut into strips, each with a program of its own,
+which scores the keys for itself.
 """
 
 import triton
 import triton.language as tl
 
+from .elementwise import capped
 from .records import (
     END,
     FIRST,
@@ -21,6 +25,7 @@ from .records import (
     START,
     TABLE,
     TOKEN_WORDS,
+    WINDOW_TABLE,
 )
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -29,7 +34,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 @triton.jit
 def attend(
     queries: tl.tensor,  # [tokens, kv_heads, group, head_dim]
-    cache: tl.tensor,  # [kv_heads, slots, 2, head_dim]
+    cache: tl.tensor,  # [kv_heads, slots, 2, head_dim], or with 1 for 2 if `LATENT`
     bias: tl.tensor,  # [heads, 2 × reach + 1]
     out: tl.tensor,  # like `queries`
     partial_values: tl.tensor,  # [tokens, heads, segments, head_dim], written when `spread`
@@ -52,32 +57,42 @@ def attend(
     cross: tl.tensor,
     reach: tl.tensor,
     scale: tl.tensor,
+    cap: tl.tensor,
+    sinks: tl.tensor,  # [heads]
     BIASED: tl.constexpr,
+    CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    LATENT: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
-    DIM: tl.constexpr,  # covers `head_dim`
+    DIM: tl.constexpr,
+    STRIPS: tl.constexpr,  # so many of `DIM` cover `head_dim`
 ) -> None:
     """A program takes one key-value head, with that head's queries from a few consecutive tokens of one span."""
-    kv_head = tl.program_id(0) % kv_heads
+    PARTS: tl.constexpr = 1 if LATENT else 2
+    number = tl.program_id(0) // STRIPS
+    kv_head = number % kv_heads
     per_tile = QUERIES // group
-    span, offset, size = _tile(tl.program_id(0) // kv_heads, per_tile, anchors, tokens, spans, token_count, span_count)
+    span, offset, size = _tile(number // kv_heads, per_tile, anchors, tokens, spans, token_count, span_count)
     if size <= 0:
         return
     first_position = tl.load(span + START) + offset
     low, _ = _visible(span, first_position, causal, window, cross)
     _, high = _visible(span, first_position + size - 1, causal, window, cross)
-    table = heap + tl.load(span + tl.where(cross != 0, SOURCE_TABLE, TABLE))
-    head_cache = cache + kv_head.to(tl.int64) * slots * 2 * head_dim
+    table = heap + tl.load(span + tl.where(cross != 0, SOURCE_TABLE, WINDOW_TABLE if WINDOWED else TABLE))
+    head_cache = cache + kv_head.to(tl.int64) * slots * PARTS * head_dim
 
     each = tl.arange(0, QUERIES)
-    dims = tl.arange(0, DIM)[None, :]
+    dims = tl.program_id(0) % STRIPS * DIM + tl.arange(0, DIM)[None, :]
     live = each // group < size
     positions = first_position + each // group
     heads = kv_head * group + each % group
     rows = (tl.load(span + FIRST) + offset + each // group).to(tl.int64) * kv_heads * group + heads
     inside = live[:, None] & (dims < head_dim)
-    query = tl.load(queries + rows[:, None] * head_dim + dims, inside, 0.0)
+    if STRIPS == 1:
+        query = tl.load(queries + rows[:, None] * head_dim + dims, inside, 0.0)
     lows, highs = _visible(span, positions, causal, window, cross)
 
     largest, total, values = _empty(QUERIES, DIM)
@@ -89,9 +104,14 @@ def attend(
             wanted = (keys >= low) & (keys < high)
             blocks = tl.load(table + (keys >> block_bits), wanted, 0).to(tl.int64)
             places = (blocks << block_bits) + (keys & ((1 << block_bits) - 1))
-            entries = head_cache + places[:, None] * 2 * head_dim + dims
+            starts = head_cache + places[:, None] * PARTS * head_dim
+            entries = starts + dims
             readable = wanted[:, None] & (dims < head_dim)
-            scores = tl.dot(query, tl.trans(tl.load(entries, readable, 0.0)), input_precision="ieee") * (scale * LOG2_E)
+            if STRIPS == 1:
+                scores = tl.dot(query, tl.trans(tl.load(entries, readable, 0.0)), input_precision="ieee")
+            else:
+                scores = _wide_scores(queries + rows[:, None] * head_dim, live, starts, wanted, head_dim, DIM // 2)
+            scores = capped(scores * scale, cap) * LOG2_E if CAPPED else scores * (scale * LOG2_E)
             if BIASED:
                 distances = tl.minimum(tl.maximum(keys[None, :] - positions[:, None], -reach), reach)
                 scores += tl.load(bias + heads[:, None] * (2 * reach + 1) + reach + distances) * LOG2_E
@@ -102,7 +122,11 @@ def attend(
             fading = _fading(part_largest, raised)
             part_largest = raised
             part_total = part_total * fading + tl.sum(weights, 1)
-            cached = tl.load(entries + head_dim, readable, 0.0)
+            if LATENT:  # a spoiled key is NaN, and as a value it must be zero: see `rotary`
+                cached = tl.load(entries, readable, 0.0)
+                cached = tl.where(cached.to(tl.float32) == cached.to(tl.float32), cached, 0.0)
+            else:
+                cached = tl.load(entries + head_dim, readable, 0.0)
             part_values = part_values * fading[:, None]
             part_values = tl.dot(weights.to(cached.dtype), cached, part_values, input_precision="ieee")
         if spread != 0:
@@ -113,6 +137,8 @@ def attend(
         else:
             largest, total, values = _fold(largest, total, values, part_largest, part_total, part_values)
     if spread == 0:
+        if SINKS:
+            total, values = _with_sink(largest, total, values, tl.load(sinks + heads))
         tl.store(out + rows[:, None] * head_dim + dims, _mean(total, values).to(out.dtype.element_ty), inside)
 
 
@@ -130,6 +156,8 @@ def merge(
     causal: tl.tensor,
     window: tl.tensor,
     cross: tl.tensor,
+    sinks: tl.tensor,
+    SINKS: tl.constexpr,
     HEADS: tl.constexpr,
     SEGMENT: tl.constexpr,
     DIM: tl.constexpr,
@@ -154,7 +182,23 @@ def merge(
         part_total = tl.load(partial_sums + 2 * parts + 1, live, 0.0)
         part_values = tl.load(partial_values + parts[:, None] * head_dim + dims, inside, 0.0)
         largest, total, values = _fold(largest, total, values, part_largest, part_total, part_values)
+    if SINKS:
+        total, values = _with_sink(largest, total, values, tl.load(sinks + each, live, 0.0))
     tl.store(out + rows[:, None] * head_dim + dims, _mean(total, values).to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _wide_scores(
+    queries: tl.tensor, live: tl.tensor, keys: tl.tensor, wanted: tl.tensor, head_dim: tl.tensor, STEP: tl.constexpr
+) -> tl.tensor:
+    """q·k from a column of pointers to each, `STEP` elements at a time."""
+    scores = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
+    for done in range(0, head_dim, STEP):
+        dims = done + tl.arange(0, STEP)[None, :]
+        query = tl.load(queries + dims, live[:, None] & (dims < head_dim), 0.0)
+        key = tl.load(keys + dims, wanted[:, None] & (dims < head_dim), 0.0)
+        scores = tl.dot(query, tl.trans(key), scores, input_precision="ieee")
+    return scores
 
 
 @triton.jit
@@ -212,6 +256,14 @@ def _fold(
     raised = tl.maximum(largest, part_largest)
     old, new = _fading(largest, raised), _fading(part_largest, raised)
     return raised, total * old + part_total * new, values * old[:, None] + part_values * new[:, None]
+
+
+@triton.jit
+def _with_sink(largest: tl.tensor, total: tl.tensor, values: tl.tensor, sink: tl.tensor) -> tuple:
+    """Folds in one more key, of that score and with a value of zero."""
+    raised = tl.maximum(largest, sink * LOG2_E)
+    old = _fading(largest, raised)
+    return total * old + _fading(sink * LOG2_E, raised), values * old[:, None]
 
 
 @triton.jit

@@ -16,7 +16,7 @@ def linear(
     x: tl.tensor,  # [rows, inputs]
     weight: tl.tensor,  # [experts, outputs, inputs]; a dense layer is one expert
     scales: tl.tensor,  # [experts, outputs], read for int8 weights
-    bias: tl.tensor,  # [outputs]
+    bias: tl.tensor,  # [experts, outputs]
     starts: tl.tensor,  # [experts + 1]: each expert's first row
     row_weights: tl.tensor,  # [rows], read for experts
     out: tl.tensor,  # float32 [rows, outputs]
@@ -31,6 +31,7 @@ def linear(
     relu: tl.tensor,
     accumulate: tl.tensor,
     EXPERTS: tl.constexpr,  # covers `experts`
+    EXPERT_BIAS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -54,6 +55,8 @@ def linear(
 
     sums = dequantized(sums, weight, scales + lines, inside)
     if experts > 0:
+        if EXPERT_BIAS:
+            sums += tl.load(bias + lines, inside, 0.0)[:, None]
         sums *= tl.load(row_weights + rows, live, 0.0)[None, :]
     else:
         sums = adjusted(sums, bias + columns, inside & (has_bias != 0), relu, scale)
@@ -78,7 +81,11 @@ def gated(
     outputs: tl.tensor,
     inputs: tl.tensor,
     gelu: tl.tensor,
+    bias: tl.tensor,  # [experts, 2, outputs]
+    clamp: tl.tensor,
     EXPERTS: tl.constexpr,
+    EXPERT_BIAS: tl.constexpr,
+    CLAMPED: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -106,7 +113,10 @@ def gated(
 
     gate = dequantized(gate, weight, scales + lines, inside)
     up = dequantized(up, weight, scales + outputs + lines, inside)
-    hidden = activated(gate, up, gelu).to(out.dtype.element_ty)
+    if EXPERT_BIAS:
+        gate += tl.load(bias + lines, inside, 0.0)[:, None]
+        up += tl.load(bias + outputs + lines, inside, 0.0)[:, None]
+    hidden = (_clamped(gate, up, clamp) if CLAMPED else activated(gate, up, gelu)).to(out.dtype.element_ty)
     tl.store(out + rows[None, :] * outputs + columns[:, None], hidden, inside[:, None] & live[None, :])
 
 
@@ -172,3 +182,11 @@ def activated(gate: tl.tensor, up: tl.tensor, gelu: tl.tensor) -> tl.tensor:
     """Both activations are gate × sigmoid(t), since (1 + tanh(u)) / 2 = sigmoid(2u)."""
     t = tl.where(gelu != 0, 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate), gate)
     return gate / (1.0 + tl.exp(-t)) * up
+
+
+@triton.jit
+def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """See `Gating`. The card's minimum and maximum would hide a NaN."""
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    return gate / (1.0 + tl.exp(-1.702 * gate)) * (up + 1.0)

@@ -16,9 +16,9 @@ def _layout(record: np.dtype, names: str) -> list[tl.constexpr]:
     return [tl.constexpr(size // 4) for size in (record.itemsize, *offsets)]
 
 
-TOKEN_WORDS, ID, POSITION, SLOT, OWNER = _layout(TOKEN, "id position slot span")
+TOKEN_WORDS, ID, POSITION, SLOT, OWNER, WINDOW_SLOT = _layout(TOKEN, "id position slot span window_slot")
 SPAN_WORDS, FIRST, START, END, TABLE = _layout(SPAN, "first start end table")
-_, SOURCE_LENGTH, SOURCE_TABLE = _layout(SPAN, "source_length source_table")
+_, SOURCE_LENGTH, SOURCE_TABLE, WINDOW_TABLE = _layout(SPAN, "source_length source_table window_table")
 _, STATE_FROM, STATE_TO, STATE_END = _layout(SPAN, "state_from state_to state_end")
 _, SNAPSHOT, SNAPSHOT_END = _layout(SPAN, "snapshot snapshot_end")
 

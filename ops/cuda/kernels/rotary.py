@@ -1,9 +1,12 @@
-"""Norming and rotating heads, and writing them to the cache: [kv_heads, slots, 2, head_dim], a key then its value."""
+"""Norming and rotating heads, and writing them to the cache: [kv_heads, slots, 2, head_dim], a key then its value.
+
+A latent cache, like its rows of `qkv`, has no values.
+"""
 
 import triton
 import triton.language as tl
 
-from .records import INFINITY, POSITION, SLOT, TOKEN_WORDS
+from .records import INFINITY, POSITION, SLOT, TOKEN_WORDS, WINDOW_SLOT
 
 
 @triton.jit
@@ -11,7 +14,7 @@ def rotate_and_cache(
     qkv: tl.tensor,  # [tokens, heads + 2 × kv_heads, head_dim]
     queries: tl.tensor,  # [tokens, heads, head_dim]
     cache: tl.tensor,
-    rotary: tl.tensor,  # [positions, head_dim]
+    rotary: tl.tensor,  # [positions, TURNED or head_dim]
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     tokens: tl.tensor,
@@ -27,8 +30,12 @@ def rotate_and_cache(
     query_programs: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,  # covers `head_dim`
+    TURNED: tl.constexpr,  # how many of a head's elements are rotated; 0 for all
+    WINDOWED: tl.constexpr,
+    LATENT: tl.constexpr,
 ) -> None:
     """A program takes `HEADS` of the batch's query heads, or else of its key heads with their values."""
+    PARTS: tl.constexpr = 1 if LATENT else 2
     of_queries = tl.program_id(0) < query_programs
     first = (tl.program_id(0) - tl.where(of_queries, 0, query_programs)) * HEADS
     per_token = tl.where(of_queries, heads, kv_heads)
@@ -40,21 +47,27 @@ def rotate_and_cache(
     dims = tl.arange(0, DIM)[None, :]
     inside = live & (dims < head_dim)
     record = tokens + token * TOKEN_WORDS
-    angles = rotary + tl.load(record + POSITION, live, 0).to(tl.int64) * head_dim
-    starts = qkv + (token * (heads + 2 * kv_heads) + tl.where(of_queries, 0, heads) + head) * head_dim
+    angles = rotary + tl.load(record + POSITION, live, 0).to(tl.int64) * (TURNED if TURNED else head_dim)
+    starts = qkv + (token * (heads + PARTS * kv_heads) + tl.where(of_queries, 0, heads) + head) * head_dim
 
     if of_queries:
-        query = _turned(starts, dims, inside, head_dim, query_norm, query_epsilon, norms, angles, rotates)
+        query = _turned(starts, dims, inside, head_dim, query_norm, query_epsilon, norms, angles, rotates, TURNED)
         tl.store(queries + each.to(tl.int64) * head_dim + dims, query.to(queries.dtype.element_ty), inside)
     else:
-        key = _turned(starts, dims, inside, head_dim, key_norm, key_epsilon, norms, angles, rotates)
-        value = tl.load(starts + kv_heads * head_dim + dims, inside, 0.0).to(cache.dtype.element_ty).to(tl.float32)
+        key = _turned(starts, dims, inside, head_dim, key_norm, key_epsilon, norms, angles, rotates, TURNED)
+        value = key if LATENT else tl.load(starts + kv_heads * head_dim + dims, inside, 0.0)
+        value = value.to(cache.dtype.element_ty).to(tl.float32)
         # Attention gives an unseen position a weight of zero, but zero times NaN is NaN. So a value that is not finite
         # is stored as zeros under a key of NaNs, which spoils exactly the queries that see it.
         spoiled = tl.max(tl.where(tl.abs(value) < INFINITY, 0, 1), 1)[:, None] != 0
-        slot = cache + (head * slots + tl.load(record + SLOT, live, 0)) * 2 * head_dim + dims
+        slot = (
+            cache
+            + (head * slots + tl.load(record + (WINDOW_SLOT if WINDOWED else SLOT), live, 0)) * PARTS * head_dim
+            + dims
+        )
         tl.store(slot, tl.where(spoiled, float("nan"), key).to(cache.dtype.element_ty), inside)
-        tl.store(slot + head_dim, tl.where(spoiled, 0.0, value).to(cache.dtype.element_ty), inside)
+        if not LATENT:
+            tl.store(slot + head_dim, tl.where(spoiled, 0.0, value).to(cache.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -68,9 +81,10 @@ def _turned(
     norms: tl.tensor,
     angles: tl.tensor,
     rotates: tl.tensor,
+    TURNED: tl.constexpr = 0,
 ) -> tl.tensor:
     """The heads at `starts`, normed and rotated. Each element loads its partner in the other half for itself."""
-    half = head_dim // 2
+    half = (TURNED if TURNED else head_dim) // 2
     first_half, exists = dims < half, dims < head_dim
     opposite = tl.where(first_half, dims + half, dims - half)
     own = tl.load(starts + dims, inside, 0.0)
@@ -81,7 +95,9 @@ def _turned(
         partner = partner * inverse * tl.load(weight + opposite, exists, 0.0)
     if rotates != 0:
         pair = tl.minimum(dims, opposite)
-        cosine = tl.load(angles + pair, inside, 0.0)
-        sine = tl.load(angles + half + pair, inside, 0.0)
-        own = own * cosine + partner * tl.where(first_half, -sine, sine)
+        turning = inside & (dims < TURNED) if TURNED else inside
+        cosine = tl.load(angles + pair, turning, 0.0)
+        sine = tl.load(angles + half + pair, turning, 0.0)
+        turned = own * cosine + partner * tl.where(first_half, -sine, sine)
+        own = tl.where(dims < TURNED, turned, own) if TURNED else turned
     return own

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .elementwise import sigmoid
 from .records import INFINITY, live_rows
 
 
@@ -21,7 +22,11 @@ def choose(
     normalize: tl.tensor,
     floor: tl.tensor,
     scale: tl.tensor,
+    groups: tl.tensor,
+    top_groups: tl.tensor,
     EXPERTS: tl.constexpr,  # covers `experts`
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,  # covers `groups`; 0 if none is left out
 ) -> None:
     """One program a token."""
     token = tl.program_id(0).to(tl.int64)
@@ -30,10 +35,15 @@ def choose(
     each = tl.arange(0, EXPERTS)
     exists = each < experts
     values = tl.load(logits + token * experts + each, exists, -INFINITY)
-    shares = tl.exp(values - tl.max(values))
-    shares = shares / tl.sum(shares)
+    if SIGMOID:
+        shares = sigmoid(values)
+    else:
+        shares = tl.exp(values - tl.max(values))
+        shares = shares / tl.sum(shares)
     scores = shares + tl.load(correction + each, exists & (corrected != 0), 0.0)
     scores = tl.where(scores == scores, scores, -INFINITY)  # a token of NaNs still gets `top` real experts
+    if GROUPS:
+        scores = _in_best_groups(tl.where(exists, scores, -INFINITY), experts // groups, top_groups, GROUPS)
 
     ranks = tl.full((EXPERTS,), -1, tl.int32)
     for rank in range(top):
@@ -46,6 +56,20 @@ def choose(
         shares = shares / tl.maximum(tl.sum(tl.where(taken, shares, 0.0)), floor)
     tl.store(chosen + token * top + ranks, each, taken)
     tl.store(weights + token * top + ranks, shares * scale, taken)
+
+
+@triton.jit
+def _in_best_groups(scores: tl.tensor, size: tl.tensor, top_groups: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    """The scores, with −∞ outside the groups whose two largest add up to most."""
+    each, groups = tl.arange(0, scores.shape[0])[None, :], tl.arange(0, GROUPS)
+    member = each // size == groups[:, None]
+    own = tl.where(member, scores[None, :], -INFINITY)
+    first = tl.max(own, 1)
+    leader = tl.min(tl.where(own == first[:, None], each, scores.shape[0]), 1)
+    merits = first + tl.where(size > 1, tl.max(tl.where(each == leader[:, None], -INFINITY, own), 1), 0.0)
+    earlier = groups[None, :] < groups[:, None]
+    beaten = (merits[None, :] > merits[:, None]) | ((merits[None, :] == merits[:, None]) & earlier)
+    return tl.max(tl.where((tl.sum(beaten.to(tl.int32), 1) < top_groups)[:, None], own, -INFINITY), 0)
 
 
 @triton.jit
