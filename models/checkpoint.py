@@ -1,6 +1,7 @@
 """A checkpoint in Hugging Face's format, found by hub name or folder, and checked before any weight is fetched."""
 
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -35,8 +36,9 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise SetupError(f"{name} has no config.json. Name a checkpoint in Hugging Face's format.")
         self.config = Config.read(folder / "config.json")
-        if self.config.get("quantization_config"):
-            self.config.refuse("quantization_config", "Use the unquantized checkpoint, with model.quantization=int8.")
+        levels = (self.config, self.config.section("text_config"))
+        for config in levels:
+            _refuse_quantized(config)
         self.architecture = families.describe(self.config)
         if not (folder / "tokenizer.json").is_file():
             raise SetupError(
@@ -46,7 +48,7 @@ class Checkpoint:
                 "T.from_pretrained('.').save_pretrained('.')\""
             )
         generation = Config.read(folder / "generation_config.json")
-        self._configured_ends = sorted({*self.config.integers("eos_token_id"), *generation.integers("eos_token_id")})
+        self._configured_ends = sorted({end for file in (*levels, generation) for end in file.integers("eos_token_id")})
 
     @classmethod
     def open(cls, path: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -112,8 +114,9 @@ class Checkpoint:
         return digest.hexdigest()
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, which are downloaded now if they are not cached."""
-        shards = Config.read(self.folder / _INDEX).section("weight_map").values()
+        """The safetensors files that hold any of the model, which are downloaded now if they are not cached."""
+        index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.architecture.skipped
+        shards = [shard for name, shard in index.items() if not any(re.search(pattern, name) for pattern in skipped)]
         names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
         if self._commit:
             hub.fetch(self.name, self._commit, names, lambda folder: all((folder / name).is_file() for name in names))
@@ -126,6 +129,14 @@ class Checkpoint:
         if missing:
             raise SetupError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again.")
         return [self.folder / name for name in names]
+
+
+def _refuse_quantized(config: Config) -> None:
+    cure = "Use the unquantized checkpoint, with model.quantization=int8."
+    if settings := config.section("quantization_config"):
+        if "quant_method" in settings:
+            settings.refuse("quant_method", cure)
+        config.refuse("quantization_config", cure)
 
 
 def _is_whole_model(folder: Path) -> bool:

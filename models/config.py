@@ -52,9 +52,18 @@ class Config(dict[str, Any]):
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._value(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if not _is_positive(value):
             self.refuse(key, "It must be a positive number.")
         return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != count or not all(map(_is_positive, values)):
+            self.refuse(key, f"It must list {count} positive numbers.")
+        return values
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self._value(key, default)
@@ -68,9 +77,18 @@ class Config(dict[str, Any]):
             self.refuse(key, f"Use a checkpoint with one of: {', '.join(supported)}.")
         return str(value)
 
+    def require(self, key: str, *supported: Any) -> None:
+        """For a key whose other values would change the arithmetic. It may be absent."""
+        if self._value(key, supported[0]) not in supported:
+            self.refuse(key, f"Use a checkpoint with {' or '.join(map(json.dumps, supported))} there.")
+
     def refuse(self, key: str, cure: str) -> NoReturn:
         found = f"{key} = {json.dumps(self[key])[:200]}, which is not supported" if key in self else f"no {key}"
         raise SetupError(f"{self.origin} has {found}. {cure}")
 
     def _value(self, key: str, default: Any) -> Any:
         return default if self.get(key) is None else self[key]
+
+
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf

@@ -1,20 +1,22 @@
 """The decoder-only transformer, of which every family but T5 is a variation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from ..ops import Batch
-from ..ops.backend import Cache, Norm, Rows
-from .layers.attention import CacheLayout, GroupedAttention, SelfAttention
-from .layers.mlp import FeedForward, Mlp
-from .layers.rotary import Rotary
+from ..ops.backend import Cache, Rows
+from .layers.attention import AttentionMixer, GroupedAttention
+from .layers.block import MIXER_NORMS, MLP_NORMS, Block, Mixer, Norms
+from .layers.caches import Caches
+from .layers.layer_inputs import LayerInputs
+from .layers.mlp import Mlp
+from .layers.rotary import Rotary, RotaryTables
 from .loader import Loader
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Describes a decoder-only model."""
+    """Describes a decoder-only model. By default its blocks are Llama's."""
 
     token_rows: int
     width: int
@@ -29,6 +31,14 @@ class Decoder:
     logit_scale: float = 1.0
     unused: str = r"\.rotary_emb\.inv_freq$"  # tensors that are rightly left over
     advice: str = "Check that config.json and the weights belong to one text-generation checkpoint."
+    mixers: tuple[Mixer, ...] = ()  # one for each layer, in place of those that attention, rotary and windows make
+    mixer_norms: Norms = MIXER_NORMS
+    mlp_norms: Norms = MLP_NORMS
+    norm_offset: float = 0.0  # added to the norms' stored weights
+    layer_inputs: LayerInputs | None = None
+    scaled_blocks: bool = False
+    logit_cap: float | None = None
+    skipped: tuple[str, ...] = ()  # patterns of tensors that belong to another model, and need not be downloaded
 
     is_encoder_decoder = False
 
@@ -36,55 +46,48 @@ class Decoder:
     def max_length(self) -> int:
         return self.rotary.max_length
 
+    @property
+    def blocks(self) -> list[Block]:
+        mixers = self.mixers or [AttentionMixer(self.attention, self.rotary, window) for window in self.windows]
+        alike = (self.mixer_norms, self.mlp_norms, self.residual_scale, self.layer_inputs, self.scaled_blocks)
+        return [Block(mixer, mlp, *alike) for mixer, mlp in zip(mixers, self.mlps, strict=True)]
+
     def load(self, loader: Loader, max_length: int) -> "DecoderModel":
         return DecoderModel(self, loader, min(max_length, self.max_length))
-
-
-class _Layer(NamedTuple):
-    attention_norm: Norm
-    attention: SelfAttention
-    mlp_norm: Norm
-    mlp: FeedForward
 
 
 class DecoderModel:
     """A `Model`."""
 
     def __init__(self, decoder: Decoder, loader: Loader, max_length: int) -> None:
-        width, epsilon, attention = decoder.width, decoder.epsilon, decoder.attention
+        width, epsilon, blocks = decoder.width, decoder.epsilon, decoder.blocks
         self._decoder = decoder
         self._backend = loader.backend
-        layout = CacheLayout(
-            loader.backend, loader.precision, len(decoder.mlps), attention.kv_heads, attention.head_dim
-        )
+        caches = Caches(loader.backend, loader.precision, [block.mixer.cache for block in blocks], max_length)
         self.max_length = max_length
         self.token_rows = decoder.token_rows
-        self.cache_bytes_per_token = layout.bytes_per_token
-        self.new_caches = layout.allocate
+        self.cache_groups = caches.groups
+        self.cache_bytes_per_token = caches.groups.paged + caches.groups.windowed
+        self.new_caches = caches.allocate
 
+        loader = replace(loader, norm_offset=decoder.norm_offset)
         loader.weights.ignore(decoder.unused)
+        self._layer_inputs = decoder.layer_inputs.load(loader, width, epsilon) if decoder.layer_inputs else None
         self._embedding, self._head = loader.embedding_and_head(
             ["model.embed_tokens.weight"], decoder.token_rows, width, decoder.tied
         )
-        rotary = loader.backend.load_table(decoder.rotary.table(max_length))
-        self._layers = [
-            _Layer(
-                loader.norm(f"model.layers.{number}.input_layernorm", width, epsilon),
-                attention.load(loader, f"model.layers.{number}.self_attn", width, window, rotary),
-                loader.norm(f"model.layers.{number}.post_attention_layernorm", width, epsilon),
-                mlp.load(loader, f"model.layers.{number}", width, decoder.residual_scale),
-            )
-            for number, (window, mlp) in enumerate(zip(decoder.windows, decoder.mlps, strict=True))
-        ]
+        tables = RotaryTables(loader.backend, max_length)
+        self._blocks = [block.load(loader, number, width, epsilon, tables) for number, block in enumerate(blocks)]
         self._norm = loader.norm("model.norm", width, epsilon)
 
     def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
         ops, decoder = self._backend, self._decoder
         x = ops.embed(self._embedding, batch, decoder.embedding_scale)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            heads = layer.attention.heads(ops.norm(x, layer.attention_norm), cache, batch)
-            if layer is self._layers[-1]:  # every key is cached, so only rows that yield logits matter from here on
-                x, heads = ops.select(x, batch), ops.select(heads, batch)
-            x = ops.linear(heads, layer.attention.output, scale=decoder.residual_scale, add_to=x)
-            x = layer.mlp(ops.norm(x, layer.mlp_norm), x)
-        return ops.linear(ops.norm(x, self._norm), self._head, scale=decoder.logit_scale)
+        inputs = self._layer_inputs(x, batch) if self._layer_inputs else None
+        for block, cache in zip(self._blocks, caches, strict=True):
+            heads = block.mix(x, cache, batch)
+            if block is self._blocks[-1]:  # every key is cached, so only rows that yield logits matter from here on
+                x, heads, inputs = (rows if rows is None else ops.select(rows, batch) for rows in (x, heads, inputs))
+            x = block.finish(x, heads, inputs)
+        logits = ops.linear(ops.norm(x, self._norm), self._head, scale=decoder.logit_scale)
+        return ops.cap(logits, decoder.logit_cap) if decoder.logit_cap else logits

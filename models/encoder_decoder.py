@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from ..ops import Attention, Batch
 from ..ops.backend import Cache, Linear, Norm, Rows
-from .layers.attention import CacheLayout, SelfAttention
+from .layers.attention import SelfAttention
+from .layers.caches import Caches, Paged
 from .layers.mlp import FeedForward, Mlp
 from .layers.relative import RelativeBias
 from .loader import Loader
@@ -39,6 +40,7 @@ class T5:
     mlp: Mlp
 
     is_encoder_decoder = True
+    skipped = ()
     max_length = 2048  # FLAN-T5's longest inputs in training; relative positions themselves set no limit
     advice = "Check that config.json and the weights belong to one checkpoint, with an encoder and a decoder."
 
@@ -66,12 +68,14 @@ class T5Model:
     def __init__(self, t5: T5, loader: Loader, max_length: int) -> None:
         self._backend = loader.backend
         self._logit_scale = t5.logit_scale
-        layout = CacheLayout(loader.backend, loader.precision, t5.decoder_layers, t5.heads, t5.head_dim)
+        shapes = [Paged(t5.heads, t5.head_dim)] * t5.decoder_layers
+        caches = Caches(loader.backend, loader.precision, shapes, max_length)
         self.max_length = max_length
         self.token_rows = t5.token_rows
         self.start_token = t5.start_token
-        self.cache_bytes_per_token = layout.bytes_per_token
-        self.new_caches = layout.allocate
+        self.cache_groups = caches.groups
+        self.cache_bytes_per_token = caches.groups.paged
+        self.new_caches = caches.allocate
 
         loader.weights.ignore(_UNUSED)
         self._embedding, self._head = loader.embedding_and_head(_EMBEDDINGS, t5.token_rows, t5.width, t5.tied)

@@ -1,7 +1,7 @@
 """The step from a checked configuration to weights on a backend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -22,9 +22,18 @@ class Loader:
     backend: Backend
     precision: Precision
     moe_subbatch_rows: int
+    norm_offset: float = 0.0  # added to the norms' stored weights
+
+    def in_float32(self) -> "Loader":
+        """For a norm whose result no product reads: a backend may round it to the precision that it was loaded with."""
+        return replace(self, precision=Precision("float32"))
 
     def norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return self.backend.load_norm(self.weights.read(f"{name}.weight", width), epsilon, self.precision)
+        weight = self.weights.read(f"{name}.weight", width)
+        return self.constant_norm(weight.astype(np.float32) + self.norm_offset if self.norm_offset else weight, epsilon)
+
+    def constant_norm(self, weight: np.ndarray, epsilon: float) -> Norm:
+        return self.backend.load_norm(weight, epsilon, self.precision)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         weight = self.weights.read(f"{name}.weight", outputs, inputs)
@@ -68,6 +77,10 @@ class Architecture(Protocol):
     @property
     def advice(self) -> str:
         """What to tell the user when the tensors do not fit."""
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        """Patterns of stored tensors that belong to another model, such as an image encoder."""
 
     def load(self, loader: Loader, max_length: int) -> Model: ...
 

@@ -12,6 +12,12 @@ from safetensors import SafetensorError, safe_open
 from ..ops import SetupError
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# How multimodal checkpoints begin the names of their text model's tensors, and how it would itself.
+_PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+}
 
 
 class _Stored(NamedTuple):
@@ -86,6 +92,10 @@ def _contents(file: Path) -> dict[str, _Stored]:
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{file} is cut off or unreadable ({error}). Download it again.") from error
     return {
-        name: _Stored(file, start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+        _unwrapped(name): _Stored(file, start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
         for name, entry in entries.items()
     }
+
+
+def _unwrapped(name: str) -> str:
+    return next((own + name.removeprefix(outer) for outer, own in _PREFIXES.items() if name.startswith(outer)), name)

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.tensors import decoder_shapes, t5_shapes
+
 PAD, START, END = 0, 1, 2
 SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "n"), ("e", "r"), ("a", "n"), ("Ġ", "a"), ("o", "n")]
@@ -29,11 +31,79 @@ _LLAMA = _SHARED | {
     "max_position_embeddings": 512,
     "bos_token_id": START,
 }
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+_WINDOWS = _LLAMA | {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, SLIDING], "sliding_window": 24}
+_GEMMA = _WINDOWS | {"head_dim": 16, "query_pre_attn_scalar": 12}
+_QWEN3_5 = _LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+}
+_EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_GROUPED = _EXPERTS | {
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
 _CONFIGS = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 24},
     "granitemoe": _LLAMA
     | {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32, "attention_multiplier": 0.25},
+    "smollm3": _LLAMA | {"no_rope_layers": [1, 0]},
+    "olmo2": _LLAMA,
+    "olmo3": _WINDOWS,
+    "phi3": _LLAMA | {"partial_rotary_factor": 0.75},
+    "glm4_moe": _LLAMA | _GROUPED | {"use_qk_norm": True, "attention_bias": True},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0},
+    "gemma3_text": _GEMMA,
+    "gemma4_text": _WINDOWS
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": [SLIDING, FULL, SLIDING, FULL],
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 272,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "final_logit_softcapping": 8.0,
+    },
+    "gpt_oss": _WINDOWS
+    | {
+        "head_dim": 16,
+        "attention_bias": True,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "intermediate_size": 32,
+        "swiglu_limit": 1.5,
+        "rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+    },
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"num_experts": 6, "shared_expert_intermediate_size": 48},
+    "deepseek_v3": _LLAMA
+    | _GROUPED
+    | {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 24,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 16,
+    },
     "t5": _SHARED
     | {
         "d_model": 64,
@@ -45,14 +115,15 @@ _CONFIGS = {
         "decoder_start_token_id": PAD,
     },
 }
+FAMILIES = list(_CONFIGS)
 
 
 def tiny_checkpoint(folder, family="llama", seed=0, **config) -> Path:
-    """Write a llama, mistral, granitemoe or t5 checkpoint. `config` overrides keys of its config.json."""
+    """Write a checkpoint of one of `FAMILIES`. `config` overrides keys of its config.json."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = {"model_type": family} | _CONFIGS[family] | config
-    shapes = _t5_shapes(config) if family == "t5" else _decoder_shapes(config)
+    shapes = t5_shapes(config) if family == "t5" else decoder_shapes(config)
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = next(iter(shapes.values()))
     random = np.random.default_rng(seed)
@@ -95,44 +166,11 @@ def write_tokenizer(folder, encoder_decoder=False):
 def _values(random, name, shape):
     """Scaled so that activations stay near 1 and the next token depends on the context."""
     noise = random.standard_normal(shape, np.float32)
+    if name.endswith("A_log"):
+        return noise - 3  # a state that lasts for tens of tokens
+    if name.endswith(("bias", "sinks")):
+        return 0.2 * noise
     if len(shape) == 1:
         return 1 + 0.1 * noise
     gain = 2 if name == "lm_head.weight" else 0.4 if name.endswith(".q.weight") else 1  # T5 does not scale its scores
     return noise * (gain * shape[-1] ** -0.5)
-
-
-def _decoder_shapes(config):
-    width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
-    head_dim = config.get("head_dim", width // heads)
-    queries, keys = heads * head_dim, config["num_key_value_heads"] * head_dim
-    layer = {"input_layernorm": (width,), "post_attention_layernorm": (width,), "self_attn.o_proj": (width, queries)}
-    layer |= {f"self_attn.{x}_proj": (rows, width) for x, rows in (("q", queries), ("k", keys), ("v", keys))}
-    if experts := config.get("num_local_experts"):
-        layer["block_sparse_moe.router.layer"] = (experts, width)
-        layer["block_sparse_moe.input_linear"] = (experts, 2 * inner, width)
-        layer["block_sparse_moe.output_linear"] = (experts, width, inner)
-    else:
-        layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
-    for number in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{number}.{name}.weight": shape for name, shape in layer.items()}
-    return shapes
-
-
-def _t5_shapes(config):
-    width, inner, heads = config["d_model"], config["d_ff"], config["num_heads"]
-    attention = dict.fromkeys("qkv", (heads * config["d_kv"], width)) | {"o": (width, heads * config["d_kv"])}
-    inward = ["wi"] if config["feed_forward_proj"] == "relu" else ["wi_0", "wi_1"]
-    mlp = dict.fromkeys(inward, (inner, width)) | {"wo": (width, inner)}
-    own, cross, dense = ("SelfAttention", attention), ("EncDecAttention", attention), ("DenseReluDense", mlp)
-    layers = {"encoder": config["num_layers"], "decoder": config.get("num_decoder_layers", config["num_layers"])}
-    shapes = {"shared.weight": (config["vocab_size"], width)}
-    for stack, parts in (("encoder", [own, dense]), ("decoder", [own, cross, dense])):
-        shapes[f"{stack}.final_layer_norm.weight"] = (width,)
-        shapes[f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"] = (32, heads)
-        for block in range(layers[stack]):
-            for number, (part, matrices) in enumerate(parts):
-                prefix = f"{stack}.block.{block}.layer.{number}"
-                shapes[f"{prefix}.layer_norm.weight"] = (width,)
-                shapes |= {f"{prefix}.{part}.{name}.weight": shape for name, shape in matrices.items()}
-    return shapes

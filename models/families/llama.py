@@ -7,7 +7,12 @@ from ..layers.mlp import GatedMlp
 from ..layers.rotary import Rotary
 
 
-def describe(config: Config) -> Decoder:
+def describe(config: Config, rotary: Rotary | None = None) -> Decoder:
+    """A family that reads its own `rotary` passes it."""
+    config.require("is_causal", True)
+    config.require("use_bidirectional_attention", False, "vision")
+    if config.get("per_layer_config"):
+        config.refuse("per_layer_config", "Use a checkpoint whose layers have one shape.")
     layers = config.integer("num_hidden_layers")
     attention = GroupedAttention.of(config)
     return Decoder(
@@ -16,7 +21,7 @@ def describe(config: Config) -> Decoder:
         epsilon=config.number("rms_norm_eps", 1e-6),
         tied=config.flag("tie_word_embeddings"),
         attention=attention,
-        rotary=Rotary.of(config, attention.head_dim),
+        rotary=rotary or Rotary.of(config, attention.head_dim),
         windows=(None,) * layers,
         mlps=(GatedMlp.of(config),) * layers,
     )

@@ -1,7 +1,8 @@
-"""Self-attention with rotary positions, and the caches that any attention needs."""
+"""Grouped-query self-attention with rotary positions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -9,11 +10,15 @@ from ...ops import Attention, Backend, Batch, Precision
 from ...ops.backend import Cache, Linear, Norm, Rows, Table
 from ..config import Config
 from ..loader import Loader
+from .caches import Paged
+from .rotary import Rotary, RotaryTables, reordered
+
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A paged cache for each layer."""
+    """A paged cache of one shape for each layer. `Caches` takes a shape for each."""
 
     backend: Backend
     precision: Precision
@@ -38,12 +43,19 @@ class SelfAttention:
     attention: Attention
     rotary: Table | None = None
     head_norms: tuple[Norm, Norm] | None = None
+    adjust: Callable[[Rows], Rows] | None = None  # what happens to the product's rows before those
+    gate: Linear | None = None  # its sigmoid multiplies the heads
+    borrows: bool = False  # `qkv` makes only queries, for a cache that another layer has filled
 
     def heads(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
         """Cache keys and values, and attend. The caller applies `output`, to the rows that it still needs."""
         ops = self.backend
-        queries = ops.rotate_and_cache(ops.linear(x, self.qkv), cache, batch, self.rotary, self.head_norms)
-        return ops.attend(queries, cache, batch, self.attention)
+        qkv = ops.linear(x, self.qkv)
+        qkv = self.adjust(qkv) if self.adjust else qkv
+        options = {"queries_only": True} if self.borrows else {}
+        queries = ops.rotate_and_cache(qkv, cache, batch, self.rotary, self.head_norms, **options)
+        heads = ops.attend(queries, cache, batch, self.attention)
+        return heads if self.gate is None else ops.gate(ops.linear(x, self.gate), heads, "sigmoid")
 
 
 @dataclass(frozen=True)
@@ -58,9 +70,12 @@ class GroupedAttention:
     output_bias: bool = False
     head_norm_epsilon: float | None = None  # norm each query and key head
     interleaved: bool = False  # rotation pairs element 2i with 2i + 1
+    stacked: bool = False  # one tensor holds queries, keys and values
+    cap: float | None = None  # of the scores
+    sinks: bool = False
 
     @classmethod
-    def of(cls, config: Config) -> "GroupedAttention":
+    def of(cls, config: Config) -> Self:
         heads = config.integer("num_attention_heads")
         kv_heads = config.integer("num_key_value_heads", heads)
         if heads % kv_heads:
@@ -69,33 +84,77 @@ class GroupedAttention:
         bias = config.flag("attention_bias")
         return cls(heads, kv_heads, head_dim, head_dim**-0.5, qkv_bias=bias, output_bias=bias)
 
-    def load(self, loader: Loader, name: str, width: int, window: int | None, rotary: Table) -> SelfAttention:
-        def projections(kind: str, *inputs: int) -> list[np.ndarray]:
-            q, k, v = (
-                loader.weights.read(f"{name}.{letter}_proj.{kind}", heads * self.head_dim, *inputs)
-                for letter, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads))
-            )
-            return [self._in_halves(q), self._in_halves(k), v] if self.interleaved else [q, k, v]
-
-        qkv = loader.fused(projections("weight", width), projections("bias") if self.qkv_bias else ())
+    def load(self, loader: Loader, name: str, width: int, window: int | None, rotary: Table | None) -> SelfAttention:
+        biases = self._projections(loader, name, "bias") if self.qkv_bias else ()
+        qkv = loader.fused(self._projections(loader, name, "weight", width), biases)
         output = loader.linear(f"{name}.o_proj", width, self.heads * self.head_dim, self.output_bias)
         head_norms = None
         if epsilon := self.head_norm_epsilon:
             q_norm, k_norm = (loader.norm(f"{name}.{letter}_norm", self.head_dim, epsilon) for letter in "qk")
             head_norms = (q_norm, k_norm)
-        return SelfAttention(loader.backend, qkv, output, Attention(self.scale, window=window), rotary, head_norms)
+        sinks = (
+            loader.backend.load_table(loader.weights.read(f"{name}.sinks", self.heads)[None]) if self.sinks else None
+        )
+        attention = Attention(self.scale, window=window, cap=self.cap, sinks=sinks)
+        return SelfAttention(loader.backend, qkv, output, attention, rotary, head_norms)
 
-    def _in_halves(self, rows: np.ndarray) -> np.ndarray:
-        """Put each head's even rows before its odd ones. Scores do not change, and every backend rotates one way."""
-        return rows.reshape(-1, self.head_dim // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
+    def _projections(self, loader: Loader, name: str, kind: str, *inputs: int) -> list[np.ndarray]:
+        """The weights or the biases of queries, keys and values."""
+        rows = {"q": self.heads * self.head_dim} | dict.fromkeys("kv", self.kv_heads * self.head_dim)
+        if self.stacked:
+            return [loader.weights.read(f"{name}.qkv_proj.{kind}", sum(rows.values()), *inputs)]
+        q, k, v = (loader.weights.read(f"{name}.{letter}_proj.{kind}", rows[letter], *inputs) for letter in "qkv")
+        halves = np.r_[0 : self.head_dim : 2, 1 : self.head_dim : 2]
+        return [reordered(q, halves), reordered(k, halves), v] if self.interleaved else [q, k, v]
+
+
+@dataclass(frozen=True)
+class AttentionMixer:
+    """One layer's attention: its shape, its rotation if it has one, and its window."""
+
+    attention: GroupedAttention
+    rotary: Rotary | None
+    window: int | None = None
+
+    @property
+    def cache(self) -> Paged:
+        return Paged(self.attention.kv_heads, self.attention.head_dim, self.window)
+
+    def load(self, loader: Loader, layer: str, width: int, tables: RotaryTables) -> SelfAttention:
+        rotary = tables.of(self.rotary) if self.rotary else None
+        return self.attention.load(loader, f"{layer}.self_attn", width, self.window, rotary)
+
+
+def layer_kinds(config: Config, other: str, is_other: Callable[[int], bool]) -> list[str]:
+    """Full attention or the `other` kind, for each layer. Without `layer_types`, the family's own rule decides."""
+    layers = config.integer("num_hidden_layers")
+    kinds = config.get("layer_types") or [other if is_other(layer) else FULL for layer in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (FULL, other) for kind in kinds):
+        config.refuse("layer_types", f"It must list {FULL} or {other} for each of the {layers} layers.")
+    return kinds
 
 
 def sliding_windows(config: Config, slides: Callable[[int], bool]) -> tuple[int | None, ...]:
     """Each layer's window. `layer_types` says which layers have one; without it, the family's own rule does."""
-    layers = config.integer("num_hidden_layers")
-    full, sliding = "full_attention", "sliding_attention"
-    kinds = config.get("layer_types") or [sliding if slides(layer) else full for layer in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (full, sliding) for kind in kinds):
-        config.refuse("layer_types", f"It must list {full} or {sliding} for each of the {layers} layers.")
-    windowed = config.get("sliding_window") is not None
-    return tuple(config.integer("sliding_window") if windowed and kind == sliding else None for kind in kinds)
+    kinds, windowed = layer_kinds(config, SLIDING, slides), config.get("sliding_window") is not None
+    return tuple(config.integer("sliding_window") if windowed and kind == SLIDING else None for kind in kinds)
+
+
+def rotary_by_kind(config: Config, kind: str, head_dim: int, theta: float, proportional: bool = False) -> Rotary:
+    """The rotation of full or of sliding layers. Older configurations have one `rope_scaling`, for the full ones.
+
+    A `proportional` family may turn only the fastest pairs of a whole head.
+    """
+    kinds = config.section("rope_parameters")
+    for key in kinds.keys() - {FULL, SLIDING}:
+        kinds.refuse(key, f"It must lie within {FULL} or {SLIDING}.")
+    settings = kinds.section(kind) | (config.section("rope_scaling") if kind == FULL else {})
+    share = 1.0
+    if proportional and settings.get("rope_type") == "proportional":
+        share = Config(settings, kinds.origin).number("partial_rotary_factor", 1)
+        settings = {"factor": 1} | settings | {"rope_type": "linear", "partial_rotary_factor": 1}
+    own = {"rope_parameters": settings, "rope_scaling": None, "rope_theta": theta}
+    rotary = Rotary.of(Config(config | own, config.origin), head_dim)
+    frequencies = rotary.frequencies[: int(share * head_dim // 2)]
+    # These families' context counts the scaling already.
+    return replace(rotary, frequencies=frequencies, max_length=config.integer("max_position_embeddings"))

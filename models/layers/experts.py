@@ -1,19 +1,17 @@
 """The expert layer: route each token, run all experts as one grouped product, and zip the weighted rows back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ...ops import Backend, Precision, Routing
-from ...ops.backend import Experts, Linear, Rows
+from ...ops import Backend, Routing
+from ...ops.backend import Experts, Linear, Rows, Table
 from ..config import Config
 from ..loader import Loader
 from ..weights import Weights
 from .mlp import FeedForward, GatedMlp
-
-_ROUTER_PRECISION = Precision("float32")  # a rounding here would change which experts run, not just a last digit
 
 
 @dataclass(frozen=True)
@@ -25,17 +23,20 @@ class ExpertLayer:
     shared: FeedForward | None
     subbatch_rows: int
 
-    def __call__(self, x: Rows, residual: Rows) -> Rows:
+    def __call__(self, x: Rows, residual: Rows | None, routed_by: Rows | None = None) -> Rows:
         """Unzipping multiplies rows by the number of ranks, so it is done for `subbatch_rows` tokens at a time."""
         ops = self.backend
         if self.shared:
             residual = self.shared(x, residual)
-        pieces = zip(ops.split(x, self.subbatch_rows), ops.split(residual, self.subbatch_rows), strict=True)
-        return ops.join([self._add_experts(rows, total) for rows, total in pieces])
+        elif residual is None:
+            residual = ops.add(x, scale=0.0)
+        rows, totals = ops.split(x, self.subbatch_rows), ops.split(residual, self.subbatch_rows)
+        choosers = rows if routed_by is None else ops.split(routed_by, self.subbatch_rows)
+        return ops.join([self._add_experts(*piece) for piece in zip(rows, choosers, totals, strict=True)])
 
-    def _add_experts(self, x: Rows, total: Rows) -> Rows:
+    def _add_experts(self, x: Rows, routed_by: Rows, total: Rows) -> Rows:
         ops = self.backend
-        routes = ops.route(ops.linear(x, self.router), self.routing)
+        routes = ops.route(ops.linear(routed_by, self.router), self.routing)
         outputs = ops.experts(x, routes, self.experts)
         for index in routes.ranks:  # a token has one row in each rank, so its sum has one order in any batch
             total = ops.zip_add(total, outputs, index)
@@ -52,30 +53,64 @@ class Mixture:
     name: str = "mlp"
     shared_experts: int = 0  # that every token goes through
     corrected: bool = False  # a stored bias for each expert sways the choice
+    router_bias: bool = False
 
     @classmethod
-    def of(cls, config: Config, count: str, top: str, inner: str, normalize: bool = True) -> "Mixture":
+    def of(cls, config: Config, count: str, top: str, inner: str, normalize: bool = True) -> Self:
         """`count`, `top` and `inner` are the family's keys for those numbers."""
         config.choice("hidden_act", ["silu", "swish"], "silu")
         if config.integer(top) > config.integer(count):
             config.refuse(top, f"It must not exceed {count}, which is {config[count]}.")
         return cls(config.integer(count), config.integer(inner), Routing(config.integer(top), normalize))
 
+    @classmethod
+    def grouped(cls, config: Config) -> Self:
+        """DeepSeek-V3's: corrected sigmoids choose groups of experts, and then experts within them."""
+        for key, value in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"), ("moe_layer_freq", 1)):
+            config.require(key, value)
+        keys = ("n_routed_experts", "num_experts_per_tok", "moe_intermediate_size")
+        mixture = cls.of(config, *keys, normalize=config.flag("norm_topk_prob", True))
+        groups, top_groups = config.integer("n_group", 1), config.integer("topk_group", 1)
+        if mixture.count % groups or mixture.count < 2 * groups:
+            config.refuse("n_group", f"It must divide the {mixture.count} experts into groups of two or more.")
+        if top_groups > groups or top_groups * mixture.count // groups < mixture.routing.top:
+            config.refuse("topk_group", "It must not exceed n_group, and its groups must hold num_experts_per_tok.")
+        scale = config.number("routed_scaling_factor", 1)
+        routing = replace(mixture.routing, floor=1e-20, scale=scale, sigmoid=True, groups=groups, top_groups=top_groups)
+        shared = config.integer("n_shared_experts", 1, least=0)
+        return replace(mixture, routing=routing, shared_experts=shared, corrected=True)
+
     def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
-        ops, weights, name = loader.backend, loader.weights, f"{layer}.{self.name}"
-        router_name = weights.find(f"{name}.gate.weight", f"{name}.router.layer.weight", f"{name}.router.weight")
-        router = ops.load_linear(weights.read(router_name, self.count, width), _ROUTER_PRECISION)
-        routing = replace(self.routing, scale=scale)
-        if self.corrected:
-            bias = weights.find(*(f"{owner}.moe_statics.e_score_correction_bias" for owner in (name, f"{name}.gate")))
-            routing = replace(routing, correction=ops.load_table(weights.read(bias, 1, self.count)))
-        shared = None
-        if self.shared_experts:
-            names = tuple(f"shared_experts.{part}_proj" for part in ("gate", "up", "down"))
-            shared = GatedMlp(self.shared_experts * self.inner, names=names).load(loader, name, width, scale)
-        gate, up, down = self._matrices(weights, name, width)
-        experts = ops.load_experts(gate, up, down, loader.precision)
-        return ExpertLayer(ops, router, routing, experts, shared, loader.moe_subbatch_rows)
+        name = f"{layer}.{self.name}"
+        routing = replace(self.routing, scale=self.routing.scale * scale, correction=self._correction(loader, name))
+        router, shared = self._router(loader, name, width), self._shared(loader, name, width, scale)
+        experts = self._experts(loader, name, width)
+        return ExpertLayer(loader.backend, router, routing, experts, shared, loader.moe_subbatch_rows)
+
+    def _router(self, loader: Loader, name: str, width: int) -> Linear:
+        """In float32: a rounding here would change which experts run, not just a last digit."""
+        spellings = (f"{name}.{part}.weight" for part in ("gate", "router.layer", "router", "router.proj"))
+        router = loader.weights.find(*spellings).removesuffix(".weight")
+        return loader.in_float32().linear(router, self.count, width, self.router_bias)
+
+    def _correction(self, loader: Loader, name: str) -> Table | None:
+        if not self.corrected:
+            return self.routing.correction
+        weights, flat = loader.weights, f"{name}.gate.e_score_correction_bias"
+        if self.routing.sigmoid:
+            return loader.backend.load_table(weights.read(flat, self.count)[None])
+        bias = weights.find(*(f"{owner}.moe_statics.e_score_correction_bias" for owner in (name, f"{name}.gate")))
+        return loader.backend.load_table(weights.read(bias, 1, self.count))
+
+    def _shared(self, loader: Loader, name: str, width: int, scale: float) -> FeedForward | None:
+        if not self.shared_experts:
+            return None
+        names = tuple(f"shared_experts.{part}_proj" for part in ("gate", "up", "down"))
+        return GatedMlp(self.shared_experts * self.inner, names=names).load(loader, name, width, scale)
+
+    def _experts(self, loader: Loader, name: str, width: int) -> Experts:
+        gate, up, down = self._matrices(loader.weights, name, width)
+        return loader.backend.load_experts(gate, up, down, loader.precision)
 
     def _matrices(self, weights: Weights, name: str, width: int) -> list[Sequence[np.ndarray]]:
         """Each expert's gate, up and down. Files hold them one by one, or stacked with gate and up together."""
@@ -84,25 +119,24 @@ class Mixture:
         if inward in weights or outward in weights:
             gate, up = np.split(weights.read(inward, self.count, 2 * self.inner, width), 2, axis=1)
             return [list(gate), list(up), list(weights.read(outward, self.count, width, self.inner))]
-        shapes = {"gate": (self.inner, width), "up": (self.inner, width), "down": (width, self.inner)}
-        return [
-            _OnDemand(weights, [f"{name}.experts.{expert}.{part}_proj.weight" for expert in range(self.count)], shape)
-            for part, shape in shapes.items()
-        ]
+
+        def each(part: str, *shape: int) -> OnDemand:
+            return OnDemand(range(self.count), lambda n: weights.read(f"{name}.experts.{n}.{part}_proj.weight", *shape))
+
+        return [each("gate", self.inner, width), each("up", self.inner, width), each("down", width, self.inner)]
 
 
 @dataclass(frozen=True)
-class _OnDemand(Sequence[np.ndarray]):
-    """Tensors that are read when they are indexed: one layer's experts can be over a gigabyte."""
+class OnDemand(Sequence[np.ndarray]):
+    """Matrices that are made when they are indexed: one layer's experts can be over a gigabyte."""
 
-    weights: Weights
-    names: list[str]
-    tensor_shape: tuple[int, int]
+    experts: range
+    matrix: Callable[[int], np.ndarray]
 
     def __len__(self) -> int:
-        return len(self.names)
+        return len(self.experts)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return replace(self, names=self.names[index])
-        return self.weights.read(self.names[index], *self.tensor_shape)
+            return replace(self, experts=self.experts[index])
+        return self.matrix(self.experts[index])

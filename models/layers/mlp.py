@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from ...ops.backend import Activation, Rows
+import numpy as np
+
+from ...ops.backend import Activation, Gated, Linear, Rows
 from ..config import Config
 from ..loader import Loader
 
-FeedForward: TypeAlias = Callable[[Rows, Rows], Rows]  # (normed rows, residual) → residual + the layer's output
+# (normed rows, residual) → residual + the layer's output, or that output alone if the residual is None
+FeedForward: TypeAlias = Callable[[Rows, Rows | None], Rows]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -31,22 +34,25 @@ class GatedMlp:
 
     inner: int
     activation: Activation = "silu"
-    names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+    names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")  # two, if gate and up are stacked
 
     @classmethod
-    def of(cls, config: Config) -> "GatedMlp":
+    def of(cls, config: Config, activation_key: str = "hidden_act") -> "GatedMlp":
         for key in ("mlp_bias", "use_bias"):
             if config.flag(key):
                 config.refuse(key, "Use a checkpoint whose MLPs have no biases.")
-        activation = _ACTIVATIONS[config.choice("hidden_act", list(_ACTIVATIONS), "silu")]
+        activation = _ACTIVATIONS[config.choice(activation_key, list(_ACTIVATIONS), "silu")]
         return cls(config.integer("intermediate_size"), activation)
 
     def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
-        ops = loader.backend
-        gate, up = (loader.weights.read(f"{layer}.{name}.weight", self.inner, width) for name in self.names[:2])
-        gated = ops.load_gated(gate, up, loader.precision)
-        down = loader.linear(f"{layer}.{self.names[2]}", width, self.inner)
+        ops, (gated, down) = loader.backend, self.load_matrices(loader, layer, width)
         return lambda x, residual: ops.linear(ops.gated(x, gated, self.activation), down, scale=scale, add_to=residual)
+
+    def load_matrices(self, loader: Loader, layer: str, width: int) -> tuple[Gated, Linear]:
+        *inward, outward = (f"{layer}.{name}" for name in self.names)
+        tensors = [loader.weights.read(f"{name}.weight", 2 * self.inner // len(inward), width) for name in inward]
+        gate, up = tensors if len(tensors) == 2 else np.split(tensors[0], 2)
+        return loader.backend.load_gated(gate, up, loader.precision), loader.linear(outward, width, self.inner)
 
 
 @dataclass(frozen=True)

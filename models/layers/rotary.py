@@ -6,39 +6,47 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...ops.backend import Backend, Table
 from ..config import Config
 
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: np.ndarray  # float32 [head_dim / 2], radians for each position
+    frequencies: np.ndarray  # float32 [pairs], radians for each position
     max_length: int
     amplitude: float = 1.0
+    short: "Rotary | None" = None  # takes its place in a model that serves no more than its `max_length`
 
     @classmethod
-    def of(cls, config: Config, head_dim: int) -> "Rotary":
-        """Read `rope_theta` with `rope_scaling`, or `rope_parameters`, where newer checkpoints keep both."""
+    def of(cls, config: Config, head_dim: int, partial: bool = False) -> "Rotary":
+        """Read `rope_theta` with `rope_scaling`, or `rope_parameters`, where newer checkpoints keep both.
+
+        A `partial` family turns only the first `partial_rotary_factor` of each head.
+        """
         length = config.integer("max_position_embeddings", 2048)
-        settings = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(
+        settings = _settings(config).with_defaults(
             rope_theta=config.number("rope_theta", 10_000),
             partial_rotary_factor=config.get("partial_rotary_factor"),
             original_max_position_embeddings=config.get("original_max_position_embeddings") or length,
         )
-        if settings.number("partial_rotary_factor", 1) != 1:
-            settings.refuse("partial_rotary_factor", "Use a checkpoint that rotates whole heads.")
         for key, value in settings.items():
             if isinstance(value, dict):
                 settings.refuse(key, "Use a checkpoint whose layers all rotate alike.")
-        if head_dim % 2:
+        kind, share = _kind(settings), settings.number("partial_rotary_factor", 1)
+        if share > 1 or (share < 1 and not partial):
+            settings.refuse("partial_rotary_factor", "Use a checkpoint that rotates whole heads.")
+        width = int(head_dim * share)
+        if width % 2 or not width:
             config.with_defaults(head_dim=head_dim).refuse("head_dim", "Rotation needs an even number.")
-        kind = settings.choice("rope_type" if "rope_type" in settings else "type", list(_SCALINGS), "default")
         # Rounded to float32 where transformers rounds: far into a context, the last bit of a frequency shows.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+        exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
         periods = (settings.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
         return _SCALINGS[kind](cls(1 / periods, length), settings)
 
     def table(self, positions: int) -> np.ndarray:
-        """[positions, head_dim]: the cosines, then the sines."""
+        """[positions, 2 × pairs]: the cosines, then the sines."""
+        if self.short and positions <= self.short.max_length:
+            return self.short.table(positions)
         angles = np.outer(np.arange(positions, dtype=np.float32), self.frequencies)
         table = np.empty((positions, 2, len(self.frequencies)), np.float32)
         # NumPy's float32 routines differ between processors; its float64 ones agree once rounded.
@@ -46,6 +54,41 @@ class Rotary:
         np.sin(angles, out=table[:, 1], dtype=np.float64)
         table *= self.amplitude
         return table.reshape(positions, -1)
+
+
+class RotaryTables:
+    """Layers that rotate alike share one table."""
+
+    def __init__(self, backend: Backend, positions: int) -> None:
+        self._backend, self._positions = backend, positions
+        self._tables: dict[tuple[bytes, float], Table] = {}
+
+    def of(self, rotary: Rotary) -> Table:
+        key = (rotary.frequencies.tobytes(), rotary.amplitude)
+        if key not in self._tables:
+            self._tables[key] = self._backend.load_table(rotary.table(self._positions))
+        return self._tables[key]
+
+
+def reordered(weights: np.ndarray, order: np.ndarray, axis: int = 0) -> np.ndarray:
+    """Put the elements of each head in this order. Scores do not change, and every backend rotates one way."""
+    return weights.take(np.arange(weights.shape[axis]).reshape(-1, len(order))[:, order].ravel(), axis)
+
+
+def score_sharpening(config: Config) -> float:
+    """DeepSeek's YaRN sharpens whole scores, and not only their rotated part."""
+    settings = _settings(config)
+    if _kind(settings) == "default" or not settings.get("mscale_all_dim"):
+        return 1.0
+    return _sharpening(settings.number("factor"), settings.number("mscale_all_dim")) ** 2
+
+
+def _settings(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def _kind(settings: Config) -> str:
+    return settings.choice("rope_type" if "rope_type" in settings else "type", list(_SCALINGS), "default")
 
 
 def _linear(plain: Rotary, settings: Config) -> Rotary:
@@ -69,18 +112,37 @@ def _yarn(plain: Rotary, settings: Config) -> Rotary:
     def pair_with(turns: float) -> float:
         return pairs * math.log(original / (turns * math.tau), settings.number("rope_theta"))
 
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = pair_with(settings.number("beta_fast", 32)), pair_with(settings.number("beta_slow", 1))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     slowed = _ramp(np.arange(pairs, dtype=np.float32), max(first, 0), min(last, 2 * pairs - 1))
-    amplitude = sharpening(1)
+    amplitude = _sharpening(factor, 1)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        amplitude = sharpening(settings.number("mscale")) / sharpening(settings.number("mscale_all_dim"))
+        rotated, whole = (_sharpening(factor, settings.number(key)) for key in ("mscale", "mscale_all_dim"))
+        amplitude = rotated / whole
     length = max(plain.max_length, int(original * factor))
     return Rotary(_slow_down(plain.frequencies, slowed, factor), length, settings.number("attention_factor", amplitude))
+
+
+def _longrope(plain: Rotary, settings: Config) -> Rotary:
+    """Each pair has a factor for short contexts and one for long ones (arXiv 2402.13753).
+
+    The model's context chooses between them. A sequence's own length must not: its cached keys would go stale.
+    """
+    for key in settings.keys() & {"short_mscale", "long_mscale"}:
+        settings.refuse(key, "Use a checkpoint with one attention_factor.")
+    original = settings.integer("original_max_position_embeddings", least=2)
+    factor = settings.number("factor", plain.max_length / original)
+    amplitude = settings.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+    short, long = (
+        plain.frequencies / np.array(settings.numbers(key, len(plain.frequencies)), np.float32)
+        for key in ("short_factor", "long_factor")
+    )
+    return Rotary(long, plain.max_length, amplitude, Rotary(short, original, amplitude))
+
+
+def _sharpening(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:
@@ -97,4 +159,5 @@ _SCALINGS: dict[str, Callable[[Rotary, Config], Rotary]] = {
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

@@ -18,11 +18,11 @@ def rewrite_config(folder, dropped=(), **changes):
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [
-        ("llama", {"model_type": "gpt2"}, 'model_type = "gpt2".*ernie4_5, .*qwen3_moe, t5'),
+        ("llama", {"model_type": "gpt2"}, 'model_type = "gpt2".*ernie4_5, .*qwen3_moe, .*t5'),
         ("llama", {"model_type": "..config"}, "model_type"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq.*int8"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.*"dynamic".*llama3, yarn'),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, 'rope_parameters.*"longrope"'),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.*no short_factor"),
         ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
         ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "no low_freq_factor"),
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling"),

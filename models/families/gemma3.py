@@ -1,0 +1,10 @@
+"""Gemma 3, as it is published: the text model of a multimodal checkpoint."""
+
+from ..config import Config
+from ..decoder import Decoder
+from ..multimodal import text_model
+from . import gemma3_text
+
+
+def describe(config: Config) -> Decoder:
+    return text_model(config, gemma3_text.describe)

@@ -1,0 +1,111 @@
+"""Grouped-query attention with more steps than Llama's: a gate, norms across heads, or norms on values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...ops import Attention
+from ...ops.backend import Rows, Table
+from ..loader import Loader
+from .attention import GroupedAttention, SelfAttention
+from .caches import Borrowed, Paged
+from .rotary import Rotary, RotaryTables, reordered
+
+# Heads whose mean square is at most 1 vanish beside this epsilon, so its norm only multiplies, exactly.
+_OVERWHELMING = 2.0**40
+
+
+@dataclass(frozen=True)
+class GatedAttention(GroupedAttention):
+    """Qwen3.5's: each head of the queries' matrix is followed by as many rows, which gate that head's result."""
+
+    def load(self, loader: Loader, name: str, width: int, window: int | None, rotary: Table | None) -> SelfAttention:
+        gate = loader.backend.load_linear(self._half(1, loader, name, "weight", width), loader.precision)
+        return replace(super().load(loader, name, width, window, rotary), gate=gate)
+
+    def _projections(self, loader: Loader, name: str, kind: str, *inputs: int) -> list[np.ndarray]:
+        rows = self.kv_heads * self.head_dim
+        k, v = (loader.weights.read(f"{name}.{letter}_proj.{kind}", rows, *inputs) for letter in "kv")
+        return [self._half(0, loader, name, kind, *inputs), k, v]
+
+    def _half(self, half: int, loader: Loader, name: str, kind: str, *inputs: int) -> np.ndarray:
+        both = loader.weights.read(f"{name}.q_proj.{kind}", 2 * self.heads * self.head_dim, *inputs)
+        return both.reshape(self.heads, 2, self.head_dim, *inputs)[:, half].reshape(-1, *inputs)
+
+
+@dataclass(frozen=True)
+class WideNormAttention(GroupedAttention):
+    """OLMo's: one norm across all query heads, and one across all key heads."""
+
+    epsilon: float = 1e-5
+
+    def load(self, loader: Loader, name: str, width: int, window: int | None, rotary: Table | None) -> SelfAttention:
+        ops, queries, keys = loader.backend, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        q_norm = loader.in_float32().norm(f"{name}.q_norm", queries, self.epsilon)
+        k_norm = loader.in_float32().norm(f"{name}.k_norm", keys, self.epsilon)
+
+        def adjust(qkv: Rows) -> Rows:
+            q = ops.norm(ops.columns([(qkv, 0, queries)]), q_norm)
+            k = ops.norm(ops.columns([(qkv, queries, queries + keys)]), k_norm)
+            return ops.columns([(q, 0, queries), (k, 0, keys), (qkv, queries + keys, queries + 2 * keys)])
+
+        return replace(super().load(loader, name, width, window, rotary), adjust=adjust)
+
+
+@dataclass(frozen=True)
+class NormedValueMixer:
+    """Gemma 4's: value heads are normed too, and scores are not scaled."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    epsilon: float
+    rotary: Rotary  # which may turn fewer pairs than a head has, though they lie half a head apart
+    window: int | None
+    keys_as_values: bool = False  # taken before the keys' weights and rotation
+    source: int | None = None  # the layer whose keys and values it reads, if it has none
+
+    @property
+    def cache(self) -> Paged | Borrowed:
+        return Paged(self.kv_heads, self.head_dim, self.window) if self.source is None else Borrowed(self.source)
+
+    def load(self, loader: Loader, layer: str, width: int, tables: RotaryTables) -> SelfAttention:
+        ops, name, borrows = loader.backend, f"{layer}.self_attn", self.source is not None
+        # Backends turn a head's first elements. Every head is put in that order, and the output's inputs likewise.
+        pairs, half = len(self.rotary.frequencies), self.head_dim // 2
+        order = np.r_[:pairs, half : half + pairs, pairs:half, half + pairs : 2 * half]
+
+        def read(part: str, *shape: int) -> np.ndarray:
+            return reordered(loader.weights.read(f"{name}.{part}.weight", *shape), order)
+
+        letters = "q" if borrows else "qk" if self.keys_as_values else "qkv"
+        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        qkv = loader.fused([read(f"{letter}_proj", heads[letter] * self.head_dim, width) for letter in letters])
+        output = loader.weights.read(f"{name}.o_proj.weight", width, self.heads * self.head_dim)
+        # `adjust` norms queries, keys and values in one operation, which leaves the head norms only their weights.
+        epsilon, gain = (self.epsilon, 1.0) if borrows else (_OVERWHELMING, _OVERWHELMING**0.5)
+        norms = [
+            loader.constant_norm(read(f"{letter}_norm", self.head_dim).astype(np.float32) * gain, epsilon)
+            for letter in letters[:2]
+        ]
+        return SelfAttention(
+            ops,
+            qkv,
+            ops.load_linear(reordered(output, order, axis=1), loader.precision),
+            Attention(1.0, window=self.window),
+            tables.of(self.rotary),
+            (norms[0], norms[-1]),
+            adjust=None if borrows else self._load_adjust(loader),
+            borrows=borrows,
+        )
+
+    def _load_adjust(self, loader: Loader) -> Callable[[Rows], Rows]:
+        ops, start, end = loader.backend, self.heads * self.head_dim, (self.heads + self.kv_heads) * self.head_dim
+        norm = loader.in_float32().constant_norm(np.ones(self.head_dim, np.float32), self.epsilon)
+
+        def adjust(rows: Rows) -> Rows:
+            rows = ops.norm(rows, norm)
+            return ops.columns([(rows, 0, end), (rows, start, end)]) if self.keys_as_values else rows
+
+        return adjust

@@ -1,0 +1,114 @@
+"""A decoder's block: a mixer, through which tokens see each other, and then an MLP, each added to the residual."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from ...ops import Backend, Batch
+from ...ops.backend import Cache, Linear, Norm, Rows
+from ..loader import Loader
+from .caches import CacheShape
+from .layer_inputs import LayerInputs
+from .mlp import FeedForward, Mlp
+from .rotary import RotaryTables
+
+
+class Mixing(Protocol):
+    """A mixer that runs."""
+
+    @property
+    def output(self) -> Linear: ...
+
+    def heads(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
+        """Update the cache and read it. The caller applies `output`, to the rows that it still needs."""
+
+
+class Mixer(Protocol):
+    """Describes attention of any kind, or a recurrence."""
+
+    @property
+    def cache(self) -> CacheShape: ...
+
+    def load(self, loader: Loader, layer: str, width: int, tables: RotaryTables) -> Mixing: ...
+
+
+@dataclass(frozen=True)
+class Norms:
+    """The names of the norms before and after a mixer or an MLP, where it has them."""
+
+    before: str | None = None
+    after: str | None = None
+
+
+MIXER_NORMS, MLP_NORMS = Norms(before="input_layernorm"), Norms(before="post_attention_layernorm")  # Llama's
+
+
+@dataclass(frozen=True)
+class Residual:
+    """How a mixer or an MLP reads the residual stream, and adds to it."""
+
+    backend: Backend
+    before: Norm | None
+    after: Norm | None
+    scale: float = 1.0  # of the sum; it goes with a norm after
+
+    def read(self, x: Rows) -> Rows:
+        return x if self.before is None else self.backend.norm(x, self.before)
+
+    def add(self, layer: FeedForward, rows: Rows, x: Rows) -> Rows:
+        if self.after is None:
+            return layer(rows, x)
+        return self.backend.add(x, self.backend.norm(layer(rows, None), self.after), self.scale)
+
+
+@dataclass(frozen=True)
+class LoadedBlock:
+    mixer: Mixing
+    output: FeedForward
+    around_mixer: Residual
+    mlp: FeedForward
+    around_mlp: Residual
+    blend: Callable[[Rows, Rows], Rows] | None = None  # (residual, layer inputs) → residual
+
+    def mix(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
+        return self.mixer.heads(self.around_mixer.read(x), cache, batch)
+
+    def finish(self, x: Rows, heads: Rows, inputs: Rows | None) -> Rows:
+        """The rest of the block, in which no row sees another."""
+        x = self.around_mixer.add(self.output, heads, x)
+        x = self.around_mlp.add(self.mlp, self.around_mlp.read(x), x)
+        return self.blend(x, inputs) if self.blend else x
+
+
+@dataclass(frozen=True)
+class Block:
+    """Describes a block."""
+
+    mixer: Mixer
+    mlp: Mlp
+    mixer_norms: Norms
+    mlp_norms: Norms
+    residual_scale: float = 1.0  # of what the mixer and the MLP add
+    layer_inputs: LayerInputs | None = None
+    scaled: bool = False  # a stored number multiplies the block's result
+
+    def load(self, loader: Loader, number: int, width: int, epsilon: float, tables: RotaryTables) -> LoadedBlock:
+        ops, layer, scale = loader.backend, f"model.layers.{number}", self.residual_scale
+
+        def around(names: Norms) -> Residual:
+            before = loader.norm(f"{layer}.{names.before}", width, epsilon) if names.before else None
+            after = loader.in_float32().norm(f"{layer}.{names.after}", width, epsilon) if names.after else None
+            return Residual(ops, before, after)
+
+        mixer = self.mixer.load(loader, layer, width, tables)
+        block = LoadedBlock(
+            mixer,
+            lambda heads, x: ops.linear(heads, mixer.output, scale=scale, add_to=x),
+            around(self.mixer_norms),
+            self.mlp.load(loader, layer, width, scale),
+            around(self.mlp_norms),
+        )
+        scalar = float(loader.weights.read(f"{layer}.layer_scalar", 1)[0]) if self.scaled else 1.0
+        if self.layer_inputs:
+            return replace(block, blend=self.layer_inputs.load_blend(loader, number, width, epsilon, scalar))
+        return replace(block, around_mlp=replace(block.around_mlp, scale=scalar))

@@ -1,0 +1,79 @@
+"""Expert layers that differ from the usual one in their experts, or in what runs beside them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...ops import Gating
+from ...ops.backend import Experts, Rows
+from ..loader import Loader
+from .experts import ExpertLayer, Mixture, OnDemand
+from .mlp import FeedForward, GatedMlp
+
+
+@dataclass(frozen=True)
+class GatedSharedMixture(Mixture):
+    """Qwen3.5's: each token weighs the shared expert by a sigmoid of its own."""
+
+    shared_inner: int = 0
+
+    def _shared(self, loader: Loader, name: str, width: int, scale: float) -> FeedForward:
+        ops, names = loader.backend, tuple(f"shared_expert.{part}_proj" for part in ("gate", "up", "down"))
+        gated, down = GatedMlp(self.shared_inner, names=names).load_matrices(loader, name, width)
+        row = loader.weights.read(f"{name}.shared_expert_gate.weight", 1, width)
+        gate = ops.load_linear(row.repeat(self.shared_inner, axis=0), loader.precision)  # a column for each it weighs
+
+        def shared(x: Rows, residual: Rows | None) -> Rows:
+            inner = ops.gate(ops.linear(x, gate), ops.gated(x, gated), "sigmoid")
+            return ops.linear(inner, down, scale=scale, add_to=residual)
+
+        return shared
+
+
+@dataclass(frozen=True)
+class ClampedMixture(Mixture):
+    """gpt-oss's: experts have biases and a limit. Their matrices are stored transposed, gate and up interleaved."""
+
+    limit: float = 7.0
+
+    def _experts(self, loader: Loader, name: str, width: int) -> Experts:
+        read, count, inner = loader.weights.read, self.count, self.inner
+        inward = read(f"{name}.experts.gate_up_proj", count, width, 2 * inner).swapaxes(1, 2)
+        outward = read(f"{name}.experts.down_proj", count, inner, width).swapaxes(1, 2)
+        offsets = read(f"{name}.experts.gate_up_proj_bias", count, 2 * inner)
+        biases = [offsets[:, ::2], offsets[:, 1::2], read(f"{name}.experts.down_proj_bias", count, width)]
+        gate, up, down = list(inward[:, ::2]), list(inward[:, 1::2]), list(outward)
+        return loader.backend.load_experts(gate, up, down, loader.precision, biases, Gating(limit=self.limit))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixtureBesideMlp(Mixture):
+    """Gemma 4's: experts and a dense MLP each norm the residual and their own result, and the two are summed."""
+
+    dense: GatedMlp
+    epsilon: float
+
+    def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
+        ops, epsilon, exact = loader.backend, self.epsilon, loader.in_float32()
+        dense = self.dense.load(loader, layer, width)
+        router, experts = self._router(loader, layer, width), self._experts(loader, layer, width)
+        mixture = ExpertLayer(ops, router, self.routing, experts, None, loader.moe_subbatch_rows)
+        before = [loader.norm(f"{layer}.pre_feedforward_layernorm{end}", width, epsilon) for end in ("", "_2")]
+        after = [exact.norm(f"{layer}.post_feedforward_layernorm{end}", width, epsilon) for end in ("_1", "_2")]
+        gain = loader.weights.read(f"{layer}.router.scale", width).astype(np.float32) * width**-0.5
+        before_router = exact.constant_norm(gain, epsilon)
+
+        def both(x: Rows, residual: Rows | None) -> Rows:
+            assert residual is None, "its block norms the sum before adding it"
+            first = dense(ops.norm(x, before[0]), None)
+            second = mixture(ops.norm(x, before[1]), None, routed_by=ops.norm(x, before_router))
+            return ops.add(ops.norm(first, after[0]), ops.norm(second, after[1]), scale)
+
+        return both
+
+    def _experts(self, loader: Loader, name: str, width: int) -> Experts:
+        """Each expert's stored scale goes into its last matrix."""
+        gate, up, down = self._matrices(loader.weights, name, width)
+        scales = loader.weights.read(f"{name}.router.per_expert_scale", self.count).astype(np.float32)
+        scaled = OnDemand(range(self.count), lambda expert: down[expert].astype(np.float32) * scales[expert])
+        return loader.backend.load_experts(gate, up, scaled, loader.precision, gating=Gating(self.dense.activation))

@@ -1,0 +1,123 @@
+"""Multi-head latent attention (arXiv 2405.04434), always in its absorbed form.
+
+A token is cached as one head: a rotated part, then the latent from which every head's key and value would be made.
+They never are. The key's matrix goes into the query, and the value's is applied after attention:
+
+    query head [rotated | plain] --absorb--> [rotated | latent] --attend--> [ignored | latent] --expand--> value
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...ops import Attention, Backend, Batch
+from ...ops.backend import ByHead, Cache, Linear, Norm, Rows, Table
+from ..config import Config
+from ..loader import Loader
+from .caches import Paged
+from .rotary import Rotary, RotaryTables, reordered, score_sharpening
+
+_EPSILON = 1e-6  # of the latents' norms, whatever the configuration gives the others
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    backend: Backend
+    down: Linear  # the queries or their latent, then the latent of keys and values, then the rotated key
+    edges: tuple[int, int, int]  # where those three end
+    queries: Callable[[Rows], Rows]
+    query_width: int  # once absorbed
+    norm: Norm
+    absorb: ByHead
+    expand: ByHead
+    output: Linear
+    attention: Attention
+    rotary: Table
+
+    def heads(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
+        ops, (first, second, third) = self.backend, self.edges
+        down = ops.linear(x, self.down)
+        queries = ops.by_head(self.queries(ops.columns([(down, 0, first)])), self.absorb)
+        latent = ops.norm(ops.columns([(down, first, second)]), self.norm)
+        joined = ops.columns([(queries, 0, self.query_width), (down, second, third), (latent, 0, second - first)])
+        queries = ops.rotate_and_cache(joined, cache, batch, self.rotary)
+        return ops.by_head(ops.attend(queries, cache, batch, self.attention), self.expand)
+
+
+@dataclass(frozen=True)
+class LatentMixer:
+    heads: int
+    query_rank: int  # 0 if queries have no latent
+    rank: int
+    plain_dim: int
+    rotated_dim: int
+    value_dim: int
+    scale: float
+    rotary: Rotary
+    interleaved: bool
+
+    @classmethod
+    def of(cls, config: Config) -> "LatentMixer":
+        config.require("attention_bias", False)
+        plain, rotated = config.integer("qk_nope_head_dim"), config.integer("qk_rope_head_dim")
+        return cls(
+            heads=config.integer("num_attention_heads"),
+            query_rank=config.integer("q_lora_rank", 0, least=0),
+            rank=config.integer("kv_lora_rank"),
+            plain_dim=plain,
+            rotated_dim=rotated,
+            value_dim=config.integer("v_head_dim"),
+            scale=(plain + rotated) ** -0.5 * score_sharpening(config),
+            rotary=Rotary.of(config, rotated),
+            interleaved=config.flag("rope_interleave", True),
+        )
+
+    @property
+    def cache(self) -> Paged:
+        return Paged(1, self.rotated_dim + self.rank, latent=True)
+
+    def load(self, loader: Loader, layer: str, width: int, tables: RotaryTables) -> LatentAttention:
+        ops, name, rotated = loader.backend, f"{layer}.self_attn", self.rotated_dim
+        pairs = np.r_[0:rotated:2, 1:rotated:2] if self.interleaved else np.arange(rotated)
+        inward, queries = self._load_queries(loader, name, width, pairs)
+        latent, key = np.split(
+            loader.weights.read(f"{name}.kv_a_proj_with_mqa.weight", self.rank + rotated, width), [self.rank]
+        )
+        absorb, expand = self._by_head(loader, name)
+        return LatentAttention(
+            ops,
+            loader.fused([inward, latent, key[pairs]]),
+            (len(inward), len(inward) + self.rank, len(inward) + self.rank + rotated),
+            queries,
+            self.heads * self.cache.head_dim,
+            loader.in_float32().norm(f"{name}.kv_a_layernorm", self.rank, _EPSILON),
+            ops.load_by_head(absorb, loader.precision),
+            ops.load_by_head(expand, loader.precision),
+            loader.linear(f"{name}.o_proj", width, self.heads * self.value_dim),
+            Attention(self.scale),
+            tables.of(self.rotary),
+        )
+
+    def _load_queries(
+        self, loader: Loader, name: str, width: int, pairs: np.ndarray
+    ) -> tuple[np.ndarray, Callable[[Rows], Rows]]:
+        """The matrix that reads the residual, and what makes queries of its result, with their rotated parts first."""
+        ops, read = loader.backend, loader.weights.read
+        order = np.r_[self.plain_dim + pairs, : self.plain_dim]
+        rows = self.heads * len(order)
+        if not self.query_rank:
+            return reordered(read(f"{name}.q_proj.weight", rows, width), order), lambda queries: queries
+        norm = loader.norm(f"{name}.q_a_layernorm", self.query_rank, _EPSILON)
+        up = ops.load_linear(reordered(read(f"{name}.q_b_proj.weight", rows, self.query_rank), order), loader.precision)
+        return read(f"{name}.q_a_proj.weight", self.query_rank, width), lambda x: ops.linear(ops.norm(x, norm), up)
+
+    def _by_head(self, loader: Loader, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """`absorb`, through which the rotated part passes unchanged, and `expand`, which drops it."""
+        heads, rotated, plain = self.heads, self.rotated_dim, self.plain_dim
+        up = loader.weights.read(f"{name}.kv_b_proj.weight", heads * (plain + self.value_dim), self.rank)
+        keys, values = np.split(up.reshape(heads, -1, self.rank), [plain], axis=1)
+        absorb = np.zeros((heads, rotated + self.rank, rotated + plain), np.float32)
+        absorb[:, :rotated, :rotated] = np.eye(rotated)
+        absorb[:, rotated:, rotated:] = keys.swapaxes(1, 2)
+        return absorb, np.pad(values.astype(np.float32), [(0, 0), (0, 0), (rotated, 0)])
