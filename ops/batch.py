@@ -229,8 +229,9 @@ class Batch:
         seats = self._seats.take(numbers)
         self._write_tokens(_words(ids), seats, starts, ends)
         if spans and spans[0].recurrence is not None:
+            recurrences = [word for span in spans for word in span.recurrence or ()]
             words = self.spans[: len(spans)].view(np.int32).reshape(len(spans), -1)
-            words[:, -len(Recurrence._fields) :] = [span.recurrence for span in spans]
+            words[:, -len(Recurrence._fields) :] = _words(recurrences).reshape(len(spans), -1)
         self._write_picks(seats, picks, following)
         lasting = self._heap_used
         self._write_masks(masks, picks)

@@ -1,10 +1,14 @@
 """The pool of KV-cache blocks, which shares full blocks by their content."""
 
 from array import array
-from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+
+from ...ops import Span
+from .pool import Pool
+from .states import State
+from .windows import Window
 
 
 def digest(tokens: Sequence[int], parent: bytes = b"") -> bytes:
@@ -20,31 +24,33 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the text's first full blocks; they outlive a release
     published: int = 0  # leading blocks that are complete, and never written again
+    window: Window | None = None
+    state: State | None = None
+    expected: Sequence[bytes] = ()  # while it waits, the names of the blocks that it could share
+    matched: int = 0  # blocks that were cached when it was last matched, whether or not every group could serve them
+
+    def resumes_at(self, computed: int) -> int:
+        """Where its next span starts. A recurrent state has yet to take in the accepted tokens of a draft."""
+        return min(computed, self.state.end) if self.state else computed
 
 
-class BlockPool:
-    """Blocks 1 to `size`, each of which is held by tables, idle (free, but still cached), or blank.
-
-    A block's memory is first touched when it is first handed out. So the pool takes a used block where it can, and
-    takes a new one in place of an idle one only while it has no more than `retained` idle blocks.
-    """
+class BlockPool(Pool):
+    """All that a model needs whose layers see every position. `GroupedPool` adds the other kinds of layer."""
 
     def __init__(self, size: int, block_size: int, prefix: bool = True, retained: int | None = None) -> None:
-        self.size = size
+        super().__init__(size, retained)
         self.block_size = block_size
-        self.free = size  # idle blocks included
         self._prefix = prefix
-        self._retained = size if retained is None else retained
-        self._holders = [0]  # by block, as far as blocks have been touched; block 0 is the null block
-        self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
 
     @property
-    def touched(self) -> int:
-        """How many blocks have ever been handed out."""
-        return len(self._holders) - 1
+    def spare(self) -> int:
+        """By how many blocks the tables can be extended."""
+        return self.free
+
+    @property
+    def group_sizes(self) -> tuple[int, int]:
+        """Its blocks for windows, and its slots of state."""
+        return 0, 0
 
     def emptied(self) -> "BlockPool":
         """A pool like this one, with nothing held or cached."""
@@ -52,6 +58,13 @@ class BlockPool:
 
     def blocks_for(self, positions: int) -> int:
         return -(-positions // self.block_size)
+
+    def expect(self, table: BlockTable, tokens: Sequence[int], limit: int) -> None:
+        """Learn of a text that will be matched, in time to keep what it shares with those before it."""
+
+    def should_wait(self, table: BlockTable) -> bool:
+        """Whether the step being planned computes some of an expected text that only a later step can share."""
+        return False
 
     def match(self, table: BlockTable, tokens: Sequence[int], limit: int) -> list[int]:
         """The cached blocks that `tokens[:limit]` begins with."""
@@ -67,13 +80,14 @@ class BlockPool:
         """How many free blocks it takes to claim `hits` and then resize to `positions`."""
         return self.blocks_for(positions) - sum(block not in self._idle for block in hits)
 
+    def admits(self, table: BlockTable, hits: Sequence[int], positions: int, whole: bool, kept: int) -> bool:
+        """Whether the other groups have room for the text, and then as large a share free as `kept` blocks are here."""
+        return True
+
     def claim(self, table: BlockTable, hits: Sequence[int]) -> None:
         """Start an empty table with what `match` has just found."""
         for block in hits:
-            if not self._holders[block]:
-                del self._idle[block]
-                self.free -= 1
-            self._holders[block] += 1
+            self._hold(block)
         table.blocks += hits
         table.published = len(hits)
 
@@ -86,28 +100,37 @@ class BlockPool:
             self._give_back(blocks.pop())
         table.published = min(table.published, count)
 
+    def extend(self, table: BlockTable, positions: int) -> None:
+        """Resize for a span that ends there, in every group. Enough blocks must be spare."""
+        self.resize(table, positions)
+
+    def prefill(self, table: BlockTable, tokens: Sequence[int], end: int, final: int, whole: bool = False) -> int:
+        """Ready a span within the table, and return its end: `end`, unless another group must stop sooner.
+
+        Each layer writes all of a step's keys before it attends, so its blocks up to `final` are published at once.
+        """
+        self.publish(table, tokens, min(end, final))
+        return end
+
+    def seal(self, step: Iterable[tuple[BlockTable, Span, int]]) -> None:
+        """Complete a planned step's spans for the other groups. Each comes with the count of its text's own tokens."""
+
     def release(self, table: BlockTable) -> None:
         self.resize(table, 0)
 
     def publish(self, table: BlockTable, tokens: Sequence[int], computed: int) -> None:
         """Let others match the full blocks of `tokens[:computed]`, which must be final: no draft token among them."""
         while self._prefix and table.published < computed // self.block_size:
-            name, block = self._hash(table, tokens, table.published), table.blocks[table.published]
-            if self._block_of.setdefault(name, block) == block:
-                self._hash_of[block] = name
+            self._name(table.blocks[table.published], self._hash(table, tokens, table.published))
             table.published += 1
 
     def check(self, tables: Iterable[BlockTable]) -> None:
         """Audit the pool against every table that holds blocks."""
         tables = list(tables)
-        held = Counter(block for table in tables for block in table.blocks)
-        assert held == {block: count for block, count in enumerate(self._holders) if count}, "a count is wrong"
-        assert sorted([*held, *self._blank, *self._idle]) == list(range(1, self.touched + 1)), "a block is lost"
-        assert self.touched <= self.size and self.free == self.size - len(held), "the free count is wrong"
-        assert self._block_of == {name: block for block, name in self._hash_of.items()}, "the index is wrong"
-        assert self._idle.keys() == self._hash_of.keys() - held.keys(), "a blank block is cached, or an idle one is not"
-        writable = [block for table in tables for block in table.blocks[table.published :]]
-        assert all(held[block] == 1 and block not in self._hash_of for block in writable), "a writable block is shared"
+        self._audit(
+            (block for table in tables for block in table.blocks),
+            (block for table in tables for block in table.blocks[table.published :]),
+        )
 
     def _hash(self, table: BlockTable, tokens: Sequence[int], index: int) -> bytes:
         if index == len(table.hashes):
@@ -116,26 +139,3 @@ class BlockPool:
                 digest(tokens[start : start + self.block_size], table.hashes[-1] if index else table.salt)
             )
         return table.hashes[index]
-
-    def _take(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        elif self.touched < self.size and len(self._idle) <= self._retained:
-            block = len(self._holders)
-            self._holders.append(0)
-        else:
-            block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
-        self._holders[block] = 1
-        self.free -= 1
-        return block
-
-    def _give_back(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block]:
-            return
-        self.free += 1
-        if block in self._hash_of:
-            self._idle[block] = None
-        else:
-            self._blank.append(block)

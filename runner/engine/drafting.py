@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 from ...models.checkpoint import Checkpoint
-from ...models.model import Model
+from ...models.model import CacheGroups, Model
 from ...ops import Backend, Capacity, Precision, Sampler
 
 
@@ -43,6 +43,7 @@ class Verdict:
     text: Text
     checked: int  # the scheduler may have cut the draft short
     accepted: int
+    repeated: int = 0  # accepted tokens that the next step computes again, for a recurrent state
 
 
 class Drafter(Protocol):
@@ -77,6 +78,15 @@ class Paced(Protocol):
 
     def charge(self, seconds: float) -> None:
         """The device has stood idle for so long, the drafter's own work included, because it wanted to be asked."""
+
+
+@runtime_checkable
+class Grouped(Protocol):
+    """A drafter that tells what its models keep, so that their windows and states get the memory that they need."""
+
+    @property
+    def cache_groups(self) -> Sequence[CacheGroups]:
+        """For each draft model."""
 
 
 class Speculation(Protocol):

@@ -13,13 +13,21 @@ class Executor:
     """A model with its cache. The target has one, and so has each draft model."""
 
     def __init__(
-        self, backend: Backend, model: Model, capacity: Capacity, num_blocks: int, profiler: Profiler | None = None
+        self,
+        backend: Backend,
+        model: Model,
+        capacity: Capacity,
+        num_blocks: int,
+        profiler: Profiler | None = None,
+        window_blocks: int = 0,
+        slots: int = 0,
     ) -> None:
-        """Blocks 1 to `num_blocks` are for sequences; block 0 is the null block."""
+        """Blocks 1 to `num_blocks` are for sequences; block 0 is the null block. Likewise for windows and state."""
         self.seconds = 0.0  # that the device took for the last step collected, without the encoder
         self._phase = (profiler or Profiler(backend)).phase
         self._batch = Batch(capacity)
-        caches = model.new_caches(num_blocks + 1, capacity.block_size)
+        groups = (window_blocks + 1 if window_blocks else None, slots + 1) if window_blocks or slots else ()
+        caches = model.new_caches(num_blocks + 1, capacity.block_size, *groups)
         forward = partial(model.forward, self._batch, caches)
         self.queues = isinstance(backend, Accelerator)  # whether `submit` returns before its step has run
         self._latest: Pending | None = None

@@ -18,7 +18,7 @@ from .scheduler import Scheduler
 from .settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
 from .sizing import RETAINED_BYTES as RETAINED_BYTES  # these two were released under this path
 from .sizing import SCORED_PICKS as SCORED_PICKS
-from .sizing import block_pool, fitted_appetite, step_budget, step_capacity
+from .sizing import all_groups, block_pool, cache_bytes, fitted_appetite, most_sequences, step_budget, step_capacity
 from .statistics import Statistics
 
 
@@ -42,19 +42,20 @@ def load_runner(
 
     vocabulary = min(tokenizer.size, target.token_rows)
     free, on_host = backend.free_memory(), getattr(backend, "on_host", not isinstance(backend, Accelerator))
-    budget = step_budget(scheduler, cache, prefill, drafter, fitted_appetite(backend, target, free))
+    groups, appetite = all_groups(target, drafter), fitted_appetite(backend, target, free)
+    budget = step_budget(scheduler, cache, prefill, drafter, appetite, most_sequences(groups, free))
     capacity = step_capacity(budget, target, cache.block_size, vocabulary)
     pool = block_pool(cache, capacity, target, drafter, free, on_host)
     logger.log(
-        "DEBUG" if on_host else "INFO",
+        "DEBUG" if on_host and budget.sequences == (scheduler.max_batch_size or appetite.sequences) else "INFO",
         "Running with scheduler.max_batch_size={} prefill.chunk_size={} cache.num_blocks={} ({:,} MiB)",
         budget.sequences,
         budget.prompt_tokens,
         pool.size,
-        pool.size * pool.block_size * target.cache_bytes_per_token >> 20,
+        cache_bytes(groups[:1], capacity, pool.size) >> 20,
     )
     profiler = Profiler(backend)
-    executor = Executor(backend, target, capacity, pool.size, profiler)
+    executor = Executor(backend, target, capacity, pool.size, profiler, *pool.group_sizes)
     end_tokens = list(checkpoint.end_tokens)
     grammars = Grammars(tokenizer, vocabulary, end_tokens)
     start_token = target.start_token if isinstance(target, EncoderDecoder) else None

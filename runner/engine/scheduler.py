@@ -58,6 +58,7 @@ class Scheduler:
             sequence.may_outgrow = self._blocks(sequence, sequence.most_positions) > self.pool.size
             sequence.arrival = self._arrivals = self._arrivals + 1
             self.waiting.append(sequence)
+            self.pool.expect(sequence.table, sequence.tokens, sequence.next_row)
 
     def ready(self) -> list[Sequence]:
         """Those that can decode a token: one that is known, or one that the step under way is picking."""
@@ -66,7 +67,7 @@ class Scheduler:
     def decoding(self) -> dict[Sequence, int]:
         """The sequences that can take a draft, each with the most draft tokens that there is room for."""
         ready = self.ready()
-        spare = max(0, self.pool.free - len(self._needy(ready)))
+        spare = max(0, self.pool.spare - len(self._needy(ready)))
         return {sequence: self._draft_room(sequence, spare) for sequence in ready}
 
     def may_plan_ahead(self) -> bool:
@@ -76,7 +77,7 @@ class Scheduler:
         two small steps read the weights twice, which costs more than the wait for Python.
         """
         pool, ready = self.pool, self.ready()
-        if pool.free < len(ready) and pool.free < len(self._needy(ready)):
+        if pool.spare < len(ready) and pool.spare < len(self._needy(ready)):
             return False
         if len(ready) == len(self.running) or not any(
             not sequence.horizon and sequence.decoding and sequence.planned == sequence.known
@@ -93,12 +94,14 @@ class Scheduler:
         plan = Plan()
         decoding = self._grow(plan)
         prompts = [sequence for sequence in self.running if not sequence.decoding and sequence.planned < sequence.known]
-        del decoding[self.budget.sequences - len(prompts) :]
         # Prompts go strictly one after another, so each finds in the cache all that it shares with those before it.
-        if all(self._prefill(sequence, plan) for sequence in prompts):
-            places = self.budget.sequences - len(decoding)
-            while len(plan.spans) < places and (sequence := self._admit(plan)) and self._prefill(sequence, plan):
-                pass
+        prompts_end = all(self._prefill(sequence, plan) for sequence in prompts)
+        places = self.budget.sequences - len(plan.spans)
+        for sequence in decoding[places:]:  # so that a step never has more tokens to repeat than it may have drafts
+            plan.extra_picks += sequence.planned - sequence.table.resumes_at(sequence.planned)
+        del decoding[places:]
+        if prompts_end:
+            self._fill(plan, self.budget.sequences - len(decoding))
         for sequence in decoding:  # last, so that drafts get only the blocks that nobody else wants
             if sequence.planned == sequence.known:
                 plan.sequences.append(sequence)
@@ -108,6 +111,7 @@ class Scheduler:
                 self._enter(sequence, self._drafted(sequence, draft, plan), plan)
             else:
                 self._enter(sequence, sequence.span(sequence.known), plan)
+        self.pool.seal((it.table, span, it.known) for it, span in zip(plan.sequences, plan.spans, strict=True))
         return plan
 
     def commit(self, plan: Plan, picks: Picks) -> list[Sequence]:
@@ -146,10 +150,10 @@ class Scheduler:
         """Give a block to each ready sequence at a block's edge, evicting while too few are free. Returns the ready."""
         ready = self.ready()
         needy = dict.fromkeys(self._needy(ready))
-        if len(needy) > self.pool.free:
+        if len(needy) > self.pool.spare:
             victims = sorted(self.running, key=lambda sequence: (self._decode_blocks(sequence), sequence.arrival))
             # The only one left always finds its block, since one that outgrows the pool has failed by now.
-            while len(needy) > self.pool.free:
+            while len(needy) > self.pool.spare:
                 victim = victims.pop()
                 needy.pop(victim, None)
                 self._evict(victim)
@@ -157,7 +161,7 @@ class Scheduler:
             self.running = [sequence for sequence in self.running if sequence.table.blocks]
             ready = self.ready()
         for sequence in needy:
-            self.pool.resize(sequence.table, sequence.planned + 1)
+            self.pool.extend(sequence.table, sequence.planned + 1)
         return ready
 
     def _evict(self, sequence: Sequence) -> None:
@@ -166,6 +170,16 @@ class Scheduler:
         self._release(sequence)
         self.evicted.append((sequence, min(former + 1, ever)))
         self.statistics.preemptions += 1
+
+    def _fill(self, plan: Plan, places: int) -> None:
+        """Start sequences while there is room. One that gains by waiting for the next step keeps its place and turn."""
+        deferred: list[Sequence] = []
+        while len(plan.spans) + len(deferred) < places:
+            if self.waiting and not self.evicted and self.pool.should_wait(self.waiting[0].table):
+                deferred.append(self.waiting.popleft())
+            elif not ((sequence := self._admit(plan)) and self._prefill(sequence, plan)):
+                break
+        self.waiting.extendleft(reversed(deferred))
 
     def _admit(self, plan: Plan) -> Sequence | None:
         """Start the sequence that was evicted last, or else the one that has waited longest, if there is room."""
@@ -199,9 +213,12 @@ class Scheduler:
             return False
         if pool.cost(hits, sequence.known) + pool.cost(source_hits, len(source)) > free:
             return False
+        if not pool.admits(sequence.table, hits, sequence.known, not self.budget.chunked, kept=pool.free - free):
+            return False
 
         pool.claim(sequence.table, hits)
-        pool.claim(sequence.source_table, source_hits)
+        if source_hits:
+            pool.claim(sequence.source_table, source_hits)
         pool.resize(sequence.table, sequence.known)
         if to_encode:
             pool.resize(sequence.source_table, to_encode)
@@ -215,22 +232,23 @@ class Scheduler:
         return True
 
     def _prefill(self, sequence: Sequence, plan: Plan) -> bool:
-        """Plan as many of its missing tokens as the budget allows, one at least. True if that is all of them."""
+        """Plan as many of its missing tokens as the budget and the pool allow. True if that is all of them."""
         budget, start = self.budget, sequence.planned
-        end = min(sequence.known, max(start, sequence.next_row) + 1 + budget.extra_picks - plan.extra_picks)
+        end = min(sequence.known, max(start, sequence.next_row) + 1 + self._picks_left(plan))
         if budget.chunked:
             end = min(end, start + max(1, budget.prompt_tokens - plan.prompt_tokens))
+        end = self.pool.prefill(sequence.table, sequence.tokens, end, sequence.known, whole=not budget.chunked)
+        if end == start:  # the others hold every block for windows, until they finish or are evicted
+            return False
         plan.prompt_tokens += end - start
         self._enter(sequence, sequence.span(end), plan)
         sequence.decoding = sequence.known == end < sequence.most_positions
-        # Each layer writes all of a step's keys before it attends, so these blocks can be shared within this step.
-        self.pool.publish(sequence.table, sequence.tokens, end)
         return end == sequence.known
 
     def _drafted(self, sequence: Sequence, draft: abc.Sequence[int], plan: Plan) -> Span:
-        room = min(self._draft_room(sequence, self.pool.free), self.budget.extra_picks - plan.extra_picks)
+        room = min(self._draft_room(sequence, self.pool.spare), self._picks_left(plan))
         span = sequence.span(sequence.known, draft[:room])
-        self.pool.resize(sequence.table, span.end)
+        self.pool.extend(sequence.table, span.end)
         return span
 
     @staticmethod
@@ -240,6 +258,9 @@ class Scheduler:
         sequence.planned, sequence.last_row = span.end, plan.picks + span.picks - 1
         plan.picks += span.picks
         plan.extra_picks += max(0, span.picks - 1)
+
+    def _picks_left(self, plan: Plan) -> int:
+        return max(0, self.budget.extra_picks - plan.extra_picks)
 
     def _draft_room(self, sequence: Sequence, free: int) -> int:
         covered = (self.pool.blocks_for(sequence.known) + free) * self.pool.block_size

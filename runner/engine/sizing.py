@@ -1,11 +1,17 @@
 """How large a step and the cache are, from the settings, the device, the model and the memory that it leaves free."""
 
-from ...models.model import EncoderDecoder, Model
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from ...models.model import CacheGroups, EncoderDecoder, Model
 from ...ops import Accelerator, Appetite, Backend, Capacity, SetupError
 from .blocks import BlockPool
-from .drafting import Drafter
+from .drafting import Drafter, Grouped
+from .groups import GroupedPool
 from .scheduler import Budget
-from .settings import CacheSettings, PrefillSettings, SchedulerSettings
+from .settings import MAX_BATCH_SIZE, CacheSettings, PrefillSettings, SchedulerSettings
+from .states import StatePool
+from .windows import WindowPool, blocks_in_sight
 
 SCORED_PICKS = 256  # rows of logits in one step, beyond one for each sequence
 RETAINED_BYTES = 192 << 20  # of idle prefix blocks, beyond which a pool in the host's memory touches no new page
@@ -13,6 +19,18 @@ _WORKSPACE_BYTES_PER_TOKEN = 256 << 10  # about ten float32 activations of a mod
 _USABLE_MEMORY = 0.9
 _WORKSPACE_SHARE = 0.1  # of the free memory, that a chosen step may take for its activations, and again for logits
 _SHORT_SEQUENCE = 256  # tokens: a chosen batch has no more sequences than the cache could hold of this length
+_STATE_SHARE = 0.5  # of the free memory, that slots of recurrent state may take
+
+
+def groups_of(model: Model) -> CacheGroups:
+    return getattr(model, "cache_groups", None) or CacheGroups(model.cache_bytes_per_token)
+
+
+def all_groups(model: Model, drafter: Drafter | None) -> list[CacheGroups]:
+    """The target's, and then those of the draft models."""
+    if isinstance(drafter, Grouped):
+        return [groups_of(model), *drafter.cache_groups]
+    return [groups_of(model), CacheGroups(drafter.cache_bytes_per_token if drafter else 0)]
 
 
 def fitted_appetite(backend: Backend, model: Model, free: int) -> Appetite:
@@ -20,12 +38,20 @@ def fitted_appetite(backend: Backend, model: Model, free: int) -> Appetite:
     least = Appetite()
     sequences, tokens = backend.appetite if isinstance(backend, Accelerator) else least
     logit_bytes = 5 * 4 * model.token_rows  # for a sequence and its drafts
-    most = min(free / (_SHORT_SEQUENCE * model.cache_bytes_per_token), _WORKSPACE_SHARE * free / logit_bytes)
+    sequence_bytes = _SHORT_SEQUENCE * model.cache_bytes_per_token + groups_of(model).recurrent
+    most = min(free / sequence_bytes, _WORKSPACE_SHARE * free / logit_bytes)
     while sequences > max(most, least.sequences):
         sequences //= 2
     while tokens > max(_WORKSPACE_SHARE * free / _WORKSPACE_BYTES_PER_TOKEN, least.prompt_tokens):
         tokens //= 2
     return Appetite(sequences, tokens)
+
+
+def most_sequences(groups: Sequence[CacheGroups], free: int) -> int:
+    """As many as there is room for the states of. With none, as many as a batch may have."""
+    slot_bytes = sum(group.recurrent for group in groups)
+    fitting = bisect_right(range(1, MAX_BATCH_SIZE + 1), _STATE_SHARE * free, key=lambda n: _slots(n) * slot_bytes)
+    return max(fitting, 1)
 
 
 def step_budget(
@@ -34,8 +60,10 @@ def step_budget(
     prefill: PrefillSettings,
     drafter: Drafter | None,
     chosen: Appetite,
+    most: int = MAX_BATCH_SIZE,
 ) -> Budget:
-    sequences, tokens = scheduler.max_batch_size or chosen.sequences, prefill.chunk_size or chosen.prompt_tokens
+    sequences = min(scheduler.max_batch_size or chosen.sequences, most)
+    tokens = prefill.chunk_size or chosen.prompt_tokens
     # Drafts are seldom all long at once, and each of their tokens needs a row of logits.
     drafts = min(sequences * drafter.longest_draft, max(2 * SCORED_PICKS, 4 * sequences)) if drafter else 0
     return Budget(sequences, tokens, max(SCORED_PICKS, drafts), prefill.chunked, cache.block_ratio)
@@ -46,29 +74,73 @@ def step_capacity(budget: Budget, model: Model, block_size: int, vocabulary: int
     if not budget.chunked or isinstance(model, EncoderDecoder):
         prompt_tokens = max(prompt_tokens, model.max_length)
     picks = budget.sequences + budget.extra_picks
-    return Capacity(prompt_tokens + picks, budget.sequences, picks, model.max_length, block_size, vocabulary)
+    repeated = budget.extra_picks if groups_of(model).recurrent else 0  # the last step's accepted drafts
+    return Capacity(prompt_tokens + picks + repeated, budget.sequences, picks, model.max_length, block_size, vocabulary)
 
 
 def block_pool(
     cache: CacheSettings, capacity: Capacity, model: Model, drafter: Drafter | None, free: int, on_host: bool
 ) -> BlockPool:
-    token_bytes = model.cache_bytes_per_token + (drafter.cache_bytes_per_token if drafter else 0)
-    block_bytes = token_bytes * cache.block_size
+    groups = all_groups(model, drafter)
     if cache.num_blocks is not None:
-        if cache.num_blocks * block_bytes > free:
+        if (needed := cache_bytes(groups, capacity, cache.num_blocks)) > free:
             raise SetupError(
-                f"cache.num_blocks is {cache.num_blocks}, which takes {cache.num_blocks * block_bytes >> 20} MiB, but"
+                f"cache.num_blocks is {cache.num_blocks}, which takes {needed >> 20} MiB, but"
                 f" {free >> 20} MiB are free: lower it, or set it to null."
             )
-        return BlockPool(cache.num_blocks, cache.block_size, cache.prefix)
+        return new_pool(groups[0], capacity, cache.num_blocks, cache.prefix)
 
     workspace = capacity.tokens * _WORKSPACE_BYTES_PER_TOKEN + 2 * capacity.picks * model.token_rows * 4
-    affordable = int(_USABLE_MEMORY * free - min(workspace, free / 2)) // block_bytes
-    if affordable < 1:
+    usable = int(_USABLE_MEMORY * free - min(workspace, free / 2))
+    contexts = capacity.spans * (2 if isinstance(model, EncoderDecoder) else 1)
+    sizes = range(1, contexts * -(-model.max_length // cache.block_size) + 1)
+    size = bisect_right(sizes, usable, key=lambda blocks: cache_bytes(groups, capacity, blocks))
+    if size < 1:
         raise SetupError(
             f"Only {free >> 20} MiB are free once the weights are loaded, which leaves no room for the cache:"
             " free some memory, or use a smaller model or model.quantization=int8."
         )
-    contexts = capacity.spans * (2 if isinstance(model, EncoderDecoder) else 1)
-    size = min(affordable, contexts * -(-model.max_length // cache.block_size))
-    return BlockPool(size, cache.block_size, cache.prefix, RETAINED_BYTES // block_bytes if on_host else None)
+    block_bytes = max(sum(group.paged for group in groups), 1) * cache.block_size
+    return new_pool(groups[0], capacity, size, cache.prefix, RETAINED_BYTES // block_bytes if on_host else None)
+
+
+def new_pool(
+    groups: CacheGroups, capacity: Capacity, blocks: int, prefix: bool = True, retained: int | None = None
+) -> BlockPool:
+    """With a limit on its idle blocks, its other groups get limits too."""
+    size, windows, states = capacity.block_size, None, None
+    if groups.windowed:
+        idle = max(RETAINED_BYTES // (groups.windowed * size), 2 * blocks_in_sight(groups.window, size))
+        count = _window_blocks(groups, capacity, blocks)
+        windows = WindowPool(count, size, groups.window, None if retained is None else idle)
+    if groups.recurrent:
+        idle = max(RETAINED_BYTES // groups.recurrent, 1)
+        states = StatePool(_slots(capacity.spans), size, None if retained is None else idle)
+    if windows or states:
+        return GroupedPool(blocks, size, prefix, retained, windows, states)
+    return BlockPool(blocks, size, prefix, retained)
+
+
+def cache_bytes(groups: Sequence[CacheGroups], capacity: Capacity, blocks: int) -> int:
+    """Of a pool of so many blocks for each model."""
+    return sum(
+        (group.paged * blocks + group.windowed * _window_blocks(group, capacity, blocks)) * capacity.block_size
+        + group.recurrent * _slots(capacity.spans)
+        for group in groups
+    )
+
+
+def _window_blocks(groups: CacheGroups, capacity: Capacity, blocks: int) -> int:
+    """A window for each sequence and a step's tokens, if the pool is large.
+
+    In a small one, short rows want as many as `blocks` and a long row wants few, so they give way to one full context.
+    """
+    size = capacity.block_size
+    window, step = blocks_in_sight(groups.window, size), -(-capacity.tokens // size)
+    shared = max(window + step, blocks - capacity.length // size, blocks // 4)
+    return min(blocks, capacity.spans * (window + 1) + step, shared)
+
+
+def _slots(sequences: int) -> int:
+    """The others are for snapshots, and for sequences that start while a step is under way."""
+    return sequences + max(sequences // 2, 2)

@@ -48,10 +48,11 @@ class Speculator:
             if isinstance(sequence, Generation) and (draft := self._drafts.get(sequence)) is not None:
                 checked = span.picks - 1
                 # Only the last token gained can differ from the draft.
-                gained = sequence.tokens[span.start + 1 :][:checked]
+                gained = sequence.tokens[span.end - checked : span.end]
                 accepted = len(gained) - (gained != draft.tokens[: len(gained)])
                 self._statistics.count_draft(draft.drafters[:checked], accepted)
-                verdicts.append(Verdict(sequence, checked, accepted))
+                repeated = sequence.computed - sequence.table.resumes_at(sequence.computed)
+                verdicts.append(Verdict(sequence, checked, accepted, repeated))
         self._drafter.observe(verdicts, sum(span.end - span.start for span in plan.spans), seconds)
         self.release(plan.evicted, finished=False)
         self.release(finished, finished=True)

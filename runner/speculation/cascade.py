@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 
+from ...models.model import CacheGroups
 from ...ops import NO_TOKEN, Capacity
 from ..engine.drafting import Draft, Text, Verdict
 from .branch import Branch, Guess
@@ -120,6 +121,10 @@ class Cascade:
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(model.cache_bytes_per_token for model in self._models)
+
+    @property
+    def cache_groups(self) -> list[CacheGroups]:
+        return [model.cache_groups for model in self._models]
 
     def allocate(self, capacity: Capacity, num_blocks: int) -> None:
         for model in self._models:

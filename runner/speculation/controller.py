@@ -22,6 +22,7 @@ _SMALL_BACKLOG = 4  # tokens that a draft model makes up without a second though
 _REPAYMENT = 1.5  # a larger backlog must promise to save so many times its cost
 _DEPTHS = np.arange(1, 9)  # draft lengths tried in estimating that saving
 _FIRST_OUTPUT_LENGTH = 128.0
+_REPEATS_MEMORY = 0.9  # from one step with drafts to the next
 
 
 class Market:
@@ -60,6 +61,7 @@ class Controller(Pace):
         self._uncut: list[tuple[Text, int, list[Guess]]] = []
         self._worked = 0.0  # seconds, since the last step ended
         self._deadline = inf
+        self._repeats = 0.0  # rows that a later step computes again, for each guess checked
 
     def wants(self, batch: int) -> bool:
         """A step without drafts comes first for each batch size, and again when its time is no longer fresh."""
@@ -74,8 +76,7 @@ class Controller(Pace):
         if not room or not self.wants(batch):
             return []
         self._began, self._uncalled = self._clock(), set(self._models)
-        self._sizes = np.arange(batch, batch + room + 1)
-        seconds = self._costs.least_seconds(self._sizes)
+        seconds = self._costs.least_seconds(batch + (1 + self._repeats) * np.arange(room + 1))
         self._deadline = inf if self._models else self._began + self._ledger.purse(seconds[0])
         self._rate = self._ledger.speedup * batch / seconds[0]
         self._market = Market(seconds, self._rate)
@@ -132,7 +133,11 @@ class Controller(Pace):
             for position, (guess, token) in enumerate(zip(guesses, text.tokens[length:], strict=False)):
                 self._acceptance[guess.judge].learn(guess, position, _sampled(text), guess.token == token)
         batch, checked = len(self._branches), sum(verdict.checked for verdict in verdicts)
-        plain, without, whole = self._costs.seconds(np.array([batch, step_tokens - checked, step_tokens])).tolist()
+        repeated = sum(verdict.repeated for verdict in verdicts)
+        if checked:
+            self._repeats += (1 - _REPEATS_MEMORY) * (repeated / checked - self._repeats)
+        sizes = np.array([batch, step_tokens - checked, step_tokens + repeated])
+        plain, without, whole = self._costs.seconds(sizes).tolist()
         accepted = sum(verdict.accepted for verdict in verdicts)
         self._account(self._clock() - began)
         self._ledger.settle(plain, saved=plain * accepted / batch, spent=max(whole - without, 0))
@@ -165,7 +170,7 @@ class Controller(Pace):
     def _saving_per_token(self, model: DraftModel) -> float:
         """Seconds, if the model drafted for the whole batch at its best fixed length."""
         batch = len(self._branches)
-        steps = self._costs.seconds(batch * np.concatenate(([1], 1 + _DEPTHS)))
+        steps = self._costs.seconds(batch * np.concatenate(([1], 1 + (1 + self._repeats) * _DEPTHS)))
         calls = _DEPTHS * model.costs.seconds(np.array(batch))
         tokens = 1 + np.cumsum(self._acceptance[model.name].rate ** _DEPTHS)
         return float(steps[0] - np.min((steps[1:] + calls) / tokens)) / batch

@@ -1,8 +1,7 @@
-"""A smaller model with a paged cache of its own, which gives its opinion of drafts."""
+"""A smaller model with caches of its own, which gives its opinion of drafts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from time import perf_counter
 from typing import NamedTuple
 
@@ -10,9 +9,10 @@ import numpy as np
 
 from ...models.model import Model
 from ...ops import Backend, Capacity, Entropy, Sampler, Span
-from ..engine.blocks import BlockPool, BlockTable, digest
+from ..engine.blocks import BlockTable, digest
 from ..engine.drafting import Text
 from ..engine.executor import Executor
+from ..engine.sizing import groups_of, new_pool
 from .branch import Branch, common_prefix
 from .costs import CostCurve
 
@@ -38,6 +38,22 @@ class _Lane:
     settled: int = 0  # leading tokens that are the text's own; the rest were guesses
 
 
+@dataclass(slots=True)
+class _Step:
+    """The spans that will run together."""
+
+    tokens: int  # that it still has room for
+    picks: int
+    entries: list[tuple[BlockTable, Span, int]] = field(default_factory=list)  # as `BlockPool.seal` takes them
+    readers: list[list[Opinion]] = field(default_factory=list)  # for each pick, where its opinion goes
+
+    def add(self, table: BlockTable, span: Span, final: int, opinions: list[Opinion]) -> None:
+        self.entries.append((table, span, final))
+        self.readers += [opinions] * span.picks
+        self.tokens -= span.end - span.start
+        self.picks -= span.picks
+
+
 class DraftModel:
     """It computes nothing until it is asked about a text, and then whatever it lacks, the prompt included."""
 
@@ -45,14 +61,16 @@ class DraftModel:
         self.name = name
         self.costs = CostCurve()
         self.cache_bytes_per_token = model.cache_bytes_per_token
+        self.cache_groups = groups_of(model)
         self._backend, self._model, self._clock = backend, model, clock
         self._lanes: dict[Text, _Lane] = {}
 
     def allocate(self, capacity: Capacity, num_blocks: int) -> None:
         length, size = min(capacity.length, self._model.max_length), capacity.block_size
         self._capacity = replace(capacity, length=length, vocabulary=min(capacity.vocabulary, self._model.token_rows))
-        self._executor = Executor(self._backend, self._model, self._capacity, num_blocks)
-        self.pool = BlockPool(num_blocks, size, retained=length // size)
+        self.pool = pool = new_pool(self.cache_groups, capacity, num_blocks, retained=length // size)
+        self._executor = Executor(self._backend, self._model, self._capacity, num_blocks, None, *pool.group_sizes)
+        self._step = _Step(capacity.tokens, capacity.picks)
         self._warm_up()
 
     def backlog(self, text: Text) -> int | None:
@@ -70,9 +88,20 @@ class DraftModel:
 
         There are fewer where the model's context ends, and none if its pool is full.
         """
-        spans = [self._plan(branch, start) for branch, start in starts.items()]
-        opinions = iter(self._run([span for span in spans if span]))
-        return [list(islice(opinions, span.picks)) if span else [] for span in spans]
+        self._step = _Step(self._capacity.tokens, self._capacity.picks)
+        for text in (branch.text for branch in starts):
+            if not (lane := self._lane(text)).tokens:
+                self.pool.expect(lane.table, text.tokens, len(text.tokens) - 1)
+        opinions: list[list[Opinion]] = [[] for _ in starts]
+        for (branch, start), ones in zip(starts.items(), opinions, strict=True):
+            if self.pool.should_wait(self._lane(branch.text).table):
+                self._run()
+            if (span := self._plan(branch, start)) and not self._enter(
+                self._lane(branch.text), branch.text.tokens, span, ones
+            ):
+                self.release(branch.text)
+        self._run()
+        return opinions
 
     def release(self, text: Text) -> None:
         if lane := self._lanes.pop(text, None):
@@ -100,8 +129,6 @@ class DraftModel:
         computed = lane.settled + common_prefix(lane.tokens[lane.settled :], fresh)
         lane.tokens[lane.settled :] = fresh[: end - lane.settled]
         lane.settled = known
-        # Spans run in order, so a later one may already share these blocks.
-        self.pool.publish(lane.table, text.tokens, known - 1)
         return Span(
             lane.tokens,
             min(computed, first_pick),
@@ -120,6 +147,8 @@ class DraftModel:
         if pool.cost(shared, end) + pool.blocks_for(len(text.source)) - held > pool.free:
             return False
         if new:
+            if not pool.admits(lane.table, shared, end, whole=False, kept=0):
+                return False
             pool.claim(lane.table, shared)
             lane.settled = len(shared) * pool.block_size
             lane.tokens = self._embeddable(text.tokens[: lane.settled])
@@ -134,41 +163,45 @@ class DraftModel:
         rows = self._model.token_rows
         return [token if token < rows else 0 for token in tokens]
 
-    def _run(self, spans: list[Span]) -> list[Opinion]:
-        opinions: list[Opinion] = []
-        for batch in _batches(spans, self._capacity):
-            began = self._clock()
-            picks = self._executor.execute(batch)
-            self.costs.record(sum(span.end - span.start for span in batch), self._clock() - began)
-            # A value that is unspecified, or comes from a NaN, must not reach the controller's sums.
-            own, given = np.exp(np.fmin([picks.logprobs, picks.given_logprobs], 0)).tolist()
-            opinions += map(Opinion, picks.tokens.tolist(), own, given)
-        return opinions
+    def _enter(self, lane: _Lane, tokens: Sequence[int], span: Span, opinions: list[Opinion]) -> bool:
+        """Pack the span into as few steps as hold it, and run all but the last. False if it cannot be finished."""
+        table, done, first_pick = lane.table, lane.table.resumes_at(span.start), span.end - span.picks
+        final = len(tokens) - 1  # the next review may want the logits of the text's last token again
+        while True:
+            step, start, unpicked = self._step, table.resumes_at(done), max(done, first_pick)
+            end = min(span.end, start + step.tokens, unpicked + step.picks)
+            if end > done and step.picks and len(step.entries) < self._capacity.spans:
+                end = self.pool.prefill(table, tokens, end, final)
+                if end > done:
+                    step.add(table, replace(span, start=start, end=end, picks=max(end - unpicked, 0)), final, opinions)
+                    done = end
+            if done == span.end or not step.entries:
+                return done == span.end
+            self._run()
+
+    def _run(self) -> None:
+        step, self._step = self._step, _Step(self._capacity.tokens, self._capacity.picks)
+        if not step.entries:
+            return
+        self.pool.seal(step.entries)
+        began = self._clock()
+        picks = self._executor.execute([span for _, span, _ in step.entries])
+        self.costs.record(self._capacity.tokens - step.tokens, self._clock() - began)
+        # A value that is unspecified, or comes from a NaN, must not reach the controller's sums.
+        own, given = np.exp(np.fmin([picks.logprobs, picks.given_logprobs], 0)).tolist()
+        for reader, opinion in zip(step.readers, map(Opinion, picks.tokens.tolist(), own, given), strict=True):
+            reader.append(opinion)
 
     def _warm_up(self) -> None:
         """Touch the weights, and give the cost curve a point at each end."""
-        table = BlockTable()
-        most = min(self._capacity.length, self._capacity.tokens, self.pool.size * self.pool.block_size)
+        pool, table = self.pool, BlockTable()
+        most = min(self._capacity.length, self._capacity.tokens, pool.spare * pool.block_size)
         for rows in _WARM_UP_ROWS:
             tokens = [0] * min(rows, most)
-            self.pool.resize(table, len(tokens))
+            pool.claim(table, [])
+            pool.extend(table, len(tokens))
             # An encoder-decoder's cross-attention needs something to read. What it finds does not matter.
-            self._run([Span(tokens, 0, len(tokens), table.blocks, 1, source_blocks=table.blocks, source_length=1)])
-        self.pool.release(table)
-
-
-def _batches(spans: list[Span], capacity: Capacity) -> Iterator[list[Span]]:
-    """Pack the spans, in order, into as few steps as hold them. A span may be split between steps."""
-    batch: list[Span] = []
-    tokens, picks = capacity.tokens, capacity.picks
-    for span in spans:
-        start, first_pick = span.start, span.end - span.picks
-        while start < span.end:
-            if not tokens or not picks or len(batch) == capacity.spans:
-                yield batch
-                batch, tokens, picks = [], capacity.tokens, capacity.picks
-            end = min(span.end, start + tokens, max(start, first_pick) + picks)
-            batch.append(replace(span, start=start, end=end, picks=max(end - max(start, first_pick), 0)))
-            tokens, picks, start = tokens - (end - start), picks - batch[-1].picks, end
-    if batch:
-        yield batch
+            span = Span(tokens, 0, len(tokens), table.blocks, 1, source_blocks=table.blocks, source_length=1)
+            self._step.add(table, span, len(tokens), [])
+            self._run()
+            pool.release(table)

@@ -5,9 +5,12 @@ import numpy as np
 from paddlewheel.ops import NO_TOKEN, Picks, Sampler
 from paddlewheel.runner.engine.blocks import BlockPool
 from paddlewheel.runner.engine.generation import Generation
+from paddlewheel.runner.engine.groups import GroupedPool
 from paddlewheel.runner.engine.scheduler import Budget, Scheduler
+from paddlewheel.runner.engine.states import StatePool
 from paddlewheel.runner.engine.statistics import Statistics
 from paddlewheel.runner.engine.stopping import Stopping
+from paddlewheel.runner.engine.windows import WindowPool
 
 VOCABULARY = 101
 END = 0
@@ -35,11 +38,60 @@ def generation(prompt, max_tokens, source=(), ends=()):
     return Generation(list(prompt), source, Sampler(prompt_length=len(prompt)), Stopping(max_tokens, end_tokens=ends))
 
 
+class FakeGroups:
+    """Windowed and recurrent layers. A state is the checksum of all that it has taken in."""
+
+    def __init__(self, block_size, window, window_blocks, slots):
+        self._size, self._window = block_size, window
+        self._cache = np.full((window_blocks + 1, block_size), -1)
+        self._states = np.array([0] + [-1] * slots)
+
+    def run(self, spans, sums):
+        if self._window:
+            self._attend(spans, sums)
+        if len(self._states) > 1:
+            self._scan(spans, sums)
+
+    def _attend(self, spans, sums):
+        def slots(span, start):
+            positions = np.arange(max(start, 0), span.end)
+            return np.array(span.window_blocks)[positions // self._size], positions % self._size
+
+        written = []
+        for span, expected in zip(spans, sums, strict=True):
+            blocks, offsets = slots(span, span.start)
+            self._cache[blocks, offsets] = expected[span.start : span.end]
+            written += set(blocks.tolist())
+        assert len(written) == len(set(written)) and 0 not in written
+        for span, expected in zip(spans, sums, strict=True):
+            first = max(span.start + 1 - self._window, 0)
+            assert np.array_equal(self._cache[slots(span, first)], expected[first : span.end])
+
+    def _scan(self, spans, sums):
+        written = [slot for span in spans for slot in (span.recurrence.state_to, span.recurrence.snapshot) if slot]
+        assert len(written) == len(set(written))
+        for span, expected in zip(spans, sums, strict=True):
+            source, target, end, snapshot, snapshot_end = span.recurrence
+            assert source == target or source not in written
+            assert self._states[source] == (expected[span.start - 1] if span.start else 0)
+            for slot, position in ((target, end), (snapshot, snapshot_end)):
+                if slot:
+                    assert span.start < position <= span.end
+                    self._states[slot] = expected[position - 1]
+
+
 class FakeEngine:
     """A scheduler and the model, which asserts that every slot is written by one span and read with its content."""
 
-    def __init__(self, blocks, block_size=4, prefix=True, sequences=8, prompt_tokens=64, extra_picks=16, **budget):
-        self.pool = BlockPool(blocks, block_size, prefix)
+    def __init__(
+        self, blocks, block_size=4, prefix=True, sequences=8, prompt_tokens=64, extra_picks=16,
+        window=0, window_blocks=0, slots=0, retained=None, **budget
+    ):  # fmt: skip
+        windows = WindowPool(window_blocks, block_size, window, retained) if window else None
+        states = StatePool(slots, block_size, retained) if slots else None
+        groups = (None, windows, states) if window or slots else ()
+        self.pool = (GroupedPool if groups else BlockPool)(blocks, block_size, prefix, *groups)
+        self._groups = FakeGroups(block_size, window, window_blocks, slots)
         self.scheduler = Scheduler(self.pool, Budget(sequences, prompt_tokens, extra_picks, **budget), Statistics())
         self.computed_tokens = 0
         self._cache = np.full((blocks + 1, block_size), -1)
@@ -74,6 +126,7 @@ class FakeEngine:
         texts = [[*span.tokens, before.tokens[span.fed]] if span.fed >= 0 else span.tokens for span in plan.spans]
         sums = [checksums(text, salt_of(seq.source)) for seq, text in zip(plan.sequences, texts, strict=True)]
         self._write(plan.spans, sums)
+        self._groups.run(plan.spans, sums)
         tokens, given = [], []
         for sequence, span, expected in zip(plan.sequences, plan.spans, sums, strict=True):
             assert np.array_equal(self._read(span.blocks, span.end), expected[: span.end])
