@@ -38,8 +38,14 @@ DEVICES = {
 JOBS = {  # the mixture drafts for itself in int8, and its first three prompts fill the pool just before they grow
     "granitemoe": ["cache.num_blocks=6", "speculation=draft", "speculation.quantization=int8"],
     "t5": ["speculation=maxgram"],
+    "qwen3_5_text": ["speculation=maxgram"],
+    "gemma4_text": [],
+    "deepseek_v3": [],
 }
-RUNS = [("granitemoe", "xpu"), ("granitemoe", "hpu"), ("t5", "hpu")]  # few, as each operator costs a round trip here
+# Few, as each operator costs a round trip here.
+RUNS = [("granitemoe", "xpu"), ("qwen3_5_text", "xpu"), *((family, "hpu") for family in JOBS)]
+# Uploads besides a step's tokens and picks: tiles and tables for each kind of attention, and a scan's lanes.
+LAYOUTS = {"granitemoe": 2, "t5": 4, "qwen3_5_text": 3, "gemma4_text": 4, "deepseek_v3": 2}
 SAMPLING = [
     {},
     {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "top_logprobs": 2, "max_tokens": 3},
@@ -112,7 +118,7 @@ def test_a_job_gives_the_results_that_it_gives_on_the_cpu(folder, reports, famil
     assert reports[f"{family} on {device}"]["status"] == 0, reports[f"{family} on {device}"]["screen"]
     (results, summary), (expected, _) = outputs(folder, family, device), outputs(folder, family, "cpu")
     assert summary["backend"] == "portable/intel_hpu" and len(results) == len(SAMPLING)
-    assert family == "t5" or (summary["preemptions"] > 0 and summary["accepted_tokens"] > 0)
+    assert family != "granitemoe" or (summary["preemptions"] > 0 and summary["accepted_tokens"] > 0)
     for result, row in zip(results, expected, strict=True):
         assert result["token_ids"] == row["token_ids"]
         assert result["logprobs"] == pytest.approx(row["logprobs"], abs=1e-4)
@@ -122,7 +128,7 @@ def test_a_job_gives_the_results_that_it_gives_on_the_cpu(folder, reports, famil
 @pytest.mark.parametrize(("family", "device"), RUNS)
 def test_a_step_makes_a_few_uploads_and_one_download(reports, family, device):
     steps = reports[f"{family} on {device}"]["steps"]
-    layout = 2 + 2 * (2 if family == "t5" else 1)  # tokens and picks, then tiles and tables for each kind of attention
+    layout = 2 + LAYOUTS[family]
     assert len(steps) > 7
     assert min(step["upload"] for step in steps) <= layout + 1
     assert max(step["upload"] for step in steps) <= layout + 4  # sampling: settings, two for penalties, masks
