@@ -41,7 +41,10 @@ def transformers_answers(folder, prompts, steps, use_cache=False):
 
     config = transformers.AutoConfig.from_pretrained(folder)
     kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(folder, dtype=torch.float32)
+    if hasattr(config, "text_config"):
+        kind = transformers.AutoModelForImageTextToText
+    capped = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}  # the others ignore its cap
+    model = kind.from_pretrained(folder, dtype=torch.float32, **capped)
     model.generation_config.eos_token_id = None
     model.generation_config.use_cache = use_cache
     options = {"max_new_tokens": steps, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -53,13 +56,13 @@ def transformers_answers(folder, prompts, steps, use_cache=False):
     return Answers(best.indices[..., 0].numpy(), best.values[..., 0].numpy(), best.values.numpy())
 
 
-def our_answers(checkpoint, backend, precision, prompts, forced, **options):
+def our_answers(checkpoint, backend, precision, prompts, forced, length=None, **options):
     """Prefill the prompts in one batch, then decode, feeding `forced` [prompts, steps] whatever was picked.
 
     If every pick equals the forced token, free-running greedy decoding gives the same tokens.
     """
     steps = forced.shape[1]
-    length = max(map(len, prompts)) + steps
+    length = length or max(map(len, prompts)) + steps
     model = load_model(checkpoint, backend, precision, length, **options)
     capacity = Capacity(sum(map(len, prompts)), len(prompts), len(prompts), length, _BLOCK, model.token_rows)
     needs = [-(-(len(prompt) + steps) // _BLOCK) for prompt in prompts]
