@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from ..ops import SetupError
 from ..ops.host import usable_cores
 from . import families, hub
 from .config import Config
+from .marks import NO_MARKS, Marks
 from .presets import pinned_revision
 
 _WEIGHTS = "model.safetensors"
@@ -40,6 +42,8 @@ class Checkpoint:
         for config in levels:
             _refuse_quantized(config)
         self.architecture = families.describe(self.config)
+        self.skipped: tuple[str, ...] = getattr(self.architecture, "skipped", ())
+        self.marks: Marks = getattr(self.architecture, "marks", NO_MARKS)
         if not (folder / "tokenizer.json").is_file():
             raise SetupError(
                 f"{name} has no tokenizer.json. With the checkpoint in a folder, and transformers and sentencepiece "
@@ -87,11 +91,14 @@ class Checkpoint:
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        """The configs', then the tokenizer's. The first is the model's own: it closes a choice after plain text."""
-        text = self.special_tokens.get("eos_token")
-        named = _token_id(Config.read(self.folder / "tokenizer.json"), text) if text else None
-        further = [named] if named is not None and named < self.token_rows else []
-        return tuple(dict.fromkeys(self._configured_ends + further))
+        """The family's, the configs', then the tokenizer's. The first closes a choice after plain text."""
+        own = self.special_tokens.get("eos_token")
+        tokenizer = Config.read(self.folder / "tokenizer.json") if own or self.marks.ends else Config({}, "")
+
+        def ids(texts: Sequence[str]) -> list[int]:
+            return [id for text in texts if (id := _token_id(tokenizer, text)) is not None and id < self.token_rows]
+
+        return tuple(dict.fromkeys(ids(self.marks.ends) + self._configured_ends + ids([own] if own else [])))
 
     def takes_more_than(self, context: int) -> bool:
         """An encoder-decoder's positions are relative, and so have no limit."""
@@ -115,7 +122,7 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """The safetensors files that hold any of the model, which are downloaded now if they are not cached."""
-        index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.architecture.skipped
+        index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.skipped
         shards = [shard for name, shard in index.items() if not any(re.search(pattern, name) for pattern in skipped)]
         names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
         if self._commit:

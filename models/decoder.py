@@ -12,6 +12,7 @@ from .layers.layer_inputs import LayerInputs
 from .layers.mlp import Mlp
 from .layers.rotary import Rotary, RotaryTables
 from .loader import Loader
+from .marks import NO_MARKS, Marks
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Decoder:
     scaled_blocks: bool = False
     logit_cap: float | None = None
     skipped: tuple[str, ...] = ()  # patterns of tensors that belong to another model, and need not be downloaded
+    marks: Marks = NO_MARKS
 
     is_encoder_decoder = False
 

@@ -40,7 +40,6 @@ class T5:
     mlp: Mlp
 
     is_encoder_decoder = True
-    skipped = ()
     max_length = 2048  # FLAN-T5's longest inputs in training; relative positions themselves set no limit
     advice = "Check that config.json and the weights belong to one checkpoint, with an encoder and a decoder."
 

@@ -18,7 +18,7 @@ def load_model(
     """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
     architecture = checkpoint.architecture
     weights = Weights(checkpoint.name, checkpoint.weight_files(), architecture.advice)
-    for pattern in architecture.skipped:
+    for pattern in checkpoint.skipped:
         weights.ignore(pattern)
     model = architecture.load(
         Loader(weights, backend, precision, moe_subbatch_rows), max_length or checkpoint.max_length

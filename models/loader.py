@@ -63,7 +63,10 @@ class Loader:
 
 
 class Architecture(Protocol):
-    """What a family makes of a config.json: a model's shapes and options, all checked, and no weights yet."""
+    """What a family makes of a config.json: a model's shapes and options, all checked, and no weights yet.
+
+    It may also have `skipped` and `marks`, as a `Decoder` does.
+    """
 
     @property
     def max_length(self) -> int: ...
@@ -77,10 +80,6 @@ class Architecture(Protocol):
     @property
     def advice(self) -> str:
         """What to tell the user when the tensors do not fit."""
-
-    @property
-    def skipped(self) -> tuple[str, ...]:
-        """Patterns of stored tensors that belong to another model, such as an image encoder."""
 
     def load(self, loader: Loader, max_length: int) -> Model: ...
 

@@ -17,7 +17,10 @@ class CacheGroups(NamedTuple):
 
 
 class Model(Protocol):
-    """Weights on a backend, and the forward pass over them."""
+    """Weights on a backend, and the forward pass over them.
+
+    It may have `cache_groups: CacheGroups`. Without that, all of its cache is paged.
+    """
 
     @property
     def max_length(self) -> int:
@@ -29,9 +32,6 @@ class Model(Protocol):
 
     @property
     def cache_bytes_per_token(self) -> int: ...
-
-    @property
-    def cache_groups(self) -> CacheGroups: ...
 
     def new_caches(self, blocks: int, block_size: int, window_blocks: int | None = None, slots: int = 1) -> list[Cache]:
         """Windowed layers get `window_blocks` blocks, or else `blocks`. All counts include the null one."""

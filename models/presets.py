@@ -10,6 +10,8 @@ _REVISIONS = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": "31b70e2e869a7173562077fd711b654946d38674",
     "ibm-granite/granite-3.1-1b-a400m-instruct": "0da7a48b0276d500ce5922fd2b33944091fc6c09",
+    "HuggingFaceTB/SmolLM3-3B": "fcdab600285a1a9288ed2b08a38e2499bb9cca79",
+    "allenai/OLMo-2-0425-1B-Instruct": "48d788eca847d4d7548f375ad03d3c9312f6139e",
     "google/flan-t5-small": "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab",
     "google/flan-t5-base": "7bcac572ce56db69c1ea7c8af255c5d7c9672fc2",
 }
@@ -25,6 +27,10 @@ _DRAFT_MODELS = {
     "Qwen/Qwen3-8B": ["Qwen/Qwen3-1.7B", "Qwen/Qwen3-0.6B"],
     "Qwen/Qwen3-30B-A3B": ["Qwen/Qwen3-0.6B"],
     "baidu/ERNIE-4.5-21B-A3B-PT": ["baidu/ERNIE-4.5-0.3B-PT"],
+    **{f"google/gemma-3-{size}-it": ["google/gemma-3-1b-it"] for size in ("4b", "12b", "27b")},
+    **{f"google/gemma-4-{size}-it": ["google/gemma-4-E2B-it"] for size in ("26B-A4B", "31B")},
+    **{f"Qwen/Qwen{size}": ["Qwen/Qwen3.5-0.8B"] for size in ("3.5-4B", "3.5-9B", "3.5-27B", "3.5-35B-A3B")},
+    **{f"Qwen/Qwen{size}": ["Qwen/Qwen3.5-0.8B"] for size in ("3.6-27B", "3.6-35B-A3B")},
 }
 
 

@@ -10,9 +10,11 @@ from ..layers.expert_variants import MixtureBesideMlp
 from ..layers.experts import Mixture
 from ..layers.layer_inputs import LayerInputs
 from ..layers.mlp import GatedMlp
+from ..marks import Marks
 from . import gemma2
 
 _ROTATIONS = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
+_MARKS = Marks(shown=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'))
 
 
 def describe(config: Config) -> Decoder:
@@ -36,6 +38,7 @@ def describe(config: Config) -> Decoder:
         layer_inputs=LayerInputs(rows, len(mixers), size, mlp.activation) if size else None,
         scaled_blocks=True,
         unused=rf"{decoder.unused}|\.layers\.({borrowers})\.self_attn\.[kv]_",
+        marks=_MARKS,
     )
     if not config.flag("enable_moe_block"):
         return decoder

@@ -6,9 +6,17 @@ from ..config import Config
 from ..decoder import Decoder
 from ..layers.attention import sliding_windows
 from ..layers.expert_variants import ClampedMixture
+from ..marks import Marks
 from . import llama
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+# In the harmony format a turn is several messages, each on a channel: `analysis` reasons, and `final` answers.
+_HARMONY = Marks(
+    shown=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    ends=("<|return|>", "<|call|>"),
+    turn_opening="<|start|>assistant",
+    answer_opening="<|channel|>final<|message|>",
+)
 
 
 def describe(config: Config) -> Decoder:
@@ -30,4 +38,5 @@ def describe(config: Config) -> Decoder:
         attention=replace(decoder.attention, sinks=True),
         windows=sliding_windows(config, lambda layer: layer % 2 == 0),
         mlps=(replace(mixture, router_bias=True, limit=config.number("swiglu_limit", 7)),) * len(decoder.mlps),
+        marks=_HARMONY,
     )

@@ -5,6 +5,12 @@ from ..encoder_decoder import T5
 from ..layers.mlp import GatedMlp, Mlp, ReluMlp
 from ..layers.relative import RelativeBias
 
+_SPELLINGS = {
+    "relu": ["relu"],
+    "gated-gelu": ["gelu_new", "gelu_pytorch_tanh", "gelu"],
+    "gated-silu": ["silu", "swish"],
+}
+
 
 def describe(config: Config) -> T5:
     inner, gated = config.integer("d_ff"), ("wi_0", "wi_1", "wo")
@@ -13,6 +19,9 @@ def describe(config: Config) -> T5:
         "gated-gelu": GatedMlp(inner, "gelu_tanh", gated),
         "gated-silu": GatedMlp(inner, "silu", gated),
     }
+    kind = config.choice("feed_forward_proj", list(mlps), "relu")
+    config.require("is_gated_act", kind.startswith("gated"))
+    config.require("dense_act_fn", *_SPELLINGS[kind])
     width, layers, token_rows = config.integer("d_model"), config.integer("num_layers"), config.integer("vocab_size")
     tied = config.flag("tie_word_embeddings", True)
     start_token = config.integer("decoder_start_token_id", config.integer("pad_token_id", 0, least=0), least=0)
@@ -30,5 +39,5 @@ def describe(config: Config) -> T5:
         logit_scale=width**-0.5 if config.flag("scale_decoder_outputs", tied) else 1.0,
         start_token=start_token,
         bias=RelativeBias.of(config),
-        mlp=mlps[config.choice("feed_forward_proj", list(mlps), "relu")],
+        mlp=mlps[kind],
     )

@@ -15,8 +15,8 @@ from .row_settings import TEMPLATE_FIELDS, row_data, row_settings
 from .rows import Row
 from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
 from .task import Task
+from .wording import Fill, Writer
 from .wording import Wording as Wording  # released under this path
-from .wording import Writer
 
 _CONSTRAINTS = ("json_schema", "regex", "choices")
 
@@ -28,6 +28,7 @@ class Prompter:
         self.fitter = fitter
         self._settings = settings
         self._sampling = sampling
+        self._marks = checkpoint.marks
         self._writer = Writer(checkpoint, settings, today)
         self._near_misses = NearMisses()
 
@@ -62,11 +63,17 @@ class Prompter:
             sampling = replace(sampling, n=1, json_schema=None, regex=None, choices=None)
             continuation = continuation if isinstance(continuation, str) else _token_ids("continuation", continuation)
         if isinstance(source, Wording):
-            fitted = self.fitter.fit_text(source.parts, source.render, not source.templated, continuation, sampling)
+            constrained = any(getattr(sampling, name) is not None for name in _CONSTRAINTS)
+            render = self._answering(source) if constrained or continuation is not None else source.render
+            fitted = self.fitter.fit_text(source.parts, render, not source.templated, continuation, sampling)
         else:
             fitted = self.fitter.fit_tokens(source, continuation, sampling)
         request = Request(row.id, fitted.prompt, sampling, "seed" in own, fitted.continuation, samples)
         return request, fitted.truncated
+
+    def _answering(self, wording: Wording) -> Fill:
+        """A constraint or a continuation is about the answer, and leaves no room for a header or for reasoning."""
+        return (lambda parts: self._marks.answering(wording.render(parts))) if wording.templated else wording.render
 
     def _read(self, fields: dict[str, Any]) -> tuple[Wording | list[int], dict[str, Any]]:
         """A row's prompt, and what the row sets for itself."""

@@ -43,6 +43,7 @@ _SWITCHED_OFF: dict[str, tuple[Any, ...]] = {
     "function_call": ("auto", "none"),
     **dict.fromkeys(("reasoning_effort", "web_search_options"), ()),
     # vLLM's
+    "multi_modal_data": ({},),
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "bad_words": ([],),

@@ -96,7 +96,8 @@ class Writer:
         variables: dict[str, Any],
     ) -> Wording:
         def render(parts: Sequence[str]) -> str:
-            return template.render(self._with_system(turns_of(parts)), variables, self._today)
+            text = template.render(self._with_system(turns_of(parts)), variables, self._today)
+            return self._checkpoint.marks.answering(text) if variables.get("enable_thinking") is False else text
 
         turns = self._with_system(turns_of(parts))
         if len(turns) > 1 or turns[0]["role"] != "user" or variables.get("tools"):  # most rows are spared the cost

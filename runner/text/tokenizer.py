@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from ...models.checkpoint import Checkpoint
+from ...models.marks import NO_MARKS
 from ...ops import SetupError
 
 
@@ -16,9 +17,10 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         file = checkpoint.folder / "tokenizer.json"
+        marks = getattr(checkpoint, "marks", NO_MARKS)  # anything with a folder will do
         try:
             self._definition = file.read_text("utf-8-sig")
-            self.raw = _ready(tokenizers.Tokenizer.from_str(self._definition))
+            self.raw = _ready(tokenizers.Tokenizer.from_str(_showing(self._definition, marks.shown)))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{file} cannot be read as a tokenizer: {error}. Download it again.") from error
 
@@ -42,6 +44,16 @@ class Tokenizer:
     def to_str(self) -> str:
         """tokenizer.json without truncation or padding, for libraries that build their own tokenizer from it."""
         return json.dumps(json.loads(self._definition) | {"truncation": None, "padding": None})
+
+
+def _showing(definition: str, marks: Sequence[str]) -> str:
+    """Make these tokens ordinary, so that decoding keeps them. To grammars they stay special, and so forbidden."""
+    if not marks:
+        return definition
+    parsed = json.loads(definition)
+    for token in parsed.get("added_tokens") or ():
+        token["special"] = token["special"] and token["content"] not in marks
+    return json.dumps(parsed)
 
 
 def _ready(tokenizer: Any) -> Any:

@@ -1,6 +1,7 @@
 """A conversation's messages, in the form that chat templates expect."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +16,8 @@ def plain_turns(messages: Any) -> list[dict[str, Any]]:
 def _plain_turn(message: Any, where: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f'{where} must be an object with a "role" and a "content", not {message!r:.80}')
+    if message.get("images"):  # as Ollama gives them
+        raise _not_text(f"{where}.images", "images")
     content = message.get("content")
     if content is None and message.get("tool_calls"):
         content = ""
@@ -26,10 +29,16 @@ def _plain_turn(message: Any, where: str) -> dict[str, Any]:
 
 
 def _text_of(part: Any, where: str) -> str:
+    if isinstance(part, dict) and (medium := re.search("image|audio|video", str(part.get("type")))):
+        raise _not_text(f"{where}.content", f"{medium[0]} (a part of type {part['type']!r:.40})")
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
         raise ValueError(f'{where}.content may hold only parts like {{"type": "text", "text": "…"}}, not {part!r:.80}')
     return text
+
+
+def _not_text(where: str, medium: str) -> ValueError:
+    return ValueError(f"{where} holds {medium}, but only a model's text part is run: give text alone")
 
 
 def with_parsed_arguments(turn: dict[str, Any]) -> dict[str, Any]:

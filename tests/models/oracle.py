@@ -1,12 +1,11 @@
-"""Greedy answers from transformers, and the same sequences run through an executor."""
+"""Greedy answers from transformers, and the same sequences run through our model."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from paddlewheel.models.load import load_model
-from paddlewheel.ops import Capacity, Precision, Sampler, Span
-from paddlewheel.runner.engine.executor import Executor
+from paddlewheel.ops import NULL_SLOT, Batch, Capacity, Precision, Recurrence, Sampler, Span
 
 BACKENDS = ["portable", "cpu"]
 FLOAT32 = Precision("float32")
@@ -68,7 +67,8 @@ def our_answers(checkpoint, backend, precision, prompts, forced, length=None, **
     needs = [-(-(len(prompt) + steps) // _BLOCK) for prompt in prompts]
     free = iter(np.random.default_rng(0).permutation(2 * sum(needs)).tolist())
     tables, source_tables = ([[1 + next(free) for _ in range(need)] for need in needs] for _ in range(2))
-    executor = Executor(backend, model, capacity, 2 * sum(needs))
+    batch, caches = Batch(capacity), model.new_caches(1 + 2 * sum(needs), _BLOCK, slots=1 + len(prompts))
+    step = backend.capture(batch, lambda: model.forward(batch, caches))
 
     spans, sources = [], []
     for prompt, answer, table, source in zip(prompts, forced.tolist(), tables, source_tables, strict=True):
@@ -78,10 +78,17 @@ def our_answers(checkpoint, backend, precision, prompts, forced, length=None, **
         else:
             spans.append(Span(prompt + answer, 0, len(prompt), table, 1, _SAMPLER))
     if sources:
-        executor.encode(sources)
+        encode = backend.capture(batch, lambda: model.encode(batch, caches))
+        batch.fill(sources)
+        encode()
     columns = []
     for _ in range(steps):
-        picks = executor.execute(spans)
+        for slot, span in enumerate(spans, 1):
+            span.window_blocks = source_tables[slot - 1] if model.cache_groups.windowed else None
+            if model.cache_groups.recurrent:
+                span.recurrence = Recurrence(slot if span.start else NULL_SLOT, slot, span.end)
+        batch.fill(spans)
+        picks = backend.sample(step(), batch)
         columns.append((picks.tokens.copy(), picks.given_logprobs.copy(), picks.top_logprobs[:, :TOP].copy()))
         for span in spans:
             span.start, span.end = span.end, span.end + 1

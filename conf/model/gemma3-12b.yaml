@@ -1,0 +1,3 @@
+defaults: [smollm2-360m, _self_]
+
+path: google/gemma-3-12b-it # gated: accept its terms on the hub, then run `hf auth login`

@@ -1,0 +1,3 @@
+defaults: [smollm2-360m, _self_]
+
+path: google/gemma-4-E4B-it

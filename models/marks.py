@@ -1,0 +1,18 @@
+"""The special tokens with which some families set their reasoning and tool calls apart from the answer."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Marks:
+    shown: tuple[str, ...] = ()  # stay in a result's text, as `<think>` does: without them its parts would run together
+    ends: tuple[str, ...] = ()  # end an answer, whatever the configuration lists
+    turn_opening: str = ""  # a chat prompt that ends so leaves the model to choose what comes first,
+    answer_opening: str = ""  # unless this follows
+
+    def answering(self, prompt: str) -> str:
+        """A chat prompt after which the answer itself begins."""
+        return prompt + self.answer_opening if prompt.endswith(self.turn_opening) else prompt
+
+
+NO_MARKS = Marks()
