@@ -1,5 +1,7 @@
 """The oracle is a draft model that is the target itself: if its cache and noise are right, it is never wrong."""
 
+import random
+
 import pytest
 
 from paddlewheel.models.checkpoint import Checkpoint
@@ -19,9 +21,10 @@ def drafting_with(draft, target, method="draft", k_matrix=None, **settings):
     return make_runner(target, None, speculation, **settings)
 
 
-def draft_model(folder, blocks=32, tokens=512, spans=8, picks=64):
+def draft_model(folder, blocks=32, tokens=512, spans=8, picks=64, family="llama"):
     backend = cpu_backend()
-    model = DraftModel("draft", backend, load_model(Checkpoint.open(tiny_checkpoint(folder)), backend, Precision()))
+    checkpoint = Checkpoint.open(tiny_checkpoint(folder, family))
+    model = DraftModel("draft", backend, load_model(checkpoint, backend, Precision()))
     model.allocate(Capacity(tokens, spans, picks, 512, 16, VOCABULARY), blocks)
     return model
 
@@ -34,7 +37,7 @@ def picks(opinions):
     return [[opinion[:2] for opinion in ones] for ones in opinions]
 
 
-@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("family", ["llama", "t5", "qwen3_5_text", "gemma3_text"])
 @pytest.mark.parametrize("method", ["draft", "cascade"])
 def test_the_target_accepts_all_of_its_own_sampled_and_penalized_drafts(tmp_path, family, method):
     target = tiny_checkpoint(tmp_path, family)
@@ -73,6 +76,30 @@ def test_opinions_do_not_depend_on_how_small_the_steps_are_or_on_guesses_that_we
     starts = {branch(text, [51, 52, 53, 54, 55]): 2 for text in texts}
     assert picks(tight.review(starts)) == picks(roomy.review(starts))
     assert [len(opinions) for opinions in tight.review(starts)] == [4] * 4
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text"])
+@pytest.mark.parametrize(("tokens", "most_picks"), [(512, 64), (9, 2)])
+def test_windows_and_states_give_a_fresh_models_opinions_whatever_was_guessed_before(
+    tmp_path, family, tokens, most_picks
+):
+    model, rng = draft_model(tmp_path, 64, tokens, 3, most_picks, family), random.Random(0)
+    fresh = draft_model(tmp_path, family=family)
+    texts = [Row(random_prompt(48) + random_prompt(length, length)) for length in (1, 2, 40)]
+    for turn in range(25):
+        starts = {branch(text, rng.choices((50, 51), k=rng.randint(2, 6))): rng.randint(0, 2) for text in texts}
+        for (one, start), opinions in zip(starts.items(), picks(model.review(starts)), strict=True):
+            fresh.pool = fresh.pool.emptied()
+            assert opinions and [opinions] == picks(fresh.review({branch(Row(one.text.tokens), one.tokens): start}))
+            one.text.tokens += rng.choices((50, 51), k=turn % 4)
+        model.pool.check(lane.table for lane in model._lanes.values())
+
+
+def test_a_recurrent_draft_model_reads_a_shared_prefix_once(tmp_path):
+    model, rows = draft_model(tmp_path, family="qwen3_5_text"), []
+    model.costs.record = lambda count, seconds: rows.append(count)
+    model.review({branch(Row(random_prompt(64) + random_prompt(5, n)), []): 0 for n in (1, 2, 3)})
+    assert rows == [64 + 5, 5 + 5]
 
 
 def test_a_prompt_is_read_only_when_asked_and_a_shared_prefix_only_once(tmp_path):
