@@ -9,6 +9,7 @@ history and sampling settings stay where they were put, so a step writes only wh
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -226,10 +227,10 @@ class Batch:
             if span.masks is not None:
                 masks[len(facts) // 5 - 1] = span.masks[: span.picks]
         numbers, starts, ends, picks, following = _words(facts).reshape(-1, 5).T
-        seats = self._seats.take(numbers)
+        seats: np.ndarray = self._seats.take(numbers)
         self._write_tokens(_words(ids), seats, starts, ends)
         if spans and spans[0].recurrence is not None:
-            recurrences = [word for span in spans for word in span.recurrence or ()]
+            recurrences = list(chain.from_iterable([span.recurrence or () for span in spans]))
             words = self.spans[: len(spans)].view(np.int32).reshape(len(spans), -1)
             words[:, -len(Recurrence._fields) :] = _words(recurrences).reshape(len(spans), -1)
         self._write_picks(seats, picks, following)

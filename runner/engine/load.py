@@ -18,7 +18,7 @@ from .scheduler import Scheduler
 from .settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
 from .sizing import RETAINED_BYTES as RETAINED_BYTES  # these two were released under this path
 from .sizing import SCORED_PICKS as SCORED_PICKS
-from .sizing import all_groups, block_pool, cache_bytes, fitted_appetite, most_sequences, step_budget, step_capacity
+from .sizing import all_groups, block_pool, cache_bytes, fitted_appetite, seated_budget, step_budget, step_capacity
 from .statistics import Statistics
 
 
@@ -42,12 +42,13 @@ def load_runner(
 
     vocabulary = min(tokenizer.size, target.token_rows)
     free, on_host = backend.free_memory(), getattr(backend, "on_host", not isinstance(backend, Accelerator))
-    groups, appetite = all_groups(target, drafter), fitted_appetite(backend, target, free)
-    budget = step_budget(scheduler, cache, prefill, drafter, appetite, most_sequences(groups, free))
+    asked = step_budget(scheduler, cache, prefill, drafter, fitted_appetite(backend, target, free))
+    groups = all_groups(target, drafter)
+    budget = seated_budget(asked, target, groups, free)
     capacity = step_capacity(budget, target, cache.block_size, vocabulary)
     pool = block_pool(cache, capacity, target, drafter, free, on_host)
     logger.log(
-        "DEBUG" if on_host and budget.sequences == (scheduler.max_batch_size or appetite.sequences) else "INFO",
+        "DEBUG" if on_host and budget == asked else "INFO",
         "Running with scheduler.max_batch_size={} prefill.chunk_size={} cache.num_blocks={} ({:,} MiB)",
         budget.sequences,
         budget.prompt_tokens,

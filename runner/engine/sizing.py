@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...models.model import CacheGroups, EncoderDecoder, Model
 from ...ops import Accelerator, Appetite, Backend, Capacity, SetupError
@@ -9,7 +10,7 @@ from .blocks import BlockPool
 from .drafting import Drafter, Grouped
 from .groups import GroupedPool
 from .scheduler import Budget
-from .settings import MAX_BATCH_SIZE, CacheSettings, PrefillSettings, SchedulerSettings
+from .settings import CacheSettings, PrefillSettings, SchedulerSettings
 from .states import StatePool
 from .windows import WindowPool, blocks_in_sight
 
@@ -19,7 +20,7 @@ _WORKSPACE_BYTES_PER_TOKEN = 256 << 10  # about ten float32 activations of a mod
 _USABLE_MEMORY = 0.9
 _WORKSPACE_SHARE = 0.1  # of the free memory, that a chosen step may take for its activations, and again for logits
 _SHORT_SEQUENCE = 256  # tokens: a chosen batch has no more sequences than the cache could hold of this length
-_STATE_SHARE = 0.5  # of the free memory, that slots of recurrent state may take
+_STATE_SHARE = 2 / 3  # of the memory for caches, that slots of recurrent state may take
 
 
 def groups_of(model: Model) -> CacheGroups:
@@ -47,26 +48,25 @@ def fitted_appetite(backend: Backend, model: Model, free: int) -> Appetite:
     return Appetite(sequences, tokens)
 
 
-def most_sequences(groups: Sequence[CacheGroups], free: int) -> int:
-    """As many as there is room for the states of. With none, as many as a batch may have."""
-    slot_bytes = sum(group.recurrent for group in groups)
-    fitting = bisect_right(range(1, MAX_BATCH_SIZE + 1), _STATE_SHARE * free, key=lambda n: _slots(n) * slot_bytes)
-    return max(fitting, 1)
-
-
 def step_budget(
     scheduler: SchedulerSettings,
     cache: CacheSettings,
     prefill: PrefillSettings,
     drafter: Drafter | None,
     chosen: Appetite,
-    most: int = MAX_BATCH_SIZE,
 ) -> Budget:
-    sequences = min(scheduler.max_batch_size or chosen.sequences, most)
-    tokens = prefill.chunk_size or chosen.prompt_tokens
+    sequences, tokens = scheduler.max_batch_size or chosen.sequences, prefill.chunk_size or chosen.prompt_tokens
     # Drafts are seldom all long at once, and each of their tokens needs a row of logits.
     drafts = min(sequences * drafter.longest_draft, max(2 * SCORED_PICKS, 4 * sequences)) if drafter else 0
     return Budget(sequences, tokens, max(SCORED_PICKS, drafts), prefill.chunked, cache.block_ratio)
+
+
+def seated_budget(budget: Budget, model: Model, groups: Sequence[CacheGroups], free: int) -> Budget:
+    """With no more sequences than there is room for the states of."""
+    room = _STATE_SHARE * _cache_room(step_capacity(budget, model, 1, model.token_rows), model, free)
+    slot_bytes = sum(group.recurrent for group in groups)
+    fitting = bisect_right(range(1, budget.sequences + 1), room, key=lambda count: _slots(count) * slot_bytes)
+    return replace(budget, sequences=max(fitting, 1))
 
 
 def step_capacity(budget: Budget, model: Model, block_size: int, vocabulary: int) -> Capacity:
@@ -88,26 +88,27 @@ def block_pool(
                 f"cache.num_blocks is {cache.num_blocks}, which takes {needed >> 20} MiB, but"
                 f" {free >> 20} MiB are free: lower it, or set it to null."
             )
-        return new_pool(groups[0], capacity, cache.num_blocks, cache.prefix)
+        return new_pool(groups[0], capacity, cache.num_blocks, cache.prefix, None, on_host)
 
-    workspace = capacity.tokens * _WORKSPACE_BYTES_PER_TOKEN + 2 * capacity.picks * model.token_rows * 4
-    usable = int(_USABLE_MEMORY * free - min(workspace, free / 2))
     contexts = capacity.spans * (2 if isinstance(model, EncoderDecoder) else 1)
     sizes = range(1, contexts * -(-model.max_length // cache.block_size) + 1)
-    size = bisect_right(sizes, usable, key=lambda blocks: cache_bytes(groups, capacity, blocks))
+    size = bisect_right(
+        sizes, _cache_room(capacity, model, free), key=lambda blocks: cache_bytes(groups, capacity, blocks)
+    )
     if size < 1:
         raise SetupError(
             f"Only {free >> 20} MiB are free once the weights are loaded, which leaves no room for the cache:"
             " free some memory, or use a smaller model or model.quantization=int8."
         )
     block_bytes = max(sum(group.paged for group in groups), 1) * cache.block_size
-    return new_pool(groups[0], capacity, size, cache.prefix, RETAINED_BYTES // block_bytes if on_host else None)
+    retained = RETAINED_BYTES // block_bytes if on_host else None
+    return new_pool(groups[0], capacity, size, cache.prefix, retained, on_host)
 
 
 def new_pool(
-    groups: CacheGroups, capacity: Capacity, blocks: int, prefix: bool = True, retained: int | None = None
+    groups: CacheGroups, capacity: Capacity, blocks: int, prefix: bool, retained: int | None, thrifty: bool
 ) -> BlockPool:
-    """With a limit on its idle blocks, its other groups get limits too."""
+    """A limit on its idle blocks brings one on those of its windows. A `thrifty` one keeps few idle snapshots."""
     size, windows, states = capacity.block_size, None, None
     if groups.windowed:
         idle = max(RETAINED_BYTES // (groups.windowed * size), 2 * blocks_in_sight(groups.window, size))
@@ -115,7 +116,7 @@ def new_pool(
         windows = WindowPool(count, size, groups.window, None if retained is None else idle)
     if groups.recurrent:
         idle = max(RETAINED_BYTES // groups.recurrent, 1)
-        states = StatePool(_slots(capacity.spans), size, None if retained is None else idle)
+        states = StatePool(_slots(capacity.spans), size, idle if thrifty else None)
     if windows or states:
         return GroupedPool(blocks, size, prefix, retained, windows, states)
     return BlockPool(blocks, size, prefix, retained)
@@ -128,6 +129,11 @@ def cache_bytes(groups: Sequence[CacheGroups], capacity: Capacity, blocks: int) 
         + group.recurrent * _slots(capacity.spans)
         for group in groups
     )
+
+
+def _cache_room(capacity: Capacity, model: Model, free: int) -> int:
+    workspace = capacity.tokens * _WORKSPACE_BYTES_PER_TOKEN + 2 * capacity.picks * model.token_rows * 4
+    return int(_USABLE_MEMORY * free - min(workspace, free / 2))
 
 
 def _window_blocks(groups: CacheGroups, capacity: Capacity, blocks: int) -> int:

@@ -7,6 +7,7 @@ An edge is a count of leading blocks, and its snapshot has the name of the last 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ...ops import NULL_SLOT, Recurrence
 from .pool import Pool
@@ -65,13 +66,11 @@ class StatePool(Pool):
 
     def wanted(self, state: State, names: Sequence[bytes], end: int) -> list[int]:
         """The edges up to `end` that lack a snapshot, and where the text parts from a waiting or an earlier one."""
-        first = state.end // self._block_size
-        sharers = [*(self._awaited[name] for name in names[first : end // self._block_size + 1]), 0]
+        first, last = state.end // self._block_size, end // self._block_size
+        sharers = [*(self._awaited[name] for name in names[first : last + 1]), 0]
         return [
             edge
-            for edge, here, beyond in zip(
-                range(first + 1, end // self._block_size + 1), sharers, sharers[1:], strict=False
-            )
+            for edge, (here, beyond) in zip(range(first + 1, last + 1), pairwise(sharers), strict=False)
             if (here > beyond or edge == state.fork) and names[edge - 1] not in self._block_of
         ]
 
@@ -116,7 +115,8 @@ class StatePool(Pool):
         return next((slot for slot in self._idle if self._hash_of[slot] not in self._awaited), None)
 
     def _hoards(self) -> bool:
-        return sum(self._hash_of[slot] not in self._awaited for slot in self._idle) > self._retained
+        unawaited = (self._hash_of[slot] not in self._awaited for slot in self._idle)
+        return super()._hoards() and sum(unawaited) > self._retained
 
     def _least_needed(self) -> int:
         return self._unawaited() or super()._least_needed()

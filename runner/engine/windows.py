@@ -77,7 +77,7 @@ class WindowPool(Pool):
     def publish(self, window: Window, names: Sequence[bytes], count: int) -> None:
         for index in range(max(window.published, window.first), count):
             # A hit needs a whole run of blocks, so a fresh run replaces what is left of an old one.
-            if (old := self._block_of.get(names[index])) in self._idle:
+            if (old := self._block_of.get(names[index], NULL_BLOCK)) in self._idle:
                 self._forget(old)
             self._name(window.blocks[index], names[index])
         window.published = count

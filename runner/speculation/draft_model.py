@@ -68,7 +68,7 @@ class DraftModel:
     def allocate(self, capacity: Capacity, num_blocks: int) -> None:
         length, size = min(capacity.length, self._model.max_length), capacity.block_size
         self._capacity = replace(capacity, length=length, vocabulary=min(capacity.vocabulary, self._model.token_rows))
-        self.pool = pool = new_pool(self.cache_groups, capacity, num_blocks, retained=length // size)
+        self.pool = pool = new_pool(self.cache_groups, capacity, num_blocks, True, length // size, thrifty=True)
         self._executor = Executor(self._backend, self._model, self._capacity, num_blocks, None, *pool.group_sizes)
         self._step = _Step(capacity.tokens, capacity.picks)
         self._warm_up()

@@ -74,6 +74,7 @@ def test_random_workloads_with_evictions_drafts_and_overlap_read_the_right_conte
             sequence.horizon *= rng.random() < 0.7  # as if it had a grammar
         drive(rng, engine, expected, seen)
         assert all(group.free == group.size for group in (pool, pool.windows, pool.states) if group)
+        assert not (pool.states and pool.states._awaited)
         for sequence, tokens in expected.items():
             if pool.blocks_for(len(tokens) - 1) > pool.size:
                 assert sequence.retry and "cache.num_blocks" in sequence.error

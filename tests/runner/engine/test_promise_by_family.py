@@ -7,6 +7,7 @@ import pytest
 from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.queued import QueuedBackend
+from tests.runner.engine.oracle_drafter import OracleDrafter
 from tests.runner.engine.test_promise import RestingDrafter, lines
 from tests.runner.speculation.siblings import sibling
 from tests.runners import cpu_backend, make_runner, random_prompt, request, run
@@ -81,6 +82,15 @@ def test_results_have_the_same_bytes(family, name, quantization, reference, tmp_
     assert bool(statistics.cached_prompt_tokens) == settings.get("prefix", True)
     assert (0 < statistics.accepted_tokens < statistics.drafted_tokens) == bool(drafter)
     assert "overlap" not in name or backend.fed
+
+
+@pytest.mark.parametrize("family", [HYBRID, WINDOWED])
+def test_a_drafter_is_told_of_the_accepted_tokens_that_are_computed_again(family, reference):
+    folder, results = reference(family, None)
+    drafter, verdicts = OracleDrafter(workload(), results), []
+    drafter.observe = lambda new, *_: verdicts.extend(new)
+    run(make_runner(folder, None, drafter), workload()[:1])
+    assert (verdicts[0].accepted, verdicts[0].repeated) == (6, 6 if family == HYBRID else 0)
 
 
 def test_a_hybrid_computes_a_shared_prefix_of_2000_tokens_once(tmp_path):

@@ -73,19 +73,21 @@ class TimedModel:
         self._computed.pop(text, None)
 
 
-def simulate(drafter, clock, cost, rows, batch):
+def simulate(drafter, clock, cost, rows, batch, recurrent=False):
     """Run a job whose target takes `cost(rows)` seconds a step. Returns its time and each step's draft lengths."""
     waiting, running, lengths, began = rows[::-1], [], [], clock.now
+    repeated = 0
     while waiting or running:
         limits = [text.remaining - 1 for text in running]
         drafts = [draft.tokens for draft in drafter.propose(running, limits)] if drafter else [[]] * len(running)
         arrivals = [waiting.pop() for _ in range(min(batch - len(running), len(waiting)))]
-        size = sum(len(text.tokens) for text in arrivals) + sum(len(draft) + 1 for draft in drafts)
+        size = repeated + sum(len(text.tokens) for text in arrivals) + sum(len(draft) + 1 for draft in drafts)
         verdicts = []
         for text, draft in zip(running + arrivals, drafts + [[]] * len(arrivals), strict=True):
             accepted = common_prefix(draft, text.whole[len(text.tokens) :])
             text.tokens = text.whole[: len(text.tokens) + accepted + 1]
-            verdicts.append(Verdict(text, len(draft), accepted))
+            verdicts.append(Verdict(text, len(draft), accepted, accepted if recurrent and text.remaining else 0))
+        repeated = sum(verdict.repeated for verdict in verdicts)
         seconds = cost(size)
         clock.now += seconds
         lengths.append([len(draft) for draft in drafts])

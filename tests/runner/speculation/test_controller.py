@@ -40,7 +40,17 @@ def job(count, copied=0.0, prompt=40, output=100):
 
 class Run:
     def __init__(
-        self, method, batch, cost, pick=None, draft_cost=None, adaptive=True, overhead=0.0, count=None, **rows
+        self,
+        method,
+        batch,
+        cost,
+        pick=None,
+        draft_cost=None,
+        adaptive=True,
+        overhead=0.0,
+        count=None,
+        recurrent=False,
+        **rows,
     ):
         clock, count = Clock(), count or max(batch, 3)
         self.model = TimedModel(clock, draft_cost or roofline(5, 0.08), pick or right_so_often(0.8))
@@ -52,7 +62,7 @@ class Run:
 
         pace = Controller(models, [END], slow_clock) if adaptive else Pace()
         drafter = SpeculationSettings(method, adaptive).drafter("target", models, pace)
-        seconds, self.lengths = simulate(drafter, clock, cost, job(count, **rows), batch)
+        seconds, self.lengths = simulate(drafter, clock, cost, job(count, **rows), batch, recurrent)
         self.speedup = simulate(None, clock, cost, job(count, **rows), batch)[0] / seconds
 
 
@@ -63,6 +73,13 @@ def test_useless_drafters_lose_under_a_twentieth_of_a_short_job(method, batch, f
     assert (
         Run(method, batch, roofline(free_rows), right_so_often(0.1), roofline(free_rows, 0.2), output=64).speedup > 0.95
     )
+
+
+@pytest.mark.parametrize("method", ["suffix", "draft"])
+def test_drafts_for_a_recurrent_target_stop_where_computing_them_twice_does_not_pay(method):
+    rows = {"recurrent": True, "copied": 0.9, "output": 300}
+    assert Run(method, 4, lambda rows: 2 + rows, **rows).speedup > 0.95
+    assert Run(method, 1, roofline(16), **rows).speedup > 2
 
 
 @pytest.mark.parametrize("method", METHODS)
