@@ -96,10 +96,7 @@ class Scheduler:
         prompts = [sequence for sequence in self.running if not sequence.decoding and sequence.planned < sequence.known]
         # Prompts go strictly one after another, so each finds in the cache all that it shares with those before it.
         prompts_end = all(self._prefill(sequence, plan) for sequence in prompts)
-        places = self.budget.sequences - len(plan.spans)
-        for sequence in decoding[places:]:  # so that a step never has more tokens to repeat than it may have drafts
-            plan.extra_picks += sequence.planned - sequence.table.resumes_at(sequence.planned)
-        del decoding[places:]
+        decoding = self._seated(decoding, plan)
         if prompts_end:
             self._fill(plan, self.budget.sequences - len(decoding))
         for sequence in decoding:  # last, so that drafts get only the blocks that nobody else wants
@@ -170,6 +167,12 @@ class Scheduler:
         self._release(sequence)
         self.evicted.append((sequence, min(former + 1, ever)))
         self.statistics.preemptions += 1
+
+    def _seated(self, decoding: list[Sequence], plan: Plan) -> list[Sequence]:
+        """Those that the step has places for. What the others have yet to repeat counts as drafts, which bounds it."""
+        places = self.budget.sequences - len(plan.spans)
+        plan.extra_picks += sum(it.planned - it.table.resumes_at(it.planned) for it in decoding[places:])
+        return decoding[:places]
 
     def _fill(self, plan: Plan, places: int) -> None:
         """Start sequences while there is room. One that gains by waiting for the next step keeps its place and turn."""

@@ -96,9 +96,8 @@ class DraftModel:
         for (branch, start), ones in zip(starts.items(), opinions, strict=True):
             if self.pool.should_wait(self._lane(branch.text).table):
                 self._run()
-            if (span := self._plan(branch, start)) and not self._enter(
-                self._lane(branch.text), branch.text.tokens, span, ones
-            ):
+            span = self._plan(branch, start)
+            if span and not self._enter(branch.text, span, ones):
                 self.release(branch.text)
         self._run()
         return opinions
@@ -163,9 +162,10 @@ class DraftModel:
         rows = self._model.token_rows
         return [token if token < rows else 0 for token in tokens]
 
-    def _enter(self, lane: _Lane, tokens: Sequence[int], span: Span, opinions: list[Opinion]) -> bool:
+    def _enter(self, text: Text, span: Span, opinions: list[Opinion]) -> bool:
         """Pack the span into as few steps as hold it, and run all but the last. False if it cannot be finished."""
-        table, done, first_pick = lane.table, lane.table.resumes_at(span.start), span.end - span.picks
+        table, tokens = self._lanes[text].table, text.tokens
+        done, first_pick = table.resumes_at(span.start), span.end - span.picks
         final = len(tokens) - 1  # the next review may want the logits of the text's last token again
         while True:
             step, start, unpicked = self._step, table.resumes_at(done), max(done, first_pick)

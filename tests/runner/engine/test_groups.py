@@ -69,7 +69,11 @@ def test_random_workloads_with_evictions_drafts_and_overlap_read_the_right_conte
     for seed in range(60):
         rng = random.Random(seed)
         engine = random_engine(rng, kind)
-        pool, expected = engine.pool, dict(workload(rng, 12, 32, 24, encoder=False))
+        pool, expected = engine.pool, dict(workload(rng, 8, 32, 24, encoder=False))
+        for sequence in rng.choices(list(expected), k=6):  # samples of the same rows, and rows that carry them on
+            prompt, count = expected[sequence][: sequence.prompt_length + rng.choice([0, 0, 9])], rng.randint(1, 24)
+            expected[generation(prompt, count)] = prompt + answer(prompt, count)
+        expected = dict(rng.sample(list(expected.items()), len(expected)))
         for sequence in expected:
             sequence.horizon *= rng.random() < 0.7  # as if it had a grammar
         drive(rng, engine, expected, seen)
@@ -135,6 +139,16 @@ def test_the_span_after_a_draft_starts_where_the_state_stopped():
     engine.step()
     spans = [engine.step(drafts).spans[0] for drafts in ({sequence: [*truth[1:3], truth[3] ^ 1]}, {}, {})]
     assert [(it.start, it.recurrence.state_end, it.end) for it in spans] == [(5, 6, 9), (6, 9, 9), (9, 10, 10)]
+
+
+def test_a_snapshot_is_not_read_in_the_step_that_writes_it():
+    engine = hybrid()
+    first, second = engine.add(generation(text(40), 3), generation(text(40), 3))
+    engine.scheduler.evicted.append((engine.scheduler.waiting.pop(), 0))  # one that recovers waits for nobody
+    engine.scheduler.evicted.append((engine.scheduler.waiting.pop(), 0))
+    assert [span.start for span in engine.step().spans] == [0, 0]
+    engine.run()
+    assert first.tokens == second.tokens == text(40) + answer(text(40), 3)
 
 
 def test_an_evicted_sequence_recovers_from_its_snapshot():

@@ -86,10 +86,10 @@ def test_results_have_the_same_bytes(family, name, quantization, reference, tmp_
 
 @pytest.mark.parametrize("family", [HYBRID, WINDOWED])
 def test_a_drafter_is_told_of_the_accepted_tokens_that_are_computed_again(family, reference):
-    folder, results = reference(family, None)
-    drafter, verdicts = OracleDrafter(workload(), results), []
+    folder, rows = reference(family, None)[0], [request(0, random_prompt(9), max_tokens=20, ignore_eos=True)]
+    drafter, verdicts = OracleDrafter(rows, run(make_runner(folder), rows)), []
     drafter.observe = lambda new, *_: verdicts.extend(new)
-    run(make_runner(folder, None, drafter), workload()[:1])
+    run(make_runner(folder, None, drafter), rows)
     assert (verdicts[0].accepted, verdicts[0].repeated) == (6, 6 if family == HYBRID else 0)
 
 
