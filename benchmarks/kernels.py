@@ -14,13 +14,25 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from paddlewheel.ops import Attention, Batch, Capacity, Entropy, Precision, Routing, Sampler, Span
+from paddlewheel.ops import (
+    Attention,
+    Batch,
+    Capacity,
+    DeltaShape,
+    Entropy,
+    Precision,
+    Recurrence,
+    Routing,
+    Sampler,
+    Span,
+)
 from paddlewheel.ops.cpu import CpuBackend
 from paddlewheel.ops.cpu.isa import import_kernels
 from paddlewheel.ops.cpu.memory import HostMemory
 
 WIDTH, INNER, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 960, 2560, 15, 5, 64, 49152
 PRECISIONS = {"bfloat16": Precision(), "int8": Precision(quantization="int8")}
+ARITHMETICS = ("float32", *PRECISIONS)
 WEIGHT_BYTES = {"bfloat16": 2, "int8": 1 + 2 / 64}
 UNCACHED_BYTES = 300e6
 RANDOM = np.random.default_rng(0)
@@ -49,7 +61,7 @@ def ceilings(backend: CpuBackend, isa: str) -> dict[str, float]:
     _, kernels = import_kernels(isa)
     device, array = kernels.Device(backend.threads), HostMemory().allocate_huge(512 << 20)
     array[:] = 1
-    spins = {name: lambda name=name: device.spin_arithmetic(kernels.Format[name], 1024) for name in PRECISIONS}
+    spins = {name: lambda name=name: device.spin_arithmetic(kernels.Format[name], 1024) for name in ARITHMETICS}
     spins["memory"] = lambda: device.spin_reading(kernels.Memory(array))
     return {name: spin() / best_seconds(spin, 0.7) for name, spin in spins.items()}
 
@@ -105,6 +117,23 @@ def attend(backend: CpuBackend) -> Iterator[Work]:
         yield Work(f"attend, {sequences} × {new} tokens of {length}", step, size, 4 * pairs * HEADS * HEAD_DIM)
 
 
+def scan(backend: CpuBackend) -> Iterator[Work]:
+    """Qwen3.5-0.8B's layer. A number of state is read and written once, and takes four instructions for each token."""
+    shape = DeltaShape(16, 128, 16, 128, 4)
+    heads, cells = shape.value_heads, shape.value_heads * shape.key_dim * shape.value_dim
+    delta = backend.load_delta(shape, normal(shape.channels, shape.taps), np.ones(heads), np.zeros(heads))
+    for sequences, new, layers in ((1, 1, 128), (32, 1, 4), (32, 4, 4), (1, 512, 1)):
+        x = backend.put(normal(sequences * new, shape.channels + 2 * heads))
+        states = [backend.new_state(1 + sequences, shape) for _ in range(layers)]
+        slots = range(1, 1 + sequences)
+        spans = [Span([0] * new, 0, new, [1] * new, recurrence=Recurrence(0, slot, new)) for slot in slots]
+        step, batch = captured(backend, spans, lambda b, x=x, ss=states: [backend.scan(x, delta, s, b) for s in ss])
+        step()
+        batch.spans["state_from"] = slots
+        size, operations = 2 * layers * sequences * shape.state_bytes, 8 * layers * sequences * new * cells
+        yield Work(f"scan, {sequences} × {new} tokens", step, size, operations, "float32")
+
+
 def experts(backend: CpuBackend) -> Iterator[Work]:
     """Granite MoE's layer: 8 of 32 experts. The bytes are those of the chosen experts alone."""
     width, inner, count, top = 1024, 512, 32, 8
@@ -145,7 +174,7 @@ def sample(backend: CpuBackend) -> Iterator[Work]:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (linear, attend, experts, zip_add, norm, sample)}
+    groups = {group.__name__: group for group in (linear, attend, scan, experts, zip_add, norm, sample)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--isa", default="auto")
     parser.add_argument("--threads", type=int)
@@ -156,7 +185,7 @@ def main() -> None:
     backend = CpuBackend(args.threads, args.isa)
     roof = ceilings(backend, args.isa)
     print(f"{backend.name}, {backend.threads} threads: {roof['memory'] / 1e9:.1f} GB/s", end="")
-    print("".join(f", {name} {roof[name] / 1e9:.0f} Gop/s" for name in PRECISIONS))
+    print("".join(f", {name} {roof[name] / 1e9:.0f} Gop/s" for name in ARITHMETICS))
     print(f"{'kernel':40} {'ms':>8} {'GB/s':>6} {'Gop/s':>6}  roofline")
     for group in args.only:
         for work in groups[group](backend):

@@ -18,7 +18,7 @@
 
 namespace PW_ISA {
 
-constexpr int kStripVectors = std::min(4, 32 / kLanes);
+constexpr int kStripVectors = kMachine.panel_vectors;  // each takes three registers
 constexpr int kStrip = kStripVectors * kLanes;
 
 struct DeltaShape {
@@ -115,13 +115,15 @@ class Scan {
     for (int tap = 0; tap < shape_.taps; ++tap) copy_head(delta_.convolution[tap], weights + tap * stride);
     const float* before = state_.history(span.state_from, head);
     before ? std::copy_n(before, history, inputs) : std::fill_n(inputs, history, 0.f);
-    for (int t = 0; t < count; ++t) copy_head(x_[span.first + t], inputs + history + t * stride);
+    for (int t = 0; t < count; ++t) {
+      const float* ahead = x_[span.first + std::min(t + kRowsAhead, count - 1)] + channel;
+      for (int c = 0; c < width; c += kCacheLine / 4) __builtin_prefetch(ahead + c);
+      copy_head(x_[span.first + t], inputs + history + t * stride);
+      convolve(weights, inputs + t * stride, convolved(head, span.first + t));
+      shape_.is_value(head) ? open_gates(head - 2 * shape_.key_heads, span.first + t) : normalize(head, span.first + t);
+    }
     for (const auto& [slot, end] : {std::pair(span.state_to, span.state_end), {span.snapshot, span.snapshot_end}}) {
       if (float* to = state_.history(slot, head)) std::copy_n(inputs + (end - span.start) * stride, history, to);
-    }
-    for (int t = 0; t < count; ++t) convolve(weights, inputs + t * stride, convolved(head, span.first + t));
-    for (int row = span.first; row < span.first + count; ++row) {
-      shape_.is_value(head) ? open_gates(head - 2 * shape_.key_heads, row) : normalize(head, row);
     }
   }
 
@@ -150,6 +152,8 @@ class Scan {
   }
 
  private:
+  static constexpr int kRowsAhead = 4;  // of the input, whose rows are too far apart for the processor to foresee
+
   using Strip = std::array<Floats, kStripVectors>;  // one row of it
 
   struct Gates {
@@ -216,13 +220,14 @@ class Scan {
       change[v] = (load(step.value + v * kLanes) - decay * recalled[v]) * step.gates.strength;
     }
     for (size_t k = 0, rows = shape_.key_dim; k < rows; ++k) {
+      const Floats written = splat(key[k]), asked = splat(query[k]), asked_next = splat(kLast ? 0 : next_key[k]);
       PW_UNROLL for (int v = 0; v < kStripVectors; ++v) {
         const size_t at = k * kStrip + v * kLanes;
         if (kLast && 4 * v * kLanes % kCacheLine == 0) __builtin_prefetch(ahead + at);
-        const Floats cell = multiply_add(splat(key[k]), change[v], decay * load(from + at));
+        const Floats cell = multiply_add(written, change[v], decay * load(from + at));
         store(to + at, cell);
-        answer[v] = multiply_add(splat(query[k]), cell, answer[v]);
-        if (!kLast) next[v] = multiply_add(splat(next_key[k]), cell, next[v]);
+        answer[v] = multiply_add(asked, cell, answer[v]);
+        if (!kLast) next[v] = multiply_add(asked_next, cell, next[v]);
       }
     }
     recalled = next;

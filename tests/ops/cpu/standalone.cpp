@@ -8,6 +8,7 @@
 #include "attention.h"
 #include "products.h"
 #include "sampling.h"
+#include "scan.h"
 
 namespace PW_ISA {
 namespace {
@@ -82,11 +83,15 @@ void check_products(Pool& pool, Format format, const char* name, double limit) {
 }
 
 // Positions [start, end) of one sequence, in the layout of ops/batch.py. Each token gets a copy of `pick`, if given.
+// A state goes on from slot 1, and is left there.
 Batch batch_of(int start, int end, const std::vector<int32_t>& table, int vocabulary = 1, const Pick* pick = nullptr) {
   const int count = end - start;
   std::vector<int32_t> words{count, 1, pick ? count : 0, int(table.size())};
-  for (int p = start; p < end; ++p) words.insert(words.end(), {0, p, table[p / kPage] * kPage + p % kPage, 0});
-  words.insert(words.end(), {0, start, end, 0, 0, 0});
+  for (int p = start; p < end; ++p) {
+    const int slot = table[p / kPage] * kPage + p % kPage;
+    words.insert(words.end(), {0, p, slot, 0, slot});
+  }
+  words.insert(words.end(), {0, start, end, 0, 0, 0, 0, start ? 1 : kNullSlot, 1, end, kNullSlot, 0});
   for (int row = 0; row < count; ++row) {
     Pick record = pick ? *pick : Pick{};
     record.row = record.key_low = row;
@@ -102,14 +107,17 @@ Batch batch_of(int start, int end, const std::vector<int32_t>& table, int vocabu
 void check_attention(Pool& pool, Format format, const char* name, double limit) {
   constexpr int kLength = 53, kHeads = 6, kKvHeads = 2, kDim = 24, kWidth = kHeads * kDim;
   const std::vector<int32_t> table{3, 1, 4, 2};
-  const Rows qkv = normal_rows(kLength, (kHeads + 2 * kKvHeads) * kDim), queries = nan_rows(kLength, kWidth);
+  const Rows queries = nan_rows(kLength, kWidth), sinks = normal_rows(1, kHeads);
   const Rows whole = nan_rows(kLength, kWidth), alone = nan_rows(1, kWidth);
   Error error;
   int changed = 0;
-  for (const int window : {0, 11}) {
-    const Attention attention{0.2f, true, false, window, {}};
-    const Cache cache(nan_memory(5 * Cache::page_bytes(format, kKvHeads, kDim)), format, 5, kPage, kKvHeads, kDim);
-    const Cache growing(nan_memory(5 * Cache::page_bytes(format, kKvHeads, kDim)), format, 5, kPage, kKvHeads, kDim);
+  for (const auto& [window, latent] : {std::pair(0, false), {11, false}, {0, true}, {11, true}}) {
+    Attention attention{0.2f, true, false, window, {}, {}, {}};
+    if (latent) attention.cap = 1.5f, attention.sinks = sinks;
+    const Rows qkv = normal_rows(kLength, (kHeads + (latent ? 1 : 2) * kKvHeads) * kDim);
+    const size_t bytes = 5 * Cache::page_bytes(format, kKvHeads, kDim, latent);
+    const Cache cache(nan_memory(bytes), format, 5, kPage, kKvHeads, kDim, window > 0, latent);
+    const Cache growing(nan_memory(bytes), format, 5, kPage, kKvHeads, kDim, window > 0, latent);
     const Batch prompt = batch_of(0, kLength, table);
     rotate_and_cache(pool, qkv, cache, prompt, {}, queries), attend(pool, queries, cache, prompt, attention, whole);
     for (int p = 0; p < kLength; ++p) {
@@ -118,12 +126,13 @@ void check_attention(Pool& pool, Format format, const char* name, double limit) 
       attend(pool, queries.piece(p, 1), growing, token, attention, alone);
       changed += differing(alone[0], whole[p], kWidth);
       for (int head = 0; head < kHeads; ++head) {
-        const int key = kWidth + head / (kHeads / kKvHeads) * kDim, value = key + kKvHeads * kDim;
-        double mixed[kDim] = {}, total = 0;
+        const int key = kWidth + head / (kHeads / kKvHeads) * kDim, value = latent ? key : key + kKvHeads * kDim;
+        double mixed[kDim] = {}, total = latent ? std::exp(double{sinks[0][head]}) : 0;
         for (int seen = window ? std::max(0, p + 1 - window) : 0; seen <= p; ++seen) {
           double score = 0;
           for (int d = 0; d < kDim; ++d) score += 1.0 * qkv[p][head * kDim + d] * qkv[seen][key + d];
-          const double weight = std::exp(attention.scale * score);
+          score *= attention.scale;
+          const double weight = std::exp(latent ? 1.5 * std::tanh(score / 1.5) : score);
           for (int d = 0; d < kDim; ++d) mixed[d] += weight * qkv[seen][value + d];
           total += weight;
         }
@@ -132,21 +141,82 @@ void check_attention(Pool& pool, Format format, const char* name, double limit) 
     }
   }
   std::printf("%s attention, in caches full of NaN\n", name);
-  report("causal, with and without a window", error.most, limit);
+  report("plain, windowed, and latent with cap and sinks", error.most, limit);
   report("rows that differ decoded and in a prompt", changed, 0);
 }
 
-void check_norm(Pool& pool) {
-  constexpr int kCount = 7, kWidth = 203;
-  const Rows x = normal_rows(kCount, kWidth), weight = normal_rows(1, kWidth), out = nan_rows(kCount, kWidth);
+void check_scan(Pool& pool) {
+  constexpr int kLength = 21, kKeyDim = 10, kHeads = 2, kValueDim = 37, kTaps = 4, kWidth = kHeads * kValueDim;
+  const DeltaShape shape(1, kKeyDim, kHeads, kValueDim, kTaps);
+  const Delta delta{shape, normal_rows(kTaps, shape.channels), nan_rows(1, kHeads), normal_rows(1, kHeads)};
+  delta.rate[0][0] = 0.05f, delta.rate[0][1] = 2;
+  const State state(nan_memory(8 * shape.slot_size()), 2, shape);
+  const Rows x = normal_rows(kLength, shape.channels + 2 * kHeads);
+  const Rows whole = nan_rows(kLength, kWidth), alone = nan_rows(1, kWidth);
+  scan(pool, x, delta, state, batch_of(0, kLength, {1, 2}), whole);
+  double columns[kWidth][kKeyDim] = {};
+  Error error;
+  int changed = 0;
+  for (int p = 0; p < kLength; ++p) {
+    scan(pool, x.piece(p, 1), delta, state, batch_of(p, p + 1, {1, 2}), alone);
+    changed += differing(alone[0], whole[p], kWidth);
+    std::vector<double> mixed(shape.channels);
+    for (int c = 0; c < shape.channels; ++c) {
+      for (int ago = 0; ago < kTaps && ago <= p; ++ago)
+        mixed[c] += 1.0 * delta.convolution[kTaps - 1 - ago][c] * x[p - ago][c];
+      mixed[c] /= 1 + std::exp(-mixed[c]);
+    }
+    double *query = mixed.data(), *key = query + kKeyDim, *values = key + kKeyDim;
+    const auto dot = [](const double* a, const double* b) { return std::inner_product(a, a + kKeyDim, b, 0.0); };
+    for (double* head : {query, key}) {
+      const double length = std::sqrt(dot(head, head) + 1e-6);
+      for (int k = 0; k < kKeyDim; ++k) head[k] /= length;
+    }
+    for (int c = 0; c < kWidth; ++c) {
+      const int head = c / kValueDim;
+      const double b = x[p][shape.channels + head], a = x[p][shape.channels + kHeads + head];
+      for (double& cell : columns[c]) cell *= std::pow(1 + std::exp(a + delta.bias[0][head]), -delta.rate[0][head]);
+      const double change = (values[c] - dot(key, columns[c])) / (1 + std::exp(-b));
+      for (int k = 0; k < kKeyDim; ++k) columns[c][k] += key[k] * change;
+      error.add(whole[p][c] - dot(query, columns[c]) / std::sqrt(kKeyDim));
+    }
+  }
+  report("scan", error.most, 1e-5), report("rows that differ decoded and in a prompt", changed, 0);
+}
+
+// The heads are narrower than a vector, and fill their rows to the last byte.
+void check_by_head(Pool& pool) {
+  constexpr int kCount = 5, kHeads = 64, kInputs = 3, kOutputs = 2;
+  constexpr Format kFormat = Format::kFloat32;
+  const std::vector<float> weights = normal(kHeads * kOutputs * kInputs);
+  const Memory memory = nan_memory(kHeads * Matrix::bytes(kFormat, kOutputs, kInputs, false));
+  const Matrix matrix(memory, kFormat, kOutputs, kInputs, false, kHeads);
+  for (int h = 0; h < kHeads; ++h) matrix.pack(pool, h, {{&weights[h * kOutputs * kInputs], kOutputs, kInputs, false}});
+  const Rows x = normal_rows(kCount, kHeads * kInputs), out = nan_rows(kCount, kHeads * kOutputs);
+  by_head(pool, x, matrix, nan_rows(kCount * kHeads, kInputs), out);
+  Error error;
+  for (int r = 0; r < kCount; ++r) {
+    for (int o = 0; o < out.width; ++o) {
+      const float* head = x[r] + o / kOutputs * kInputs;
+      error.add(out[r][o] - std::inner_product(head, head + kInputs, &weights[o * kInputs], 0.0));
+    }
+  }
+  report("by_head", error.most, 1e-5);
+}
+
+void check_norm(Pool& pool, int runs, int run) {
+  constexpr int kCount = 7;
+  const Rows x = normal_rows(kCount, runs * run), weight = normal_rows(1, run), out = nan_rows(kCount, runs * run);
   norm(pool, x, {weight, 0.25f}, out);
   Error error;
   for (int r = 0; r < kCount; ++r) {
-    double squares = 0;
-    for (int k = 0; k < kWidth; ++k) squares += 1.0 * x[r][k] * x[r][k];
-    for (int k = 0; k < kWidth; ++k) error.add(out[r][k] - x[r][k] / std::sqrt(squares / kWidth + 0.25) * weight[0][k]);
+    for (int k = 0; k < x.width; ++k) {
+      const float* first = x[r] + k / run * run;
+      const double squares = std::inner_product(first, first + run, first, 0.0);
+      error.add(out[r][k] - x[r][k] / std::sqrt(squares / run + 0.25) * weight[0][k % run]);
+    }
   }
-  report("norm", error.most, 1e-5);
+  report(runs > 1 ? "norm, in runs" : "norm", error.most, 1e-5);
 }
 
 double noise(const Pick& pick, uint32_t token) {
@@ -204,6 +274,14 @@ void check_elementary() {
   for (float x = FLT_MIN; x < FLT_MAX / 2; x *= 1.013f) logarithm.add(log(x) / std::log(double{x}) - 1);
   logarithm.add(log(1 - 0x1p-24f) / std::log(1 - 0x1p-24) - 1);
   report("exp, relative", exponential.most, 3e-7), report("log, relative", logarithm.most, 3e-7);
+  Error hyperbolic, soft;
+  for (float size = 1e-9f; size < 80; size *= 1.003f) {
+    for (const double x : {size, -size}) {
+      hyperbolic.add(tanh(splat(x))[0] / std::tanh(x) - 1),
+          soft.add(softplus(splat(x))[0] / std::log1p(std::exp(x)) - 1);
+    }
+  }
+  report("tanh, relative", hyperbolic.most, 1e-6), report("softplus, relative", soft.most, 1e-6);
   report("exp(0) - 1 and exp(-inf)", std::abs(exp(0.f) - 1) + exp(-kInfinity), 0);
 }
 
@@ -214,7 +292,8 @@ int main() {
   using namespace PW_ISA;
   const FloatMode mode;
   Pool pool(3);
-  check_elementary(), check_norm(pool), check_sampling(pool);
+  check_elementary(), check_sampling(pool), check_scan(pool), check_by_head(pool);
+  check_norm(pool, 1, 203), check_norm(pool, 64, 3);
   check_products(pool, Format::kFloat32, "float32", 1e-5);
   check_products(pool, Format::kBfloat16, "bfloat16", 3e-2);
   check_products(pool, Format::kInt8, "int8", 8e-2);
