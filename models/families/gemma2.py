@@ -12,7 +12,6 @@ from . import llama
 
 DEFAULTS = {
     "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "tie_word_embeddings": True,
@@ -33,7 +32,7 @@ def describe(config: Config, rotary: Rotary | None = None) -> Decoder:
         decoder,
         attention=replace(decoder.attention, scale=scale, cap=cap),
         windows=sliding_windows(config, lambda layer: layer % 2 == 0),
-        mlps=(GatedMlp.of(config, "hidden_activation"),) * len(decoder.mlps),
+        mlps=(GatedMlp.of(config, "hidden_activation", "gelu_pytorch_tanh"),) * len(decoder.mlps),
         embedding_scale=decoder.width**0.5,
         mixer_norms=Norms("input_layernorm", "post_attention_layernorm"),
         mlp_norms=Norms("pre_feedforward_layernorm", "post_feedforward_layernorm"),

@@ -25,7 +25,8 @@ def describe(config: Config) -> Decoder:
     config.require("attn_logit_softcapping", None)
     mixers = _mixers(config)
     decoder = gemma2.describe(Config(config | {"per_layer_config": None}, config.origin), mixers[-1].rotary)
-    mlp, size = GatedMlp.of(config, "hidden_activation"), config.integer("hidden_size_per_layer_input", 256, least=0)
+    mlp = GatedMlp.of(config, "hidden_activation", "gelu_pytorch_tanh")
+    size = config.integer("hidden_size_per_layer_input", 256, least=0)
     wide = replace(mlp, inner=2 * mlp.inner) if config.flag("use_double_wide_mlp") else mlp
     mlps = tuple(mlp if mixer.source is None else wide for mixer in mixers)
     rows = config.integer("vocab_size_per_layer_input", 262_144, least=decoder.token_rows) if size else 0

@@ -37,11 +37,11 @@ class GatedMlp:
     names: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")  # two, if gate and up are stacked
 
     @classmethod
-    def of(cls, config: Config, activation_key: str = "hidden_act") -> "GatedMlp":
+    def of(cls, config: Config, activation_key: str = "hidden_act", default: str = "silu") -> "GatedMlp":
         for key in ("mlp_bias", "use_bias"):
             if config.flag(key):
                 config.refuse(key, "Use a checkpoint whose MLPs have no biases.")
-        activation = _ACTIVATIONS[config.choice(activation_key, list(_ACTIVATIONS), "silu")]
+        activation = _ACTIVATIONS[config.choice(activation_key, list(_ACTIVATIONS), default)]
         return cls(config.integer("intermediate_size"), activation)
 
     def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:

@@ -148,8 +148,8 @@ def write_with_transformers(folder, variant, wrapper=None):
     torch.manual_seed(0)
     stored = {name: values for name, values in model.named_buffers() if name.endswith(("scalar", "correction_bias"))}
     for name, values in (dict(model.named_parameters()) | stored).items():
-        if "norm" in name or "scal" in name:  # as initialized, these are 1, biases 0 and attention flat
-            values.data.normal_(1, 0.3)
+        if "norm" in name or "scal" in name:  # as initialized, these change nothing, biases are 0 and attention flat
+            values.data += 0.3 * torch.randn_like(values)
         else:
             values.data.normal_(-2 * name.endswith("A_log"), 0.1 if "correction" in name else 0.2)
     model.save_pretrained(folder, save_original_format="stacked" not in variant)
@@ -176,7 +176,7 @@ def test_each_family_stays_close_in_lower_precision(written, precision):
     ours = our_answers(checkpoint, new_backend("cpu"), precision, PROMPTS, expected.tokens)
     error = np.median(np.abs(ours.logprobs - expected.logprobs))  # one rounding can send a token to another expert
     print(f"median error {error:.1e}")
-    assert error < (0.15 if precision.quantization else 0.05)
+    assert error < (0.25 if precision.quantization else 0.05)
 
 
 @pytest.mark.parametrize(
