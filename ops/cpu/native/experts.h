@@ -145,21 +145,27 @@ inline void experts(Pool& pool, const Rows& x, const Routes& routes, const Exper
   require(!biases || weights.biases.size() == 3, "experts have three biases or none");
   for (int i = 0; biases && i < 3; ++i) biases[i].expect(inward.copies, i < 2 ? inner.width : out.width);
 
-  const auto biased = [&](int part, int row, int column, Floats sum)
-                          PW_LAMBDA { return biases ? sum + load(biases[part][routes.experts[row]] + column) : sum; };
-  const auto combine = [&](int row, int column, Floats gate, Floats up) PW_LAMBDA {
-    return weights.gating(biased(0, row, column, gate), biased(1, row, column, up));
+  const auto run = [&](auto gating, auto biased) {
+    const auto combine = [=](int row, int column, Floats gate, Floats up)
+                             PW_LAMBDA { return gating(biased(0, row, column, gate), biased(1, row, column, up)); };
+    multiply(
+        pool, inward, routes.starts.data(), [&](int row) { return x[routes.tokens[row]]; }, combining(inner, combine));
+    multiply(
+        pool, outward, routes.starts.data(), [&](int row) { return inner[row]; },
+        [&](int row, int panel, const Floats* sums) {
+          PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+            const int column = panel * kPanel + v * kLanes;
+            store(out[row] + column, biased(2, row, column, sums[v]) * routes.weights[row]);
+          }
+        });
   };
-  multiply(
-      pool, inward, routes.starts.data(), [&](int row) { return x[routes.tokens[row]]; }, combining(inner, combine));
-  multiply(
-      pool, outward, routes.starts.data(), [&](int row) { return inner[row]; },
-      [&](int row, int panel, const Floats* sums) {
-        PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          const int column = panel * kPanel + v * kLanes;
-          store(out[row] + column, biased(2, row, column, sums[v]) * routes.weights[row]);
-        }
-      });
+  // Experts are narrow, so choices made for every vector of sums would show. The usual ones are compiled without.
+  if (!biases && !weights.gating.limit && weights.gating.activation == Activation::kSilu) {
+    return run([](Floats gate, Floats up) PW_LAMBDA { return activate(Activation::kSilu, gate) * up; },
+               [](int, int, int, Floats sum) PW_LAMBDA { return sum; });
+  }
+  run(weights.gating, [&](int part, int row, int column, Floats sum)
+                          PW_LAMBDA { return biases ? sum + load(biases[part][routes.experts[row]] + column) : sum; });
 }
 
 // Indices are unique, so threads never meet. Every piece but the last is as long as the first.
