@@ -131,7 +131,10 @@ class Seat:
 
 @dataclass(slots=True)
 class Span:
-    """The part of one sequence that a step computes: `tokens[start:end]`, which is not empty."""
+    """The part of one sequence that a step computes: `tokens[start:end]`, which is not empty.
+
+    Two spans with one block at one place in their tables have the same keys up to there, and a kernel may count on it.
+    """
 
     tokens: Sequence[int]  # the whole sequence from position 0, draft included; may go on past `end`
     start: int
@@ -227,7 +230,7 @@ class Batch:
             if span.masks is not None:
                 masks[len(facts) // 5 - 1] = span.masks[: span.picks]
         numbers, starts, ends, picks, following = _words(facts).reshape(-1, 5).T
-        seats = np.asarray(self._seats.take(numbers))
+        seats: np.ndarray = self._seats.take(numbers)
         self._write_tokens(_words(ids), seats, starts, ends)
         if spans and spans[0].recurrence is not None:
             recurrences = list(chain.from_iterable([span.recurrence or () for span in spans]))
