@@ -11,10 +11,13 @@ from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.models.load import load_model
 from paddlewheel.models.model import EncoderDecoder
 from paddlewheel.ops import Batch, Capacity, Entropy, Precision, Sampler, Span
+from paddlewheel.ops.batch import NULL_SLOT, Recurrence
 from tests.checkpoints import tiny_checkpoint
 
 _LIMIT = 2e-3  # on a float32 log-probability
 _SAMPLER = Sampler(temperature=0.8, top_p=0.9, key=7, logprobs=True, entropy=Entropy.SAMPLING)
+_FAMILIES = (("llama", "int8"), ("granitemoe", None), ("t5", None))
+_SLOW_TO_INTERPRET = (("qwen3_5_text", None), ("gemma4_text", None), ("gpt_oss", None), ("deepseek_v3", "int8"))
 
 
 class Session:
@@ -26,7 +29,9 @@ class Session:
         self._blocks = -(-length // block_size)
         self._batch = Batch(Capacity(tokens, sequences, picks, length, block_size, model.token_rows))
         self._source = {}
-        caches = model.new_caches(1 + (sequences + 1) * self._blocks, block_size)
+        blocks, groups = 1 + (sequences + 1) * self._blocks, getattr(model, "cache_groups", None)
+        self._recurrent = bool(groups and groups.recurrent)
+        caches = model.new_caches(blocks, block_size, *((blocks, 1 + sequences) if groups else ()))
         self._forward = backend.capture(self._batch, partial(model.forward, self._batch, caches))
         if isinstance(model, EncoderDecoder):  # all sequences answer one source
             encode = backend.capture(self._batch, partial(model.encode, self._batch, caches))
@@ -38,7 +43,11 @@ class Session:
         return range(1 + sequence * self._blocks, 1 + (sequence + 1) * self._blocks)
 
     def span(self, sequence, start, end, picks=1):
-        return Span(self.texts[sequence], start, end, self._table(sequence), picks, **self._source)
+        slot = 1 + sequence
+        recurrence = Recurrence(slot if start else NULL_SLOT, slot, end) if self._recurrent else None
+        return Span(
+            self.texts[sequence], start, end, self._table(sequence), picks, **self._source, recurrence=recurrence
+        )
 
     def step(self, spans):
         self._batch.fill(spans)
@@ -62,9 +71,10 @@ def same_bits(label, first, *others) -> bool:
 
 def check(backend, reference) -> bool:
     passed = True
-    for family, quantization in (("llama", "int8"), ("granitemoe", None), ("t5", None)):
+    for family, quantization in _FAMILIES + (_SLOW_TO_INTERPRET if backend.variants.timed else ()):
+        layers = {"num_hidden_layers": 1, "num_layers": 1} if (family, quantization) in _FAMILIES else {}
         with tempfile.TemporaryDirectory() as folder:
-            checkpoint = Checkpoint.open(tiny_checkpoint(folder, family, num_hidden_layers=1, num_layers=1))
+            checkpoint = Checkpoint.open(tiny_checkpoint(folder, family, **layers))
 
             def session(on, precision, block_size=16, subbatch_rows=64, checkpoint=checkpoint):
                 model = load_model(checkpoint, on, precision, 32, subbatch_rows)
