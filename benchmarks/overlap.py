@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
-from time import perf_counter, sleep, thread_time
+from time import perf_counter
 
 import numpy as np
 from loguru import logger
@@ -51,7 +51,8 @@ class Clockwork(CpuBackend):
     def __init__(self, words: list[int]) -> None:
         super().__init__(1)
         self.steps: list[tuple[float, float]] = []  # start and end
-        self.python: list[float] = []  # processor seconds from one full step of decoding to the next
+        self.python: list[float] = []  # seconds from one full step of decoding to the next, less the wait
+        self._waited = 0.0
         self._words, self._random, self._since = np.array(words, np.int32), np.random.default_rng(0), None
 
     def free_memory(self) -> int:
@@ -65,11 +66,14 @@ class Clockwork(CpuBackend):
             self.steps.append((start, start + seconds))
             full = count == batch.count("tokens") == SEQUENCES
             if full and self._since:
-                self.python.append(thread_time() - self._since)
-            self._since = thread_time() if full else None
+                self.python.append(perf_counter() - self._since - self._waited)
+            self._since, self._waited = perf_counter() if full else None, 0.0
 
             def pending() -> tuple[Picks, float]:
-                sleep(max(start + seconds - perf_counter(), 0))
+                arrived = perf_counter()
+                while (now := perf_counter()) < start + seconds:  # as the CUDA driver waits
+                    pass
+                self._waited += now - arrived
                 zeros, top = np.zeros(count, np.float32), np.full((count, MAX_TOP_LOGPROBS), NO_TOKEN)
                 return Picks(self._random.choice(self._words, count), zeros, zeros, zeros, top, top), seconds
 

@@ -40,31 +40,37 @@ KINDS = {
 
 
 def scaling(steps: int) -> None:
-    print(f"{'batch':>6}{'plan':>10}{'fill':>10}{'commit':>10}{'µs per sequence':>18}   (median µs per step)")
-    for size in (8, 32, 128, 256, 512, 1024):
-        plan, fill, commit = (1e6 * median(column) for column in zip(*_time_steps(size, steps), strict=True))
-        print(f"{size:>6}{plan:>10.0f}{fill:>10.0f}{commit:>10.0f}{(plan + fill + commit) / size:>18.2f}")
+    print(f"{'':<10}{'batch':>6}{'plan':>8}{'fill':>8}{'commit':>8}{'µs per sequence':>18}   (median µs per step)")
+    for name, penalty in (("greedy", 0.0), ("penalties", 0.5)):
+        for size in (1, 32, 128, 512, 1024):
+            times = _time_steps(size, steps, penalty)
+            plan, fill, commit = (1e6 * median(column) for column in zip(*times, strict=True))
+            print(f"{name:<10}{size:>6}{plan:>8.0f}{fill:>8.0f}{commit:>8.0f}{(plan + fill + commit) / size:>18.2f}")
 
 
-def _time_steps(size: int, steps: int) -> list[tuple[float, float, float]]:
-    """Decode `size` prompts of 200 to 400 tokens, so that some cross a block's edge in every step."""
-    rng, length = random.Random(0), 400 + steps + 1
+def _time_steps(size: int, steps: int, penalty: float) -> list[tuple[float, float, float]]:
+    """Decode `size` prompts of 200 to 400 tokens, a step ahead as on a GPU. Some cross a block's edge each time."""
+    rng, length = random.Random(0), 400 + steps + 2
     pool = BlockPool(size * -(-length // BLOCK_SIZE), BLOCK_SIZE)
     scheduler = Scheduler(pool, Budget(size, size * length, extra_picks=0), Statistics())
     for _ in range(size):
         prompt = rng.choices(range(1000), k=rng.randint(200, 400))
-        scheduler.add(Generation(prompt, (), Sampler(prompt_length=len(prompt)), Stopping(steps + 1, end_tokens={0})))
+        sampler = Sampler(temperature=penalty, frequency_penalty=penalty, prompt_length=len(prompt))
+        scheduler.add(Generation(prompt, (), sampler, Stopping(steps + 2, end_tokens={0})))
     batch = Batch(Capacity(size, size, size, length, BLOCK_SIZE, 1000))
     picks = Picks(*[np.ones(size, np.int32)] * len(Picks._fields))
-    scheduler.commit(scheduler.plan({}), picks)
+    last = scheduler.plan({})
     times = []
     for _ in range(steps):
         start = perf_counter()
+        assert scheduler.may_plan_ahead()
         plan = scheduler.plan({})
         planned = perf_counter()
         batch.fill(plan.spans)
+        batch.feed(picks.tokens)
         filled = perf_counter()
-        scheduler.commit(plan, picks)
+        scheduler.commit(last, picks)
+        last = plan
         times.append((planned - start, filled - planned, perf_counter() - filled))
     return times
 

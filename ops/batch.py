@@ -86,8 +86,8 @@ _SEAT = np.dtype(
         ("penalizes", np.int32),
     ]
 )
-_SEATS_PER_SPAN = 4  # beyond so many, most are of sequences that have left, and all are placed anew
-_GROWTH = 256  # positions, at least, that a seat has room to gain
+_SEATS_PER_SPAN = 3  # beyond so many, most are of sequences that have left, and all are placed anew
+_GROWTH = 128  # positions, at least, that a seat has room to gain
 _GREEDY = Sampler()
 _SMALLEST_TEMPERATURE = 1e-30  # a positive temperature stays positive, with a finite inverse, in float32
 

@@ -13,16 +13,18 @@ class Generation(Sequence):
         super().__init__(list(prompt), source, sampler)
         self.stopping = stopping
         self.records = Records(sampler)
-        self.known = len(prompt)
+        self.known = self._first = len(prompt)
         self.next_row = self.known - 1
         self.least_positions = self.next_row + stopping.fewest_tokens  # the last token is never computed
         self.most_positions = self.next_row + stopping.max_tokens
         self.horizon = 0 if stopping.grammar else self.most_positions  # a mask needs the token before it
+        if not (stopping.grammar or stopping.strings or self.records.wanted):
+            self.quiet_until, self.stoppers = self.most_positions, {NO_TOKEN, *stopping.end_tokens}
         self.finished = stopping.max_tokens == 0
 
     @property
     def remaining(self) -> int:
-        return self.stopping.max_tokens - self.stopping.count
+        return self.most_positions + 1 - self.known
 
     def span(self, end: int, draft: abc.Sequence[int] = ()) -> Span:
         """Under a grammar the span carries masks, and loses the draft from its first illegal token on."""
@@ -37,6 +39,7 @@ class Generation(Sequence):
     def advance(self, span: Span, picks: Picks, first: int) -> int:
         """Keep the longest prefix of the draft that equals the picks, and the pick after it."""
         gained, row = 0, first
+        self.stopping.count = self.known - self._first  # the scheduler appends the quiet ones itself
         while row < first + span.picks:
             self.computed = self.next_row = self.known
             token = picks.tokens.item(row)

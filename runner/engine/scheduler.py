@@ -115,12 +115,17 @@ class Scheduler:
         """Hand out the picks, take back the blocks of rejected drafts, and return the sequences that have finished."""
         pool, statistics, size = self.pool, self.statistics, self.pool.block_size
         finished: list[Sequence] = []
-        row = tokens = gainers = 0
+        row = tokens = gainers = quiet = 0
+        picked = picks.tokens.tolist()
         for sequence, span in zip(plan.sequences, plan.spans, strict=True):
-            first, row = row, row + span.picks
+            first, row, known = row, row + span.picks, sequence.known
             if sequence.finished:  # in the step before, after this one was planned
                 continue
-            if gained := sequence.advance(span, picks, first):
+            if row - first == 1 and known < sequence.quiet_until and picked[first] not in sequence.stoppers:
+                sequence.tokens.append(picked[first])  # nearly every token of a job, so it is spared two calls
+                sequence.computed = sequence.next_row = known
+                sequence.known, quiet = known + 1, quiet + 1
+            elif gained := sequence.advance(span, picks, first):
                 tokens, gainers = tokens + gained, gainers + 1
             if (computed := sequence.computed) // size > sequence.table.published:
                 pool.publish(sequence.table, sequence.tokens, computed)
@@ -134,8 +139,8 @@ class Scheduler:
                 finished.append(sequence)
         if finished:
             self.running = [sequence for sequence in self.running if not sequence.finished]
-        statistics.generated_tokens += tokens
-        statistics.generating_steps += gainers
+        statistics.generated_tokens += tokens + quiet
+        statistics.generating_steps += gainers + quiet
         statistics.steps += 1
         return finished
 

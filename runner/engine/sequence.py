@@ -18,6 +18,8 @@ class Sequence(ABC):
     next_row: int  # the first position whose logits are still wanted; all from there on are
     least_positions: int  # it will compute at least so many, and
     most_positions: int  # at most so many
+    quiet_until = 0  # before so many are known, a token that is none of `stoppers` needs only to be appended
+    stoppers: abc.Container[int] = ()
     horizon = 0  # up to here, a position can be planned before its token is known
 
     def __init__(self, tokens: list[int], source: abc.Sequence[int], sampler: Sampler) -> None:
