@@ -1,6 +1,8 @@
 """A checkpoint in Hugging Face's format, found by hub name or folder, and checked before any weight is fetched."""
 
 import hashlib
+import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,6 +11,7 @@ from ..ops import SetupError
 from ..ops.host import usable_cores
 from . import families, hub
 from .config import Config
+from .marks import NO_MARKS, Marks
 from .presets import pinned_revision
 
 _WEIGHTS = "model.safetensors"
@@ -35,9 +38,12 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise SetupError(f"{name} has no config.json. Name a checkpoint in Hugging Face's format.")
         self.config = Config.read(folder / "config.json")
-        if self.config.get("quantization_config"):
-            self.config.refuse("quantization_config", "Use the unquantized checkpoint, with model.quantization=int8.")
+        levels = (self.config, self.config.section("text_config"))
+        for config in levels:
+            _refuse_quantized(config)
         self.architecture = families.describe(self.config)
+        self.skipped: tuple[str, ...] = getattr(self.architecture, "skipped", ())
+        self.marks: Marks = getattr(self.architecture, "marks", NO_MARKS)
         if not (folder / "tokenizer.json").is_file():
             raise SetupError(
                 f"{name} has no tokenizer.json. With the checkpoint in a folder, and transformers and sentencepiece "
@@ -46,7 +52,7 @@ class Checkpoint:
                 "T.from_pretrained('.').save_pretrained('.')\""
             )
         generation = Config.read(folder / "generation_config.json")
-        self._configured_ends = sorted({*self.config.integers("eos_token_id"), *generation.integers("eos_token_id")})
+        self._configured_ends = sorted({end for file in (*levels, generation) for end in file.integers("eos_token_id")})
 
     @classmethod
     def open(cls, path: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -85,11 +91,14 @@ class Checkpoint:
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        """The configs', then the tokenizer's. The first is the model's own: it closes a choice after plain text."""
-        text = self.special_tokens.get("eos_token")
-        named = _token_id(Config.read(self.folder / "tokenizer.json"), text) if text else None
-        further = [named] if named is not None and named < self.token_rows else []
-        return tuple(dict.fromkeys(self._configured_ends + further))
+        """The family's, the configs', then the tokenizer's. The first closes a choice after plain text."""
+        own = self.special_tokens.get("eos_token")
+        tokenizer = Config.read(self.folder / "tokenizer.json") if own or self.marks.ends else Config({}, "")
+
+        def ids(texts: Sequence[str]) -> list[int]:
+            return [id for text in texts if (id := _token_id(tokenizer, text)) is not None and id < self.token_rows]
+
+        return tuple(dict.fromkeys(ids(self.marks.ends) + self._configured_ends + ids([own] if own else [])))
 
     def takes_more_than(self, context: int) -> bool:
         """An encoder-decoder's positions are relative, and so have no limit."""
@@ -112,8 +121,9 @@ class Checkpoint:
         return digest.hexdigest()
 
     def weight_files(self) -> list[Path]:
-        """The safetensors files, which are downloaded now if they are not cached."""
-        shards = Config.read(self.folder / _INDEX).section("weight_map").values()
+        """The safetensors files that hold any of the model, which are downloaded now if they are not cached."""
+        index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.skipped
+        shards = [shard for name, shard in index.items() if not any(re.search(pattern, name) for pattern in skipped)]
         names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
         if self._commit:
             hub.fetch(self.name, self._commit, names, lambda folder: all((folder / name).is_file() for name in names))
@@ -126,6 +136,14 @@ class Checkpoint:
         if missing:
             raise SetupError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again.")
         return [self.folder / name for name in names]
+
+
+def _refuse_quantized(config: Config) -> None:
+    cure = "Use the unquantized checkpoint, with model.quantization=int8."
+    if settings := config.section("quantization_config"):
+        if "quant_method" in settings:
+            settings.refuse("quant_method", cure)
+        config.refuse("quantization_config", cure)
 
 
 def _is_whole_model(folder: Path) -> bool:

@@ -9,13 +9,27 @@ history and sampling settings stay where they were put, so a step writes only wh
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from .sampling import MAX_HELD_TOKENS, NO_TOKEN, Sampler, position_key
 
 NULL_BLOCK = 0  # never given to a sequence, so padding may write to it
+NULL_SLOT = 0  # of recurrent state: it reads as zeros, and stands for no slot where one would be written
 NO_MASK = -1
+
+
+class Recurrence(NamedTuple):
+    """The slots of recurrent state that a span reads and writes. See `Backend.scan`."""
+
+    state_from: int = NULL_SLOT
+    state_to: int = NULL_SLOT
+    state_end: int = 0
+    snapshot: int = NULL_SLOT
+    snapshot_end: int = 0
+
 
 COUNTS = np.dtype([(name, np.int32) for name in ("tokens", "spans", "picks", "heap")])
 TOKEN = np.dtype(
@@ -24,6 +38,7 @@ TOKEN = np.dtype(
         ("position", np.int32),
         ("slot", np.int32),  # block × block_size + offset: where its key and value go
         ("span", np.int32),
+        ("window_slot", np.int32),  # the same in a windowed cache
     ]
 )
 SPAN = np.dtype(
@@ -34,6 +49,8 @@ SPAN = np.dtype(
         ("table", np.int32),  # heap offset of its block table
         ("source_length", np.int32),
         ("source_table", np.int32),
+        ("window_table", np.int32),
+        *((name, np.int32) for name in Recurrence._fields),
     ]
 )
 PICK = np.dtype(
@@ -69,8 +86,8 @@ _SEAT = np.dtype(
         ("penalizes", np.int32),
     ]
 )
-_SEATS_PER_SPAN = 4  # beyond so many, most are of sequences that have left, and all are placed anew
-_GROWTH = 256  # positions, at least, that a seat has room to gain
+_SEATS_PER_SPAN = 3  # beyond so many, most are of sequences that have left, and all are placed anew
+_GROWTH = 128  # positions, at least, that a seat has room to gain
 _GREEDY = Sampler()
 _SMALLEST_TEMPERATURE = 1e-30  # a positive temperature stays positive, with a finite inverse, in float32
 
@@ -92,7 +109,7 @@ class Capacity:
 
     @property
     def heap(self) -> int:
-        tables = 2 * -(-self.length // self.block_size)
+        tables = 3 * -(-self.length // self.block_size)
         return self.spans * (tables + self.length + MAX_HELD_TOKENS) + self.picks * self.mask_words
 
 
@@ -106,6 +123,7 @@ class Seat:
     era: object = None  # of the batch's heap
     number: int = 0
     table: int = 0  # heap offset
+    window_table: int = 0
     room: int = 0  # positions that its lists can hold,
     covered: int = 0  # that its stored blocks cover,
     end: int = 0  # and that its last span reached
@@ -129,6 +147,10 @@ class Span:
     source_length: int = 0
     seat: Seat | None = None
     fed: int = -1  # if not negative, its one token is this row's pick in the step before, and its own pick has no mask
+    # The table for windowed caches, by position like `blocks`, and None if it is that one. A block that lies wholly
+    # before the window of the span's first query may be the null block, or another sequence's by now.
+    window_blocks: Sequence[int] | None = None
+    recurrence: Recurrence | None = None
 
 
 class _HeapFull(ValueError):
@@ -210,6 +232,10 @@ class Batch:
         numbers, starts, ends, picks, following = _words(facts).reshape(-1, 5).T
         seats: np.ndarray = self._seats.take(numbers)
         self._write_tokens(_words(ids), seats, starts, ends)
+        if spans and spans[0].recurrence is not None:
+            recurrences = list(chain.from_iterable([span.recurrence or () for span in spans]))
+            words = self.spans[: len(spans)].view(np.int32).reshape(len(spans), -1)
+            words[:, -len(Recurrence._fields) :] = _words(recurrences).reshape(len(spans), -1)
         self._write_picks(seats, picks, following)
         lasting = self._heap_used
         self._write_masks(masks, picks)
@@ -225,7 +251,8 @@ class Batch:
         positions = self._numbers[: len(ids)] + (starts - firsts)[owners]
         places, offsets = np.divmod(positions, self.capacity.block_size)
         tokens["id"], tokens["position"], tokens["span"] = ids, positions, owners
-        tokens["slot"] = self.heap[spans["table"][owners] + places] * self.capacity.block_size + offsets
+        for slot, table in (("slot", "table"), ("window_slot", "window_table")):
+            tokens[slot] = self.heap[spans[table][owners] + places] * self.capacity.block_size + offsets
         if np.count_nonzero(seats["penalizes"]):
             kept = np.flatnonzero(seats["penalizes"][owners])
             self.heap[seats["pick"]["history"][owners[kept]] + positions[kept]] = ids[kept]
@@ -258,6 +285,8 @@ class Batch:
             self._place(seat, span)
         first, last = min(seat.covered, span.start) // size, -(-span.end // size)
         self.heap[seat.table + first : seat.table + last] = span.blocks[first:last]
+        if span.window_blocks is not None:
+            self.heap[seat.window_table + first : seat.window_table + last] = span.window_blocks[first:last]
         seat.covered = min(last * size, seat.room)
         return seat
 
@@ -266,6 +295,7 @@ class Batch:
         growth = max(span.end // 4, _GROWTH) if span.seat else 0
         room = max(min(span.end + growth, capacity.length), span.end)
         table = self._store((), -(-room // capacity.block_size))
+        seat.window_table = table if span.window_blocks is None else self._store((), -(-room // capacity.block_size))
         history = self._store(span.tokens[: span.start], room) if sampler.penalizes else 0
         lists = (history, 0, self._store(sampler.held_tokens), len(sampler.held_tokens), NO_MASK)
         settings = (
@@ -282,7 +312,7 @@ class Batch:
             sampler.entropy,
         )
         self._seats[self._seated] = (
-            (0, 0, 0, table, span.source_length, self._store(span.source_blocks)),
+            (0, 0, 0, table, span.source_length, self._store(span.source_blocks), seat.window_table, *Recurrence()),
             (0, 0, 0, 0, *lists, *settings),
             sampler.key % 2**64,
             min(sampler.held_until, 2**31 - 1),

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..backend import Backend
 from ..errors import SetupError
-from . import attention, dense, experts, fusions, sampling
+from . import attention, caches, dense, experts, fusions, routing, rowwise, sampling, scan
 from .case import Case
 from .variants import with_variants
 
@@ -23,7 +23,8 @@ that batching changes no bit, and on a GPU that no kernel which the card may cho
 
 def cases() -> list[Case]:
     """Every check. One marked `promise` is for exact backends only."""
-    return [*dense.cases(), *attention.cases(), *experts.cases(), *fusions.cases(), *sampling.cases()]
+    modules = (dense, rowwise, attention, caches, scan, experts, fusions, routing, sampling)
+    return [case for module in modules for case in module.cases()]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
