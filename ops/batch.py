@@ -230,7 +230,7 @@ class Batch:
             if span.masks is not None:
                 masks[len(facts) // 5 - 1] = span.masks[: span.picks]
         numbers, starts, ends, picks, following = _words(facts).reshape(-1, 5).T
-        seats: np.ndarray = self._seats.take(numbers)
+        seats = np.asarray(self._seats.take(numbers))
         self._write_tokens(_words(ids), seats, starts, ends)
         if spans and spans[0].recurrence is not None:
             recurrences = list(chain.from_iterable([span.recurrence or () for span in spans]))

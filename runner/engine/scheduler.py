@@ -283,7 +283,9 @@ class Scheduler:
         if not sequence.finished and self._blocks(sequence, positions) > self.pool.size:
             sequence.fail(
                 f"cache.num_blocks is {self.pool.size}, too few for this row: raise it to"
-                f" {self._blocks(sequence, sequence.most_positions)}, or free some memory if it is null.",
+                f" {self._blocks(sequence, sequence.most_positions)}, or free some memory if it is null."
+                + " Fewer states, by a lower scheduler.max_batch_size, leave more."
+                * bool(self.pool.group_sizes[1]),
                 retry=True,
             )
 

@@ -10,13 +10,14 @@ from .blocks import BlockPool
 from .drafting import Drafter, Grouped
 from .groups import GroupedPool
 from .scheduler import Budget
-from .settings import CacheSettings, PrefillSettings, SchedulerSettings
+from .settings import BLOCK_SIZES, CacheSettings, PrefillSettings, SchedulerSettings
 from .states import StatePool
 from .windows import WindowPool, blocks_in_sight
 
 SCORED_PICKS = 256  # rows of logits in one step, beyond one for each sequence
 RETAINED_BYTES = 192 << 20  # of idle prefix blocks, beyond which a pool in the host's memory touches no new page
 _WORKSPACE_BYTES_PER_TOKEN = 256 << 10  # about ten float32 activations of a model 8 billion parameters large
+_WORKSPACE_BYTES_PER_POSITION = 6 << 10  # of the context: attention's partial sums, for 32 heads of 512 and of 256
 _USABLE_MEMORY = 0.9
 _WORKSPACE_SHARE = 0.1  # of the free memory, that a chosen step may take for its activations, and again for logits
 _SHORT_SEQUENCE = 256  # tokens: a chosen batch has no more sequences than the cache could hold of this length
@@ -63,7 +64,7 @@ def step_budget(
 
 def seated_budget(budget: Budget, model: Model, groups: Sequence[CacheGroups], free: int) -> Budget:
     """With no more sequences than there is room for the states of."""
-    room = _STATE_SHARE * _cache_room(step_capacity(budget, model, 1, model.token_rows), model, free)
+    room = _STATE_SHARE * _cache_room(step_capacity(budget, model, min(BLOCK_SIZES), model.token_rows), model, free)
     slot_bytes = sum(group.recurrent for group in groups)
     fitting = bisect_right(range(1, budget.sequences + 1), room, key=lambda count: _slots(count) * slot_bytes)
     return replace(budget, sequences=max(fitting, 1))
@@ -133,6 +134,7 @@ def cache_bytes(groups: Sequence[CacheGroups], capacity: Capacity, blocks: int) 
 
 def _cache_room(capacity: Capacity, model: Model, free: int) -> int:
     workspace = capacity.tokens * _WORKSPACE_BYTES_PER_TOKEN + 2 * capacity.picks * model.token_rows * 4
+    workspace += 4 * capacity.heap + capacity.length * _WORKSPACE_BYTES_PER_POSITION
     return int(_USABLE_MEMORY * free - min(workspace, free / 2))
 
 
