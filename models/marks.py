@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Marks:
     shown: tuple[str, ...] = ()  # stay in a result's text, as `<think>` does: without them its parts would run together
     ends: tuple[str, ...] = ()  # end an answer, whatever the configuration lists
-    turn_opening: str = ""  # a chat prompt that ends so leaves the model to choose what comes first,
+    turn_opening: str = ""  # a chat prompt that ends so lets reasoning come before the answer,
     answer_opening: str = ""  # unless this follows
 
     def answering(self, prompt: str) -> str:

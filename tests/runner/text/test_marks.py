@@ -1,4 +1,4 @@
-"""gpt-oss's harmony turns: where a prompt ends, what ends an answer, and what its text holds."""
+"""Each family's marks: how a prompt starts and ends, what ends an answer, and what its text holds."""
 
 import json
 
@@ -21,14 +21,19 @@ OPEN, FINAL = "<|start|>user<|message|>Hi<|end|><|start|>assistant", "<|channel|
 TURN = f"<|channel|>analysis<|message|>A greeting.<|end|><|start|>assistant{FINAL}Hello!"
 
 
-def harmony(folder, family="gpt_oss"):
-    file = tiny_checkpoint(folder, family, eos_token_id=PAD) / "tokenizer.json"
+def marked(folder, family, texts, ends=PAD, **settings):
+    """`texts` become special tokens, with ids from VOCABULARY on."""
+    file = tiny_checkpoint(folder, family, eos_token_id=ends) / "tokenizer.json"
     tokenizer = json.loads(file.read_text())
-    tokenizer["added_tokens"] += [tokenizer["added_tokens"][0] | {"id": ADDED[text], "content": text} for text in ADDED]
+    added = tokenizer["added_tokens"]
+    added += [added[0] | {"id": id, "content": text} for id, text in enumerate(texts, VOCABULARY)]
     file.write_text(json.dumps(tokenizer))
-    settings = {"eos_token": "<|return|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return Checkpoint.open(folder)
+
+
+def harmony(folder, family="gpt_oss"):
+    return marked(folder, family, ADDED, eos_token="<|return|>", chat_template=TEMPLATE)
 
 
 def test_a_return_or_a_call_ends_an_answer_and_the_end_of_a_message_does_not(tmp_path):
@@ -64,3 +69,13 @@ def test_a_grammar_takes_no_mark_for_text(tmp_path):
 )
 def test_a_prompt_opens_the_final_channel_where_no_reasoning_is_to_come(tmp_path, fields, keys, prompt):
     assert Model(harmony(tmp_path).folder).prompt({"prompt": "Hi"} | fields, **keys) == prompt
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_a_constraint_gets_the_prompt_that_the_template_gives_without_thinking(tmp_path, family):
+    source = "{{ messages[0].content + '<think>\n' }}{{ '\n</think>\n\n' if enable_thinking is false }}"
+    model = Model(marked(tmp_path, family, [], chat_template=source).folder)
+    assert model.prompt({"prompt": "Hi"}) == "Hi<think>\n"
+    for fields in ({"regex": "a+"}, {"choices": ["a", "b"]}, {"continuation": "Hello"}):
+        for variables in ({}, {"enable_thinking": False}):
+            assert model.prompt({"prompt": "Hi"} | fields, template_args=variables) == "Hi<think>\n\n</think>\n\n"
