@@ -1,4 +1,4 @@
-"""The special tokens with which some families set their reasoning and tool calls apart from the answer."""
+"""The special tokens with which some families begin a text, and set reasoning and tool calls apart from the answer."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ class Marks:
     ends: tuple[str, ...] = ()  # end an answer, whatever the configuration lists
     turn_opening: str = ""  # a chat prompt that ends so lets reasoning come before the answer,
     answer_opening: str = ""  # unless this follows
+    start: str = ""  # begins plain text, whether or not the tokenizer adds it
 
     def answering(self, prompt: str) -> str:
         """A chat prompt after which the answer itself begins."""

@@ -23,6 +23,8 @@ class Tokenizer:
             self.raw = _ready(tokenizers.Tokenizer.from_str(_showing(self._definition, marks.shown)))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(f"{file} cannot be read as a tokenizer: {error}. Download it again.") from error
+        start = self.encode(marks.start, False) if marks.start else []
+        self._start = start if len(start) == 1 else []  # another vocabulary would spell it out
 
     @cached_property
     def size(self) -> int:
@@ -32,7 +34,8 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A rendered chat template has its special tokens already, so it is encoded without."""
         text.encode()  # a lone surrogate is named by this ValueError, and not by the library's TypeError
-        return self.raw.encode(text, add_special_tokens=add_special_tokens).ids
+        ids = self.raw.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._start + ids if add_special_tokens and ids[:1] != self._start else ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self.raw.decode(list(ids), skip_special_tokens=skip_special_tokens)

@@ -79,3 +79,17 @@ def test_a_constraint_gets_the_prompt_that_the_template_gives_without_thinking(t
     for fields in ({"regex": "a+"}, {"choices": ["a", "b"]}, {"continuation": "Hello"}):
         for variables in ({}, {"enable_thinking": False}):
             assert model.prompt({"prompt": "Hi"} | fields, template_args=variables) == "Hi<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize(("family", "start"), [("gemma4_text", [VOCABULARY]), ("llama", [])])
+def test_gemma_4_begins_plain_text_with_one_start_token(tmp_path, family, start):
+    tokenizer = Tokenizer(marked(tmp_path, family, ["<bos>"]))
+    model = Model(tmp_path)
+    bare = model.oracle.encode("Hi", add_special_tokens=False).ids
+    assert (tokenizer.encode("Hi"), tokenizer.encode("Hi", False)) == (start + bare, bare)
+    assert model.prompt({"prompt": "Hi"}, chat=False) == "<bos>" * len(start) + "Hi"
+    assert model.prompt({"prompt": "<bos>Hi"}, chat=False) == "<bos>Hi"
+
+
+def test_a_vocabulary_without_the_start_token_does_not_spell_it_out(tmp_path):
+    assert Model(marked(tmp_path, "gemma4_text", []).folder).prompt({"prompt": "Hi"}, chat=False) == "Hi"
