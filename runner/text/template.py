@@ -142,7 +142,9 @@ def _takes_arguments_as_text(template: Template) -> bool:
     call = {"id": "123456789", "type": "function", "function": function, **function}
     turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     with suppress(Exception):
-        return function["arguments"] in template.render(messages=turns, strftime_now=date.min.strftime)
+        text = template.render(messages=turns, strftime_now=date.min.strftime)
+        # A template that puts braces of its own around the text would double them.
+        return function["arguments"] in text and "{" + function["arguments"] not in text
     return False
 
 

@@ -94,6 +94,13 @@ def test_arguments_stay_text_for_a_template_that_takes_them_so(tmp_path):
     assert template.render(calling('{"a":1}'), {}, DAY) == 'Hello {"a":1}'
 
 
+def test_arguments_are_parsed_for_a_template_that_has_braces_of_its_own(tmp_path):
+    fields = "{% if given is mapping %}{% for k in given %}{{ k }}:{{ given[k] }}{% endfor %}{% else %}{{ given }}"
+    printed = "{% set given = c.function.arguments %}{{ ' call{' }}" + fields + "{% endif %}}"
+    template = template_of(tmp_path, chat_template=CALLS.replace("ARGUMENTS", printed))
+    assert template.render(calling('{"a":1}'), {}, DAY) == "Hello call{a:1}"
+
+
 def test_a_template_may_stand_in_a_named_list(tmp_path):
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
     assert template_of(tmp_path, chat_template=named).render(HELLO, {}, DAY) == "plain"
