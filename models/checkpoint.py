@@ -100,6 +100,12 @@ class Checkpoint:
 
         return tuple(dict.fromkeys(ids(self.marks.ends) + self._configured_ends + ids([own] if own else [])))
 
+    @cached_property
+    def handover_token(self) -> int | None:
+        """The end token that hands over to a tool."""
+        text = self.marks.handover
+        return _token_id(Config.read(self.folder / "tokenizer.json"), text) if text else None
+
     def takes_more_than(self, context: int) -> bool:
         """An encoder-decoder's positions are relative, and so have no limit."""
         return self.is_encoder_decoder or context < self.max_length

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Marks:
     shown: tuple[str, ...] = ()  # stay in a result's text, as `<think>` does: without them its parts would run together
     ends: tuple[str, ...] = ()  # end an answer, whatever the configuration lists
+    handover: str = ""  # the end token that hands over to a tool, and so closes no answer
     turn_opening: str = ""  # a chat prompt that ends so lets reasoning come before the answer,
     answer_opening: str = ""  # unless this follows
     start: str = ""  # begins plain text, whether or not the tokenizer adds it

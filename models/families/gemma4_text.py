@@ -14,7 +14,11 @@ from ..marks import Marks
 from . import gemma2
 
 _ROTATIONS = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
-_MARKS = Marks(shown=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'), start="<bos>")
+_MARKS = Marks(
+    shown=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    handover="<|tool_response>",
+    start="<bos>",
+)
 
 
 def describe(config: Config) -> Decoder:

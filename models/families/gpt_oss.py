@@ -14,6 +14,7 @@ _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_pos
 _HARMONY = Marks(
     shown=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     ends=("<|return|>", "<|call|>"),
+    handover="<|call|>",
     turn_opening="<|start|>assistant",
     answer_opening="<|channel|>final<|message|>",
 )

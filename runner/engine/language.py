@@ -17,6 +17,7 @@ class Language:
     max_length: int
     start_token: int | None = None  # of an encoder-decoder
     can_grow: bool = True  # whether model.max_length is short of the model's limit
+    handover_token: int | None = None  # ends a tool call, and never an answer
 
     def split(self, prompt: list[int]) -> tuple[list[int], Sequence[int]]:
         """What the decoder starts with, and the encoder's input."""

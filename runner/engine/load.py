@@ -61,7 +61,16 @@ def load_runner(
     grammars = Grammars(tokenizer, vocabulary, end_tokens)
     start_token = target.start_token if isinstance(target, EncoderDecoder) else None
     can_grow = checkpoint.takes_more_than(target.max_length)
-    language = Language(tokenizer, grammars, end_tokens, target.token_rows, target.max_length, start_token, can_grow)
+    language = Language(
+        tokenizer,
+        grammars,
+        end_tokens,
+        target.token_rows,
+        target.max_length,
+        start_token,
+        can_grow,
+        checkpoint.handover_token,
+    )
 
     _warm_up(Runner(backend, language, Scheduler(pool.emptied(), budget, Statistics()), executor, profiler))
     if drafter:

@@ -81,7 +81,7 @@ class Row:
         if request.continuation is not None:
             name, answers = "the continuation", [request.continuation]
         elif choices := request.sampling.choices:
-            end = closing_token(request.prompt, language.end_tokens)
+            end = closing_token(request.prompt, [id for id in language.end_tokens if id != language.handover_token])
             name = "a choice with its end token"
             answers = [language.tokenizer.encode(choice, add_special_tokens=False) + end for choice in choices]
         else:

@@ -1,10 +1,12 @@
 """Each family's marks: how a prompt starts and ends, what ends an answer, and what its text holds."""
 
 import json
+import math
 
 import pytest
 
 from paddlewheel.models.checkpoint import Checkpoint
+from paddlewheel.runner.api import LLM
 from paddlewheel.runner.text.decoding import decode_after
 from paddlewheel.runner.text.grammar_vocabulary import token_trie
 from paddlewheel.runner.text.stops import StopStrings
@@ -93,3 +95,20 @@ def test_gemma_4_begins_plain_text_with_one_start_token(tmp_path, family, start)
 
 def test_a_vocabulary_without_the_start_token_does_not_spell_it_out(tmp_path):
     assert Model(marked(tmp_path, "gemma4_text", []).folder).prompt({"prompt": "Hi"}, chat=False) == "Hi"
+
+
+@pytest.mark.parametrize(
+    ("family", "texts"),
+    [
+        ("gpt_oss", ["<|return|>", "<|call|>"]),
+        ("gemma4_text", ["<turn|>", "<|tool_response>"]),
+        ("glm4_moe", ["<|user|>", "<|observation|>"]),
+    ],
+)
+def test_a_choice_after_a_tool_call_is_closed_as_an_answer(tmp_path, family, texts):
+    end, handover = VOCABULARY, VOCABULARY + 1
+    marked(tmp_path, family, texts, [end, handover])
+    llm, prompt = LLM(str(tmp_path)), {"prompt_token_ids": [40, end, 41, handover, 42]}
+    scoring = [prompt | {"continuation": [*llm.tokenizer.encode(choice, False), end]} for choice in "ab"]
+    chosen, a, b = sorted(llm.generate([prompt | {"choices": ["a", "b"]}, *scoring]), key=lambda result: result["id"])
+    assert chosen["choice_probs"]["a"] == pytest.approx(1 / (1 + math.exp(b["logprob"] - a["logprob"])))
