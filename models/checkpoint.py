@@ -147,6 +147,11 @@ class Checkpoint:
 def _refuse_quantized(config: Config) -> None:
     cure = "Use the unquantized checkpoint, with model.quantization=int8."
     if settings := config.section("quantization_config"):
+        if settings.get("quant_method") == "mxfp4":  # gpt-oss is published in no other form
+            cure = (
+                "Make an unquantized copy: load it in transformers with "
+                "quantization_config=Mxfp4Config(dequantize=True), and save it and its tokenizer with save_pretrained."
+            )
         if "quant_method" in settings:
             settings.refuse("quant_method", cure)
         config.refuse("quantization_config", cure)

@@ -41,7 +41,7 @@ def rewrite_config(folder, dropped=(), **changes):
         ("llama", {"is_causal": False}, "is_causal = false"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
-        ("gpt_oss", {"quantization_config": {"skip": ["x" * 300], "quant_method": "mxfp4"}}, "mxfp4.*unquantized"),
+        ("gpt_oss", {"quantization_config": {"skip": ["x" * 300], "quant_method": "mxfp4"}}, "mxfp4.*dequantize=True"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha = 1.0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = true"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50"),
