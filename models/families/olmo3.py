@@ -11,6 +11,9 @@ from . import olmo2
 def describe(config: Config) -> Decoder:
     config = config.with_defaults(max_position_embeddings=2048, sliding_window=4096)
     head_dim, theta = GroupedAttention.of(config).head_dim, config.number("rope_theta", 500_000)
+    if (flat := config.section("rope_parameters")).keys().isdisjoint((FULL, SLIDING)):  # as early transformers 5 saves
+        theta = flat.number("rope_theta", theta)
+        config = Config(config | {"rope_parameters": {FULL: flat}}, config.origin)
     full, sliding = (rotary_by_kind(config, kind, head_dim, theta) for kind in (FULL, SLIDING))
     decoder = olmo2.describe(config, full)
     windows = sliding_windows(config, lambda layer: (layer + 1) % 4 != 0)

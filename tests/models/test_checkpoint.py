@@ -49,7 +49,7 @@ def rewrite_config(folder, dropped=(), **changes):
         ("gemma4_text", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention = "all"'),
         ("gemma4_text", {"num_kv_shared_layers": 3}, "num_kv_shared_layers = 3"),
         ("gemma4_text", {"per_layer_config": {"01": {"sliding_window": 3}}}, "sliding_window = 3"),
-        ("olmo3", {"rope_parameters": {"rope_theta": 5}}, "rope_theta = 5.*full_attention"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 5}}, "rope_theta = 5.*full_attention"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "short_factor.*6 positive numbers"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate = false"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),

@@ -124,3 +124,14 @@ def test_a_backend_without_tables_for_windows_gives_the_same_bits(tmp_path):
     checkpoint = Checkpoint.open(tiny_checkpoint(tmp_path, "mistral"))
     ours = our_answers(checkpoint, Earlier(), FLOAT32, PROMPTS, FORCED)
     assert [field.tobytes() for field in ours] == answers(checkpoint)
+
+
+def test_one_set_of_rotary_settings_scales_only_the_full_layers_of_olmo_3(tmp_path):
+    plain = {"rope_type": "default", "rope_theta": 900}
+    yarn = plain | {"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 64}
+
+    def answers_with(settings):
+        return answers(Checkpoint.open(tiny_checkpoint(tmp_path, "olmo3", rope_parameters=settings)))
+
+    expected = answers_with({"full_attention": yarn, "sliding_attention": plain})
+    assert answers_with(yarn) == expected != answers_with({"full_attention": yarn, "sliding_attention": yarn})
