@@ -6,7 +6,7 @@ from dataclasses import replace
 from .config import Config
 from .decoder import Decoder
 
-_SENSES = r"^(model\.)?(visual|vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+_SENSES = r"^(model\.)?(visual|vision_(tower|embedder)|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
 
 
 def text_model(config: Config, describe: Callable[[Config], Decoder]) -> Decoder:

@@ -106,6 +106,7 @@ VARIANTS = {
     "gemma4_text keys as values, cap": GEMMA4_EQUAL | by_kind(rope_type="proportional", partial_rotary_factor=0.5),
     "gemma4_text experts": GEMMA4
     | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "gemma4_unified_text": {key: value for key, value in GEMMA4_EQUAL.items() if "per_layer" not in key},
     "gpt_oss": WINDOWS
     | rope("yarn", **YARN, truncate=False)
     | {"num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
@@ -130,6 +131,7 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 VISION = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48})
 VISION["gemma3"] = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
 VISION["gemma4"] = VISION["gemma3"] | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
+VISION["gemma4_unified"] = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16}
 
 
 def write_with_transformers(folder, variant, wrapper=None):
@@ -184,6 +186,7 @@ def test_each_family_stays_close_in_lower_precision(written, precision):
     [
         ("gemma3", "gemma3_text"),
         ("gemma4", "gemma4_text shared caches, layer inputs"),
+        ("gemma4_unified", "gemma4_unified_text"),
         ("qwen3_5", "qwen3_5_text attention last, two taps"),
         ("qwen3_5_moe", "qwen3_5_moe_text stacked"),
     ],

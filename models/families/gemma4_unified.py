@@ -1,0 +1,10 @@
+"""Gemma 4 12B, as it is published: the text model of a multimodal checkpoint."""
+
+from ..config import Config
+from ..decoder import Decoder
+from ..multimodal import text_model
+from . import gemma4_unified_text
+
+
+def describe(config: Config) -> Decoder:
+    return text_model(config, gemma4_unified_text.describe)
