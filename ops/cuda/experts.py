@@ -12,13 +12,14 @@ from .rows import converted
 from .tensors import FLOAT32, INT32, Count, Pointer, Rows
 
 _CHOICES = 1024
+_SILU = Gating()
 
 
 @dataclass(frozen=True)
 class Experts:
     gate_and_up: Matrices
     down: Matrices
-    gating: Gating
+    gating: Gating = _SILU
 
 
 @dataclass(frozen=True)
