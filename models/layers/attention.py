@@ -54,6 +54,7 @@ class SelfAttention:
         qkv = self.adjust(qkv) if self.adjust else qkv
         options = {"queries_only": True} if self.borrows else {}
         queries = ops.rotate_and_cache(qkv, cache, batch, self.rotary, self.head_norms, **options)
+        del qkv  # its buffer is free again, and a backend that fuses the rotation need not write it at all
         heads = ops.attend(queries, cache, batch, self.attention)
         return heads if self.gate is None else ops.gate(ops.linear(x, self.gate), heads, "sigmoid")
 

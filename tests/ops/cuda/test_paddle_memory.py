@@ -12,7 +12,7 @@ from paddlewheel.ops.cuda.paddle_memory import PaddleMemory
 
 class OnStandIn(PaddleMemory):
     def _open(self):
-        return self._paddle.set_device("intel_hpu:0"), None
+        return self._paddle.set_device("intel_hpu:1"), None
 
 memory = OnStandIn()
 memory._paddle.set_device("cpu")
