@@ -41,4 +41,4 @@ class Stopping:
         elif self.strings:
             text = self.strings.push(token)
             self.text = text if self.count > self.min_tokens else None
-        return self.count == self.max_tokens or self.by_token or self.text is not None
+        return self.count == self.max_tokens or self.stopped

@@ -24,7 +24,7 @@ SAMPLING = [
     {"temperature": 2.0, "choices": ["yes", "no", "not sure at all, really"], "n": 2},
 ]
 SMALL_POOL = {"num_blocks": 11, "block_ratio": 1.0}
-SETTINGS = {
+FOR_EVERY_FAMILY = {
     "batch 3": {"max_batch_size": 3},
     "batch 32": {},
     "chunks of 1": {"chunk_size": 1},
@@ -35,6 +35,8 @@ SETTINGS = {
     "2 threads": {"threads": 2},
     "eviction": SMALL_POOL,
     "eviction without prefix cache": SMALL_POOL | {"prefix": False, "chunk_size": 17},
+}
+SETTINGS = FOR_EVERY_FAMILY | {
     "drafts": {"errors": 0.2},
     "drafts under eviction": SMALL_POOL | {"errors": 0.1, "chunk_size": 17},
     "expert sub-batches": {"moe_subbatch_rows": 5},

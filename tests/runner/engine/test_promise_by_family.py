@@ -8,24 +8,13 @@ from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.queued import QueuedBackend
 from tests.runner.engine.oracle_drafter import OracleDrafter
-from tests.runner.engine.test_promise import RestingDrafter, lines
+from tests.runner.engine.test_promise import FOR_EVERY_FAMILY, SMALL_POOL, RestingDrafter, lines
 from tests.runner.speculation.siblings import sibling
 from tests.runners import cpu_backend, make_runner, random_prompt, request, run
 
 HYBRID, WINDOWED = "qwen3_5_text", "gemma3_text"
 OTHERS = "smollm3 olmo2 olmo3 phi3 glm4_moe gemma2 gemma4_text gpt_oss qwen3_5_moe_text deepseek_v3 mistral".split()  # noqa: SIM905
-SMALL_POOL = {"num_blocks": 11, "block_ratio": 1.0}
-SINGLE = {
-    "batch 3": {"max_batch_size": 3},
-    "batch 32": {},
-    "chunks of 1": {"chunk_size": 1},
-    "chunks of 17": {"chunk_size": 17},
-    "whole prompts": {"chunked": False, "chunk_size": 17},
-    "blocks of 64": {"block_size": 64},
-    "no prefix cache": {"prefix": False},
-    "2 threads": {"threads": 2},
-    "eviction": SMALL_POOL,
-    "eviction without prefix cache": SMALL_POOL | {"prefix": False, "chunk_size": 17},
+SINGLE = FOR_EVERY_FAMILY | {
     "overlap": {"queued": True, "max_batch_size": 3},
     "n-grams": {"method": "suffix"},
     "a cascade": {"method": "cascade", "chunk_size": 17},
