@@ -38,7 +38,7 @@ class Precision:
     """How weights and the cache are stored. Sums and the residual stream are always float32."""
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    quantization: Literal["int8"] | None = None  # of matrices only; the cache stays in `dtype`
+    quantization: Literal["int8", "int4", "fp8"] | None = None  # of the matrices that a checkpoint holds as floats
 
     @property
     def itemsize(self) -> int:
@@ -106,7 +106,11 @@ class DeltaShape:
 
 
 class Backend(Protocol):
-    """A device. Host arrays may be float32, float16 or bfloat16, and need not be contiguous."""
+    """A device. Host arrays may be float32, float16 or bfloat16, and need not be contiguous.
+
+    A quantized `Matrix` keeps its width and its exact weights, whatever the precision. In float32, a product with it
+    reads its inputs as they are. In bfloat16 it may round them further, each row by itself and alike in any batch.
+    """
 
     @property
     def name(self) -> str:
