@@ -1,91 +1,98 @@
 """Opens the input, tells its format and streams its records."""
 
 import codecs
-import gzip
+import copy
 import io
 import json
 import re
 import shutil
 import sys
 import tempfile
-import zlib
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 from loguru import logger
 
 from ...ops import SetupError
+from .arrow_rows import FILE_MARK, STREAM_MARK, read_arrow_file, read_arrow_stream
 from .field_names import folded, respelled
 from .header import HEADER_SEARCH_LINES, starts_as_table
 from .json_rows import read_json_document, read_json_lines, starts_across_lines
 from .parquet_rows import read_parquet
-from .records import MAX_ROW_BYTES, TOO_LARGE, Record, bounded_lines
+from .records import MAX_ROW_BYTES, TOO_LARGE, Record, bounded_lines, lines_of
+from .result_rows import read_results
 from .settings import PROMPT_FIELDS, InputSettings
+from .shards import STANDARD_INPUT as STANDARD_INPUT  # released under this path
+from .shards import Shard, find_shards, remote_faults
 from .table_rows import read_delimited
+from .unpacking import HEAD_BYTES, unpacked
 
-STANDARD_INPUT = "-"
 EXAMPLE_PROMPTS = Path(__file__).with_name("example_prompts.jsonl")
 
-_FORMAT_OF_SUFFIX = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".txt": "text",
-}
-_UNREAD_FORMATS = {  # by their first bytes
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV, or unpack it",
-    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "compressed, but not with gzip. Unpack it into input.path=-",
-    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow file. Save it as Parquet",
-}
+_ARCHIVE_MARKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _ENCODING_OF_MARK = {  # UTF-32's come first, as one starts like UTF-16's
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
     (codecs.BOM_UTF8,): "utf-8",
 }
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
-_HEAD_BYTES = 1 << 16
 
 
 def read_records(settings: InputSettings) -> Generator[Record, None, None]:
-    """Every row of the input, readable or not. A fault of the whole file raises SetupError."""
+    """Every row of the input, readable or not. A fault of a whole file raises SetupError."""
     if settings.prompt is not None:
         yield Record(1, {settings.text_field: settings.prompt})
         return
-    path = EXAMPLE_PROMPTS if settings.path is None else Path(settings.path).expanduser()
+    with closing(_read_shards(settings)) as records:
+        yield from islice(records, settings.limit)
+
+
+def _read_shards(settings: InputSettings) -> Generator[Record, None, None]:
+    """One file is open at a time. The readers' messages call it `input.path`, so each gets settings of its own."""
+    settings = copy.copy(settings)
+    try:
+        for shard in find_shards(str(EXAMPLE_PROMPTS) if settings.path is None else settings.path):
+            settings.path = shard.path
+            with remote_faults(shard.path):
+                yield from _read_shard(shard, settings)
+    except OSError as error:
+        raise SetupError(
+            f"input.path is {settings.path}, which cannot be read: {error.strerror or error}.\n"
+            "Give a file of prompts, a folder or a pattern of such files, or - for standard input."
+        ) from None
+
+
+def _read_shard(shard: Shard, settings: InputSettings) -> Iterator[Record]:
     try:
         with ExitStack() as stack:
-            file = sys.stdin.buffer if settings.path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
-            yield from islice(_read(file, path, settings, stack), settings.limit)
+            file = stack.enter_context(nullcontext(sys.stdin.buffer) if shard.path == STANDARD_INPUT else shard.open())
+            if shard.is_job:
+                yield from (respelled(record, settings) for record in read_results(file))
+            elif shard.name is None:
+                yield from _read(file, shard.format, settings, stack)
+            else:
+                line_of, records = lines_of(shard.name), _read(file, shard.format, settings, stack)
+                yield from (Record(line_of(line), fields, error) for line, fields, error in records)
     except UnicodeDecodeError as error:
         around = error.object[max(error.start - 30, 0) : error.end + 10]
         raise _wrong_encoding(settings, f"{error.reason} in {repr(around)[1:]}") from None
     except UnicodeError as error:
         raise _wrong_encoding(settings, str(error)) from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise SetupError(f"input.path is {settings.path}, a damaged gzip file: {error}.") from None
-    except OSError as error:
+    except SetupError as error:
+        if shard.name is None or shard.path in str(error):
+            raise
+        raise SetupError(f"In {shard.path}: {error}") from None
+
+
+def _read(file: IO[bytes], named: str | None, settings: InputSettings, stack: ExitStack) -> Iterator[Record]:
+    head, stream, packed = unpacked(file, settings.path)
+    if head.startswith(_ARCHIVE_MARKS):
         raise SetupError(
-            f"input.path is {settings.path}, which cannot be read: {error.strerror or error}.\n"
-            "Give the path of a file of prompts, or - for standard input."
-        ) from None
-
-
-def _read(file: IO[bytes], path: Path, settings: InputSettings, stack: ExitStack) -> Iterator[Record]:
-    head = file.read(_HEAD_BYTES)
-    stream: IO[bytes] = io.BufferedReader(_Rejoined(head, file), _HEAD_BYTES)
-    if head.startswith(b"\x1f\x8b"):
-        file = cast(IO[bytes], gzip.GzipFile(fileobj=stream))
-        head = file.read(_HEAD_BYTES)
-        stream = io.BufferedReader(_Rejoined(head, file), _HEAD_BYTES)
-    for marks, what in _UNREAD_FORMATS.items():
-        if head.startswith(marks):
-            raise SetupError(f"input.path is {settings.path}, which is {what}.")
+            f"input.path is {settings.path}, which is a workbook or a zip archive. Save it as CSV, or unpack it."
+        )
     marked = next((encoding for marks, encoding in _ENCODING_OF_MARK.items() if head.startswith(marks)), "")
     if not codecs.lookup(settings.encoding).name.startswith(marked):
         raise SetupError(
@@ -95,14 +102,16 @@ def _read(file: IO[bytes], path: Path, settings: InputSettings, stack: ExitStack
 
     kind: str | None = settings.format
     if kind == "auto":
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        kind = _FORMAT_OF_SUFFIX.get(suffix, "parquet" if head.startswith(b"PAR1") else None)
-    if kind != "parquet":
+        kind = "arrow" if head.startswith((FILE_MARK + b"\0", STREAM_MARK)) else named
+        kind = kind or ("parquet" if head.startswith(b"PAR1") else None)
+    if kind not in ("parquet", "arrow"):
         return _read_text(stream, head.decode(settings.encoding, "replace").lstrip("\ufeff"), kind, settings)
-    if isinstance(file, gzip.GzipFile) or not file.seekable():  # Parquet keeps its index at the end
+    if kind == "arrow" and not head.startswith(FILE_MARK):
+        return read_arrow_stream(stream, settings)
+    if packed or not file.seekable():  # these keep their index at the end
         file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(stream, file)
-    return read_parquet(file, settings)
+    return (read_parquet if kind == "parquet" else read_arrow_file)(file, settings)
 
 
 def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSettings) -> Iterator[Record]:
@@ -116,7 +125,7 @@ def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSe
         text = io.TextIOWrapper(stream, settings.encoding, errors="surrogateescape", newline=newline)
         return (respelled(record, settings) for record in read_json_lines(bounded_lines(text), settings.encoding))
     text = io.TextIOWrapper(stream, settings.encoding)
-    pieces = iter(lambda: text.read(_HEAD_BYTES), "") if kind == "json" else bounded_lines(text)
+    pieces = iter(lambda: text.read(HEAD_BYTES), "") if kind == "json" else bounded_lines(text)
     pieces = chain([next(pieces, "").removeprefix("\ufeff")], pieces)
     if kind == "json":
         return (respelled(record, settings) for record in read_json_document(pieces, settings.text_field))
@@ -194,19 +203,3 @@ def _wrong_encoding(settings: InputSettings, evidence: str) -> SetupError:
         f"{settings.path} is not {settings.encoding} text: {evidence}.\n"
         "Set input.encoding to the file's encoding (Excel writes cp1252 or utf-16), or save it as UTF-8."
     )
-
-
-class _Rejoined(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot be rewound."""
-
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self._head = io.BytesIO(head)
-        self._rest = rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

@@ -19,6 +19,21 @@ class RowError(ValueError):
     """One row cannot be used. The job goes on without it."""
 
 
+class ShardLine(int):
+    """A line of one file among several. Any message that prints it names the file: "line 7 of part-2.csv"."""
+
+    __slots__ = ()
+    shard: str
+
+    def __str__(self) -> str:
+        return f"{int(self)} of {self.shard}"
+
+
+def lines_of(shard: str) -> type[ShardLine]:
+    """A class for each file, so that a line is no larger than a number."""
+    return type("ShardLine", (ShardLine,), {"__slots__": (), "shard": shard})
+
+
 class Record(NamedTuple):
     """A row's fields, or why they could not be read."""
 

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -71,6 +71,8 @@ class Rows:
         self._spool = spool
         self._offsets = array("q", [0])
         self._renamed: set[int] = set()
+        self._shard_starts: list[int] = []
+        self._line_kinds: list[type[int]] = []  # that of each shard's lines
         keys, nameless = self._copy(records, samples)
         self._refuse_unusable()
         self._index(keys, nameless)
@@ -84,6 +86,7 @@ class Rows:
     def __getitem__(self, number: int) -> Row:
         self._spool.seek(self._offsets[number])
         line, id, content = json.loads(self._spool.readline().decode())
+        line = self._line_kinds[bisect_right(self._shard_starts, number) - 1](line)
         if isinstance(content, dict):
             return Row(number, line, id, content)
         return Row(number, line, f"line {line}" if number in self._renamed else id, {}, content)
@@ -104,8 +107,13 @@ class Rows:
     def _copy(self, records: Iterable[Record], samples: int) -> tuple["array[int]", bytearray]:
         keys, nameless, settings = array("q"), bytearray(), self._settings
         offset = slot = 0
+        line_kind = None
         for number, record in enumerate(records):
             _, line, id, fields, error = make_row(number, record, settings)
+            if type(line) is not line_kind:
+                line_kind = type(line)
+                self._shard_starts.append(number)
+                self._line_kinds.append(line_kind)
             content = _serialize(fields, error)
             readable = content[0] == _OBJECT
             name = b"%d" % id if isinstance(id, int) else serialized(id).encode()

@@ -10,11 +10,12 @@ import sys
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from ...ops import SetupError
-from ..input.readers import STANDARD_INPUT
+from ..input.shards import STANDARD_INPUT, find_shards, is_remote
 
 _UNFINISHED = ".unfinished"
 
@@ -38,7 +39,7 @@ class Folder:
 
     def refuse_to_hold(self, input_path: str | None) -> None:
         """Refuse an input that is, under any name, a file that the job may write."""
-        if input_path is None:
+        if input_path is None or is_remote(input_path):
             return
         ours = [
             self.results,
@@ -50,12 +51,19 @@ class Folder:
             self._lock,
             *self._derived,
         ]
+        sources = []
+        with suppress(OSError, ValueError, SetupError):  # the readers say what is wrong with it
+            if input_path == STANDARD_INPUT:
+                sources = [os.fstat(sys.stdin.fileno())]
+            else:
+                sources = [Path(shard.path).expanduser().stat() for shard in find_shards(input_path)]
         for file in [*ours, *self.path.glob(f"*{_UNFINISHED}"), *self.path.glob(".hydra/*")]:
-            with suppress(OSError, ValueError):
-                piped = input_path == STANDARD_INPUT
-                source = os.fstat(sys.stdin.fileno()) if piped else Path(input_path).expanduser().stat()
-                if os.path.samestat(source, file.stat()):
+            with suppress(OSError):
+                if any(map(partial(os.path.samestat, file.stat()), sources)):
                     raise SetupError(f"The input is {file}, which this job would overwrite. Choose another output.dir.")
+        with suppress(OSError, ValueError):
+            if Path(input_path).expanduser().samefile(self.path):
+                raise SetupError(f"input.path and output.dir are both {self.path}. Choose another output.dir.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

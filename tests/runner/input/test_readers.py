@@ -1,10 +1,8 @@
-import bz2
 import csv
 import datetime
 import gzip
 import io
 import json
-import lzma
 import random
 import sys
 import tempfile
@@ -445,9 +443,6 @@ def test_an_array_longer_than_the_readers_window_keeps_every_row_and_its_line(re
         ("p.csv", 'id,prompt\n1,"a"Prompt,ID\nb,2\n', "Line 2 of the input runs into"),
         ("p.csv", "id,prompt\n1,aprompt,id\nb,2\n", "Line 2 of the input runs into"),
         ("p.xlsx", b"PK\x03\x04...", "Save it as CSV"),
-        ("p.jsonl.bz2", bz2.compress(LINES.encode()), "not with gzip"),
-        ("p.jsonl.xz", lzma.compress(LINES.encode()), "not with gzip"),
-        ("p.jsonl.zst", pyarrow.compress(LINES.encode(), "zstd", asbytes=True), "not with gzip"),
         ("p.csv", "prompt,a,a\n1,2,3\n", 'more than one column called "a"'),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

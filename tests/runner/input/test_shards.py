@@ -1,0 +1,198 @@
+"""Inputs as data pipelines leave them: many files, compressed, in Arrow, or behind a URL."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import fsspec
+import pyarrow
+import pyarrow.parquet
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from paddlewheel.ops import SetupError
+from paddlewheel.runner.input.readers import read_records
+from paddlewheel.runner.input.rows import Rows
+from paddlewheel.runner.input.settings import InputSettings
+from paddlewheel.runner.job.outcome import Status
+
+ROWS = [{"id": f"r{n}", "prompt": f"café {n}", "tags": ["a"] * (n % 3)} for n in range(600)]
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+def written(new_writer, rows, **options):
+    table, file = pyarrow.Table.from_pylist(rows), io.BytesIO()
+    with new_writer(file, table.schema, **options) as writer:
+        writer.write_table(table, 500)
+    return file.getvalue()
+
+
+STREAM, FILE = written(pyarrow.ipc.new_stream, ROWS), written(pyarrow.ipc.new_file, ROWS)
+SAVED = {
+    "a.jsonl.zst": zstd(lines(ROWS)),
+    "joined.jsonl.zst": zstd(lines(ROWS[:7])) + zstd(lines(ROWS[7:])),
+    "a.jsonl.xz": lzma.compress(lines(ROWS)),
+    "a.jsonl.bz2": bz2.compress(lines(ROWS), 1),
+    "zstd with no name": zstd(lines(ROWS)),
+    "a.parquet.xz": lzma.compress(written(pyarrow.parquet.ParquetWriter, ROWS)),
+    "stream.arrow": STREAM,
+    "joined.arrows": written(pyarrow.ipc.new_stream, ROWS[:7]) + written(pyarrow.ipc.new_stream, ROWS[7:]),
+    "file.arrow": FILE,
+    "file.arrow.zst": zstd(FILE),
+    "a.feather": written(pyarrow.ipc.new_file, ROWS, options=pyarrow.ipc.IpcWriteOptions(compression="lz4")),
+    "arrow with no name": STREAM,
+}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content)
+
+
+def read(path, **keys):
+    settings = InputSettings(path, **keys)
+    with tempfile.TemporaryFile() as spool:
+        return list(Rows(read_records(settings), settings, 1, spool))
+
+
+def fields(path, **keys):
+    return [row.fields for row in read(path, **keys)]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_compressed_or_arrow_file_gives_the_rows_of_a_plain_one(name):
+    save({name: SAVED[name]})
+    assert fields(name) == ROWS
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_download_that_was_cut_short_is_refused_by_name(name):
+    save({f"data/{name}": SAVED[name][:-30]})
+    with pytest.raises(SetupError, match=f"data/{name}.*damaged"):
+        read("data")
+
+
+@pytest.mark.parametrize("path", ["data", "data/", "data/*", "data/part-*.jsonl*", "d?ta/part-[0-9]*"])
+def test_shards_are_read_in_the_order_of_their_numbers_without_what_lies_beside_them(path):
+    save({f"data/part-{n}.jsonl": lines(ROWS[n : n + 1]) for n in range(11)})
+    save({"data/part-11.jsonl.gz": gzip.compress(lines(ROWS[11:])), "data/part-12.jsonl": b""})
+    save(dict.fromkeys(["data/_SUCCESS", "data/.DS_Store", "data/README.md", "data/old/part-0.jsonl"], b"junk"))
+    assert fields(path) == ROWS
+
+
+def test_two_stars_enter_folders_but_not_hidden_ones():
+    save({"d/a=1/p.jsonl": lines(ROWS[:1]), "d/a=2/p.jsonl": lines(ROWS[1:]), "d/_temporary/p.jsonl": b"junk"})
+    assert fields("d/**") == ROWS
+    with pytest.raises(SetupError, match=r'one of its folders \("a=1", "a=2"\)'):
+        read("d")
+
+
+def test_a_name_that_exists_is_no_pattern():
+    save({"rows [1].jsonl": lines(ROWS), "in [2]/a.jsonl": lines(ROWS)})
+    assert fields("rows [1].jsonl") == fields("in [2]") == ROWS
+
+
+def test_a_folder_that_datasets_saved_is_read_without_its_caches():
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_list(ROWS).save_to_disk("set", num_shards=3)
+    save({"set/cache-1f2e.arrow": STREAM})
+    assert fields("set") == ROWS
+
+
+def test_each_shard_has_its_own_header_and_rows_are_numbered_through_all():
+    save({"d/1.csv": b"prompt,tag\na,x\n", "d/2.csv": b"Tag;Prompt\r\ny;b\r\n"})
+    assert [(row.id, row.fields["prompt"]) for row in read("d")] == [(0, "a"), (1, "b")]
+
+
+def test_a_limit_opens_no_shard_beyond_it():
+    save({"d/1.jsonl": lines(ROWS), "d/2.jsonl": b"\x1f\x8b damaged"})
+    assert fields("d", limit=600) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("files", "path", "cause"),
+    [
+        ({"d/1.jsonl": lines(ROWS[:2]), "d/2.jsonl": lines(ROWS[1:2])}, "d", "lines 2 of 1.jsonl and 1 of 2.jsonl"),
+        ({"d/1.json": b'["a"]', "d/2.json": b'[\n"a",\n?]'}, "d", "In d/2.json: Line 3"),
+        ({"d/1.csv": b"prompt\na", "d/2.csv": b"prompt\n\xe9"}, "d", "d/2.csv is not utf-8"),
+        ({"d/1.csv": b"prompt\na", "d/notes.txt": b"a"}, "d", 'several kinds, such as "1.csv", "notes.txt"'),
+        ({"d/_SUCCESS": b""}, "d", "a folder with no file of rows"),
+        ({"d/1.csv": b"prompt\na"}, "d/*.jsonl", "matches no file"),
+        ({}, "nosuchscheme://a/b", "cannot be read.*nosuchscheme"),
+    ],
+)
+def test_shards_that_cannot_be_used_are_refused_with_the_file_and_the_cause(files, path, cause):
+    save(files)
+    with pytest.raises(SetupError, match=cause):
+        read(path)
+
+
+def test_a_failed_row_names_its_shard_and_line_wherever_the_input_lies(jobs):
+    save({"d/1.jsonl": lines(ROWS[:2]), "d/2.jsonl": lines(ROWS[2:3]) + b"not JSON\n"})
+    assert jobs.run(input__path="d").status == Status.ROWS_FAILED
+    assert jobs.results()[3]["error"].startswith("line 2 of 2.jsonl: not valid JSON")
+    jobs.run(input__path=f"{shutil.move('d', 'moved')}/*.jsonl", out=Path("again"))
+    assert jobs.bytes(Path("again")) == jobs.bytes()
+
+
+@pytest.mark.parametrize("path", ["out", "out/*.jsonl"])
+def test_a_folder_or_pattern_that_takes_in_the_jobs_own_results_is_refused(jobs, path):
+    jobs.run(ROWS[:1])
+    outcome = jobs.run(input__path=path, input__column="text", output__overwrite=True)
+    assert "this job would overwrite" in outcome.error
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in that answers to hf://, and holds its files in memory."""
+
+    class Hub(MemoryFileSystem):
+        protocol, cachable, store, pseudo_dirs = "hf", False, {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("hf://"))
+
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "hf", Hub)
+    assert fsspec.get_filesystem_class("hf") is Hub
+    for n in range(2):
+        shard = written(pyarrow.parquet.ParquetWriter, ROWS[300 * n :][:300])
+        Hub().pipe(f"datasets/a/b/data/train-0000{n}-of-00002.parquet", shard)
+    Hub().pipe("datasets/a/b/all.jsonl.zst", zstd(lines(ROWS)))
+    return Hub
+
+
+@pytest.mark.parametrize("path", ["data", "data/train-*", "**/*.parquet", "all.jsonl.zst"])
+def test_a_url_names_a_file_a_folder_or_a_pattern(hub, path):
+    assert fields(f"hf://datasets/a/b/{path}") == ROWS
+
+
+def test_whatever_a_remote_file_system_raises_becomes_a_message(hub, monkeypatch):
+    with pytest.raises(SetupError, match=r"hf://datasets/a/c\.csv, which cannot be read"):
+        read("hf://datasets/a/c.csv")
+
+    def drop(*_, **__):
+        raise RuntimeError("the connection dropped")
+
+    monkeypatch.setattr(hub, "_open", drop)
+    with pytest.raises(SetupError, match=r"00000-of-00002\.parquet, which cannot be read.*connection dropped"):
+        read("hf://datasets/a/b/data")
