@@ -16,6 +16,7 @@ from .layers.caches import Caches, Paged
 from .layers.mlp import FeedForward, Mlp
 from .layers.relative import RelativeBias
 from .loader import Loader
+from .products import project
 
 _EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _UNUSED = r"coder\.embed_tokens\.weight$|EncDecAttention\.relative_attention_bias\.weight$"
@@ -92,7 +93,7 @@ class T5Model:
             x = layer.mlp(ops.norm(x, layer.mlp_norm), x)
         encoded = ops.norm(x, self._encoder_norm)
         for cross, cache in zip(self._cross, caches, strict=True):
-            ops.rotate_and_cache(ops.linear(encoded, cross.keys_and_values), cache, batch)
+            ops.rotate_and_cache(project(ops, encoded, cross.keys_and_values), cache, batch)
 
     def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
         ops = self._backend
@@ -120,7 +121,7 @@ def _load_layers(t5: T5, loader: Loader, stack: str, count: int) -> list[_Layer]
 
     def load(first: str, last: str) -> _Layer:
         name = f"{first}.SelfAttention"
-        qkv = loader.fused([loader.weights.read(f"{name}.{letter}.weight", inner, t5.width) for letter in "qkv"])
+        qkv = loader.fused([loader.matrix(f"{name}.{letter}", inner, t5.width) for letter in "qkv"])
         return _Layer(
             loader.norm(f"{first}.layer_norm", t5.width, t5.epsilon),
             SelfAttention(loader.backend, qkv, loader.linear(f"{name}.o", t5.width, inner), attention),
@@ -136,6 +137,6 @@ def _load_cross(t5: T5, loader: Loader, layer: str) -> _CrossAttention:
     return _CrossAttention(
         loader.norm(f"{layer}.layer_norm", t5.width, t5.epsilon),
         loader.linear(f"{name}.q", inner, t5.width),
-        loader.fused([loader.weights.read(f"{name}.{letter}.weight", inner, t5.width) for letter in "kv"]),
+        loader.fused([loader.matrix(f"{name}.{letter}", inner, t5.width) for letter in "kv"]),
         loader.linear(f"{name}.o", t5.width, inner),
     )

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 
 from ..ops import Backend, Precision
-from ..ops.backend import Linear, Norm
+from ..ops.backend import Gated, Linear, Norm
+from ..ops.matrix import Weight, alike, concatenated, stacked
 from .model import Model
-from .weights import Weights
+from .products import Apart
+from .weights import OnDemand, Weights
 
-_HEAD = "lm_head.weight"
+_HEAD = "lm_head"
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,39 @@ class Loader:
     def constant_norm(self, weight: np.ndarray, epsilon: float) -> Norm:
         return self.backend.load_norm(weight, epsilon, self.precision)
 
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        """A module's weight, such as `model.layers.0.mlp.up_proj`'s."""
+        return self._prepared(name, self.weights.matrix(name, outputs, inputs))
+
+    def matrices(self, tensor: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> OnDemand:
+        """One for each expert, from a tensor that stacks them. A `transposed` one has its inputs first."""
+        stack = self.weights.matrices(tensor, count, outputs, inputs, transposed)
+        return OnDemand(range(count), lambda expert: self._prepared(tensor, stack[expert]))
+
+    def _prepared(self, name: str, weight: Weight) -> Weight:
+        """Every matrix passes through here, whole and under its own name, before a layer rearranges it."""
+        return weight
+
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        weight = self.weights.read(f"{name}.weight", outputs, inputs)
+        weight = self.matrix(name, outputs, inputs)
         offsets = self.weights.read(f"{name}.bias", outputs) if bias else None
         return self.backend.load_linear(weight, self.precision, offsets)
 
-    def fused(self, weights: Sequence[np.ndarray], biases: Sequence[np.ndarray] = ()) -> Linear:
-        """One product in place of several that read the same input."""
-        return self.backend.load_linear(_stacked(weights), self.precision, _stacked(biases) if biases else None)
+    def fused(self, weights: Sequence[Weight], biases: Sequence[np.ndarray] = ()) -> Linear | Apart:
+        """For `project`: one product in place of several that read the same input, as far as they are alike."""
+        edges = [0, *(n for n in range(1, len(weights)) if not alike(weights[n - 1], weights[n])), len(weights)]
+        runs = [slice(start, end) for start, end in pairwise(edges)]
+        parts = [
+            self.backend.load_linear(
+                stacked(weights[run]), self.precision, concatenated(biases[run]) if biases else None
+            )
+            for run in runs
+        ]
+        return parts[0] if len(parts) == 1 else Apart(parts, [sum(map(len, weights[run])) for run in runs])
+
+    def gated(self, gate: Weight, up: Weight) -> Gated | Apart:
+        """For `project_gated`."""
+        return self.backend.load_gated(gate, up, self.precision) if alike(gate, up) else self.fused([gate, up])
 
     def embedding_and_head(self, names: Sequence[str], rows: int, width: int, tied: bool) -> tuple[Linear, Linear]:
         """Load these first: they are the largest tensors, and their host copies then fit where the layers will go.
@@ -50,16 +78,18 @@ class Loader:
         Tied ones may be stored under either name or both, and are kept once. As in transformers, a stored head that
         differs from the embedding is used, whatever the configuration says.
         """
-        name = self.weights.find(*names, _HEAD) if tied else self.weights.find(*names)
-        values = self.weights.read(name, rows, width)
-        embedding = self.backend.load_linear(values, self.precision)
-        if tied and (name == _HEAD or _HEAD not in self.weights):
+        modules = [name.removesuffix(".weight") for name in names] + [_HEAD] * tied
+        name = self.weights.find_matrix(*modules)
+        embedding = self.linear(name, rows, width)
+        if tied and (name == _HEAD or not self.weights.has_matrix(_HEAD) or self._is_head(name, rows, width)):
             return embedding, embedding
-        head = self.weights.read(_HEAD, rows, width)
-        if tied and np.array_equal(head.view(np.uint16), values.view(np.uint16)):
-            return embedding, embedding
-        del values
-        return embedding, self.backend.load_linear(head, self.precision)
+        return embedding, self.linear(_HEAD, rows, width)
+
+    def _is_head(self, name: str, *shape: int) -> bool:
+        table, head = (self.weights.matrix(module, *shape) for module in (name, _HEAD))
+        if isinstance(table, np.ndarray) and isinstance(head, np.ndarray):
+            return np.array_equal(head.view(np.uint16), table.view(np.uint16))
+        return False
 
 
 class Architecture(Protocol):
@@ -82,8 +112,3 @@ class Architecture(Protocol):
         """What to tell the user when the tensors do not fit."""
 
     def load(self, loader: Loader, max_length: int) -> Model: ...
-
-
-def _stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
-    alike = all(part.dtype == parts[0].dtype for part in parts)  # float16 and bfloat16 have no common type in NumPy
-    return np.concatenate(parts if alike else [part.astype(np.float32) for part in parts])

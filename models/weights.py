@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..ops import SetupError
+from ..ops.matrix import Weight
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # How multimodal checkpoints begin the names of their text model's tensors, and how it would itself.
@@ -25,6 +27,26 @@ class _Stored(NamedTuple):
     offset: int
     dtype: str
     shape: list[int]
+
+
+@dataclass(frozen=True)
+class OnDemand(Sequence[Weight]):
+    """Matrices that are made when they are indexed: one layer's experts can be over a gigabyte."""
+
+    experts: range
+    matrix: Callable[[int], Weight]
+
+    def __len__(self) -> int:
+        return len(self.experts)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return replace(self, experts=self.experts[index])
+        return self.matrix(self.experts[index])
+
+    def rows(self, rows: slice) -> "OnDemand":
+        """The same rows of each."""
+        return replace(self, matrix=lambda expert: self.matrix(expert)[rows])
 
 
 class Weights:
@@ -50,6 +72,20 @@ class Weights:
     def find(self, *spellings: str) -> str:
         """The first of a tensor's names that the files use, or else the first."""
         return next((tensor for tensor in spellings if tensor in self), spellings[0])
+
+    def has_matrix(self, module: str) -> bool:
+        return f"{module}.weight" in self
+
+    def find_matrix(self, *modules: str) -> str:
+        return next(filter(self.has_matrix, modules), modules[0])
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
+        return self.read(f"{module}.weight", outputs, inputs)
+
+    def matrices(self, tensor: str, count: int, outputs: int, inputs: int, transposed: bool) -> Sequence[Weight]:
+        if transposed:
+            return list(self.read(tensor, count, inputs, outputs).swapaxes(1, 2))
+        return list(self.read(tensor, count, outputs, inputs))
 
     def read(self, tensor: str, *shape: int) -> np.ndarray:
         """A map of this tensor alone, which is undone when the array is dropped.

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checka
 import numpy as np
 
 from .batch import Batch
+from .matrix import Weight
 from .sampling import Picks
 
 ARITHMETIC = 1  # raised whenever a change to an exact backend changes a bit of what it computes
@@ -125,22 +126,26 @@ class Backend(Protocol):
 
     # Loading
 
-    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> Linear:
+    def load_linear(self, weight: Weight, precision: Precision, bias: np.ndarray | None = None) -> Linear:
         """Pack an [outputs, inputs] matrix. An embedding is one too, so a tied head is stored once."""
 
-    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Gated:
-        """Pack two [outputs, inputs] matrices."""
+    def load_gated(self, gate: Weight, up: Weight, precision: Precision) -> Gated:
+        """Pack two [outputs, inputs] matrices, which are `alike`."""
 
     def load_experts(
         self,
-        gate: Sequence[np.ndarray],
-        up: Sequence[np.ndarray],
-        down: Sequence[np.ndarray],
+        gate: Sequence[Weight],
+        up: Sequence[Weight],
+        down: Sequence[Weight],
         precision: Precision,
         biases: Sequence[np.ndarray] | None = None,
         gating: Gating | None = None,
     ) -> Experts:
-        """Pack one gated MLP for each expert. `biases` are gate's, up's and down's, each [experts, outputs]."""
+        """Pack one gated MLP for each expert. `biases` are gate's, up's and down's, each [experts, outputs].
+
+        Gates and ups are all floats or all of one `Matrix.form`, and so are downs. Each expert may have its own input
+        orders, but its gate and up share theirs.
+        """
 
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> ByHead:
         """Pack [heads, outputs, inputs] matrices."""

@@ -1,6 +1,7 @@
 """A quantized matrix on the host, in one form whichever file it came from. Formats make it, and backends pack it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -32,6 +33,19 @@ class Matrix:
     def shape(self) -> tuple[int, int]:
         return len(self.values), self.values.shape[1] * 8 // self.bits
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        """What matrices must share to be packed as one."""
+        return self.encoding, self.group, self.zeros is None, self.scales.dtype
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Matrix":
+        """Some outputs, with their scales and zeros. As with an array, a slice is a view."""
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return replace(self, values=self.values[rows], scales=self.scales[rows], zeros=zeros)
+
     def codes(self) -> np.ndarray:
         """A byte for each weight."""
         if self.bits == 8:
@@ -48,7 +62,55 @@ class Matrix:
         return weights if self.input_order is None else weights[:, np.argsort(self.input_order)]
 
 
-Weight: TypeAlias = np.ndarray | Matrix
+Weight: TypeAlias = np.ndarray | Matrix  # either has a `shape` and a `len`, and is indexed by rows
+
+
+def as_floats(weight: Weight) -> np.ndarray:
+    return weight.dequantized() if isinstance(weight, Matrix) else weight
+
+
+def alike(first: Weight, second: Weight) -> bool:
+    """Whether one product can serve both."""
+    if not (isinstance(first, Matrix) and isinstance(second, Matrix)):
+        return not (isinstance(first, Matrix) or isinstance(second, Matrix))
+    orders = [() if part.input_order is None else part.input_order for part in (first, second)]
+    return first.form == second.form and np.array_equal(*orders)
+
+
+def stacked(parts: Sequence[Weight]) -> Weight:
+    """The rows of parts that are `alike`, one after another."""
+    matrices = [part for part in parts if isinstance(part, Matrix)]
+    if not matrices:
+        return concatenated([as_floats(part) for part in parts])
+    if not all(alike(parts[0], part) for part in parts):
+        raise ValueError("Matrices of different forms or input orders cannot be stacked")
+    zeros = [part.zeros for part in matrices if part.zeros is not None]
+    return replace(
+        matrices[0],
+        values=np.concatenate([part.values for part in matrices]),
+        scales=np.concatenate([part.scales for part in matrices]),
+        zeros=np.concatenate(zeros) if zeros else None,
+    )
+
+
+def concatenated(parts: Sequence[np.ndarray]) -> np.ndarray:
+    same = all(part.dtype == parts[0].dtype for part in parts)  # float16 and bfloat16 have no common type in NumPy
+    return np.concatenate(parts if same else [part.astype(np.float32) for part in parts])
+
+
+def with_inputs(weight: Weight, columns: np.ndarray) -> Weight:
+    """`weight[:, columns]`, for a permutation. Codes stay in their groups, and only the input order changes."""
+    if not isinstance(weight, Matrix):
+        return weight.take(columns, axis=1)
+    places = np.argsort(columns).astype(np.int32)
+    order = places if weight.input_order is None else places[weight.input_order]
+    return replace(weight, input_order=None if np.array_equal(order, np.arange(len(order))) else order)
+
+
+def scaled(weight: Weight, factor: float) -> Weight:
+    if isinstance(weight, Matrix):
+        return replace(weight, scales=weight.scales.astype(np.float32) * np.float32(factor))
+    return weight.astype(np.float32) * np.float32(factor)
 
 
 def levels(encoding: Encoding) -> np.ndarray:

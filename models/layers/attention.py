@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from ...ops import Attention, Backend, Batch, Precision
 from ...ops.backend import Cache, Linear, Norm, Rows, Table
 from ..config import Config
 from ..loader import Loader
+from ..products import project
 from .caches import Paged
 from .rotary import Rotary, RotaryTables, reordered
 
@@ -50,7 +51,7 @@ class SelfAttention:
     def heads(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
         """Cache keys and values, and attend. The caller applies `output`, to the rows that it still needs."""
         ops = self.backend
-        qkv = ops.linear(x, self.qkv)
+        qkv = project(ops, x, self.qkv)
         qkv = self.adjust(qkv) if self.adjust else qkv
         options = {"queries_only": True} if self.borrows else {}
         queries = ops.rotate_and_cache(qkv, cache, batch, self.rotary, self.head_norms, **options)
@@ -86,8 +87,12 @@ class GroupedAttention:
         return cls(heads, kv_heads, head_dim, head_dim**-0.5, qkv_bias=bias, output_bias=bias)
 
     def load(self, loader: Loader, name: str, width: int, window: int | None, rotary: Table | None) -> SelfAttention:
-        biases = self._projections(loader, name, "bias") if self.qkv_bias else ()
-        qkv = loader.fused(self._projections(loader, name, "weight", width), biases)
+        weights = self._projections(lambda part, rows: loader.matrix(f"{name}.{part}", rows, width))
+        biases = []
+        if self.qkv_bias:
+            biases = self._projections(lambda part, rows: loader.weights.read(f"{name}.{part}.bias", rows))
+        qkv = loader.fused(weights, biases)
+        del weights
         output = loader.linear(f"{name}.o_proj", width, self.heads * self.head_dim, self.output_bias)
         head_norms = None
         if epsilon := self.head_norm_epsilon:
@@ -99,12 +104,12 @@ class GroupedAttention:
         attention = Attention(self.scale, window=window, cap=self.cap, sinks=sinks)
         return SelfAttention(loader.backend, qkv, output, attention, rotary, head_norms)
 
-    def _projections(self, loader: Loader, name: str, kind: str, *inputs: int) -> list[np.ndarray]:
-        """The weights or the biases of queries, keys and values."""
+    def _projections(self, read: Callable[[str, int], Any]) -> list[Any]:
+        """The weights or the biases of queries, keys and values, which `read(module, rows)` gives."""
         rows = {"q": self.heads * self.head_dim} | dict.fromkeys("kv", self.kv_heads * self.head_dim)
         if self.stacked:
-            return [loader.weights.read(f"{name}.qkv_proj.{kind}", sum(rows.values()), *inputs)]
-        q, k, v = (loader.weights.read(f"{name}.{letter}_proj.{kind}", rows[letter], *inputs) for letter in "qkv")
+            return [read("qkv_proj", sum(rows.values()))]
+        q, k, v = (read(f"{letter}_proj", rows[letter]) for letter in "qkv")
         halves = np.r_[0 : self.head_dim : 2, 1 : self.head_dim : 2]
         return [reordered(q, halves), reordered(k, halves), v] if self.interleaved else [q, k, v]
 

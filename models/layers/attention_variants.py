@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ...ops import Attention
 from ...ops.backend import Rows, Table
+from ...ops.matrix import Weight, with_inputs
 from ..loader import Loader
 from .attention import GroupedAttention, SelfAttention
 from .caches import Borrowed, Paged
-from .rotary import Rotary, RotaryTables, reordered
+from .rotary import Rotary, RotaryTables, by_heads, reordered
 
 # Heads whose mean square is at most 1 vanish beside this epsilon, so its norm only multiplies, exactly.
 _OVERWHELMING = 2.0**40
@@ -21,17 +23,16 @@ class GatedAttention(GroupedAttention):
     """Qwen3.5's: each head of the queries' matrix is followed by as many rows, which gate that head's result."""
 
     def load(self, loader: Loader, name: str, width: int, window: int | None, rotary: Table | None) -> SelfAttention:
-        gate = loader.backend.load_linear(self._half(1, loader, name, "weight", width), loader.precision)
+        both = loader.matrix(f"{name}.q_proj", 2 * self.heads * self.head_dim, width)
+        gate = loader.backend.load_linear(both[self._half(1)], loader.precision)
         return replace(super().load(loader, name, width, window, rotary), gate=gate)
 
-    def _projections(self, loader: Loader, name: str, kind: str, *inputs: int) -> list[np.ndarray]:
-        rows = self.kv_heads * self.head_dim
-        k, v = (loader.weights.read(f"{name}.{letter}_proj.{kind}", rows, *inputs) for letter in "kv")
-        return [self._half(0, loader, name, kind, *inputs), k, v]
+    def _projections(self, read: Callable[[str, int], Any]) -> list[Any]:
+        k, v = (read(f"{letter}_proj", self.kv_heads * self.head_dim) for letter in "kv")
+        return [read("q_proj", 2 * self.heads * self.head_dim)[self._half(0)], k, v]
 
-    def _half(self, half: int, loader: Loader, name: str, kind: str, *inputs: int) -> np.ndarray:
-        both = loader.weights.read(f"{name}.q_proj.{kind}", 2 * self.heads * self.head_dim, *inputs)
-        return both.reshape(self.heads, 2, self.head_dim, *inputs)[:, half].reshape(-1, *inputs)
+    def _half(self, half: int) -> np.ndarray:
+        return np.arange(2 * self.heads * self.head_dim).reshape(self.heads, 2, -1)[:, half].ravel()
 
 
 @dataclass(frozen=True)
@@ -76,23 +77,21 @@ class NormedValueMixer:
         pairs, half = len(self.rotary.frequencies), self.head_dim // 2
         order = np.r_[:pairs, half : half + pairs, pairs:half, half + pairs : 2 * half]
 
-        def read(part: str, *shape: int) -> np.ndarray:
-            return reordered(loader.weights.read(f"{name}.{part}.weight", *shape), order)
+        def projection(letter: str) -> Weight:
+            heads = self.heads if letter == "q" else self.kv_heads
+            return reordered(loader.matrix(f"{name}.{letter}_proj", heads * self.head_dim, width), order)
 
         letters = "q" if borrows else "qk" if self.keys_as_values else "qkv"
-        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        qkv = loader.fused([read(f"{letter}_proj", heads[letter] * self.head_dim, width) for letter in letters])
-        output = loader.weights.read(f"{name}.o_proj.weight", width, self.heads * self.head_dim)
+        qkv = loader.fused([projection(letter) for letter in letters])
+        output = loader.matrix(f"{name}.o_proj", width, self.heads * self.head_dim)
         # `adjust` norms queries, keys and values in one operation, which leaves the head norms only their weights.
         epsilon, gain = (self.epsilon, 1.0) if borrows else (_OVERWHELMING, _OVERWHELMING**0.5)
-        norms = [
-            loader.constant_norm(read(f"{letter}_norm", self.head_dim).astype(np.float32) * gain, epsilon)
-            for letter in letters[:2]
-        ]
+        weights = (loader.weights.read(f"{name}.{letter}_norm.weight", self.head_dim) for letter in letters[:2])
+        norms = [loader.constant_norm(weight[order].astype(np.float32) * gain, epsilon) for weight in weights]
         return SelfAttention(
             ops,
             qkv,
-            ops.load_linear(reordered(output, order, axis=1), loader.precision),
+            ops.load_linear(with_inputs(output, by_heads(order, output.shape[1])), loader.precision),
             Attention(1.0, window=self.window),
             tables.of(self.rotary),
             (norms[0], norms[-1]),

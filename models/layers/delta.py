@@ -8,6 +8,7 @@ from ...ops import Backend, Batch, DeltaShape
 from ...ops.backend import Delta, Linear, Norm, Rows, State
 from ..config import Config
 from ..loader import Loader
+from ..products import project
 from .rotary import RotaryTables
 
 
@@ -22,7 +23,7 @@ class DeltaLayer:
 
     def heads(self, x: Rows, cache: State, batch: Batch) -> Rows:
         ops = self.backend
-        scanned = ops.scan(ops.linear(x, self.inputs), self.delta, cache, batch)
+        scanned = ops.scan(project(ops, x, self.inputs), self.delta, cache, batch)
         return ops.gate(ops.linear(x, self.gate), ops.norm(scanned, self.norm), "silu")
 
 
@@ -49,7 +50,7 @@ class DeltaMixer:
         rate = np.exp(read(f"{name}.A_log", heads).astype(np.float64)).astype(np.float32)
         return DeltaLayer(
             ops,
-            loader.fused([read(f"{name}.in_proj_{part}.weight", rows, width) for part, rows in parts.items()]),
+            loader.fused([loader.matrix(f"{name}.in_proj_{part}", rows, width) for part, rows in parts.items()]),
             ops.load_delta(shape, convolution, rate, read(f"{name}.dt_bias", heads)),
             loader.in_float32().constant_norm(read(f"{name}.norm.weight", shape.value_dim), self.epsilon),
             loader.linear(f"{name}.in_proj_z", inner, width),

@@ -6,8 +6,11 @@ import numpy as np
 
 from ...ops import Gating
 from ...ops.backend import Experts, Rows
+from ...ops.matrix import scaled
 from ..loader import Loader
-from .experts import ExpertLayer, Mixture, OnDemand
+from ..products import project_gated
+from ..weights import OnDemand
+from .experts import ExpertLayer, Mixture
 from .mlp import FeedForward, GatedMlp
 
 
@@ -20,11 +23,11 @@ class GatedSharedMixture(Mixture):
     def _shared(self, loader: Loader, name: str, width: int, scale: float) -> FeedForward:
         ops, names = loader.backend, tuple(f"shared_expert.{part}_proj" for part in ("gate", "up", "down"))
         gated, down = GatedMlp(self.shared_inner, names=names).load_matrices(loader, name, width)
-        row = loader.weights.read(f"{name}.shared_expert_gate.weight", 1, width)
-        gate = ops.load_linear(row.repeat(self.shared_inner, axis=0), loader.precision)  # a column for each it weighs
+        row = loader.matrix(f"{name}.shared_expert_gate", 1, width)
+        gate = ops.load_linear(row[np.zeros(self.shared_inner, int)], loader.precision)  # a column for each it weighs
 
         def shared(x: Rows, residual: Rows | None) -> Rows:
-            inner = ops.gate(ops.linear(x, gate), ops.gated(x, gated), "sigmoid")
+            inner = ops.gate(ops.linear(x, gate), project_gated(ops, x, gated), "sigmoid")
             return ops.linear(inner, down, scale=scale, add_to=residual)
 
         return shared
@@ -38,11 +41,11 @@ class ClampedMixture(Mixture):
 
     def _experts(self, loader: Loader, name: str, width: int) -> Experts:
         read, count, inner = loader.weights.read, self.count, self.inner
-        inward = read(f"{name}.experts.gate_up_proj", count, width, 2 * inner).swapaxes(1, 2)
-        outward = read(f"{name}.experts.down_proj", count, inner, width).swapaxes(1, 2)
+        inward = loader.matrices(f"{name}.experts.gate_up_proj", count, 2 * inner, width, transposed=True)
+        down = loader.matrices(f"{name}.experts.down_proj", count, width, inner, transposed=True)
         offsets = read(f"{name}.experts.gate_up_proj_bias", count, 2 * inner)
         biases = [offsets[:, ::2], offsets[:, 1::2], read(f"{name}.experts.down_proj_bias", count, width)]
-        gate, up, down = list(inward[:, ::2]), list(inward[:, 1::2]), list(outward)
+        gate, up = inward.rows(np.s_[::2]), inward.rows(np.s_[1::2])
         return loader.backend.load_experts(gate, up, down, loader.precision, biases, Gating(limit=self.limit))
 
 
@@ -73,7 +76,7 @@ class MixtureBesideMlp(Mixture):
 
     def _experts(self, loader: Loader, name: str, width: int) -> Experts:
         """Each expert's stored scale goes into its last matrix."""
-        gate, up, down = self._matrices(loader.weights, name, width)
+        gate, up, down = self._matrices(loader, name, width)
         scales = loader.weights.read(f"{name}.router.per_expert_scale", self.count).astype(np.float32)
-        scaled = OnDemand(range(self.count), lambda expert: down[expert].astype(np.float32) * scales[expert])
-        return loader.backend.load_experts(gate, up, scaled, loader.precision, gating=Gating(self.dense.activation))
+        last = OnDemand(range(self.count), lambda expert: scaled(down[expert], scales[expert]))
+        return loader.backend.load_experts(gate, up, last, loader.precision, gating=Gating(self.dense.activation))

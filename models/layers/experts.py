@@ -1,8 +1,7 @@
 """The expert layer: route each token, run all experts as one grouped product, and zip the weighted rows back."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from ...ops import Backend, Routing
 from ...ops.backend import Experts, Linear, Rows, Table
 from ..config import Config
 from ..loader import Loader
-from ..weights import Weights
+from ..weights import OnDemand
 from .mlp import FeedForward, GatedMlp
 
 
@@ -89,8 +88,8 @@ class Mixture:
 
     def _router(self, loader: Loader, name: str, width: int) -> Linear:
         """In float32: a rounding here would change which experts run, not just a last digit."""
-        spellings = (f"{name}.{part}.weight" for part in ("gate", "router.layer", "router", "router.proj"))
-        router = loader.weights.find(*spellings).removesuffix(".weight")
+        spellings = (f"{name}.{part}" for part in ("gate", "router.layer", "router", "router.proj"))
+        router = loader.weights.find_matrix(*spellings)
         return loader.in_float32().linear(router, self.count, width, self.router_bias)
 
     def _correction(self, loader: Loader, name: str) -> Table | None:
@@ -109,34 +108,19 @@ class Mixture:
         return GatedMlp(self.shared_experts * self.inner, names=names).load(loader, name, width, scale)
 
     def _experts(self, loader: Loader, name: str, width: int) -> Experts:
-        gate, up, down = self._matrices(loader.weights, name, width)
+        gate, up, down = self._matrices(loader, name, width)
         return loader.backend.load_experts(gate, up, down, loader.precision)
 
-    def _matrices(self, weights: Weights, name: str, width: int) -> list[Sequence[np.ndarray]]:
+    def _matrices(self, loader: Loader, name: str, width: int) -> list[OnDemand]:
         """Each expert's gate, up and down. Files hold them one by one, or stacked with gate and up together."""
+        weights, count, inner = loader.weights, self.count, self.inner
         inward = weights.find(f"{name}.input_linear.weight", f"{name}.experts.gate_up_proj")
         outward = weights.find(f"{name}.output_linear.weight", f"{name}.experts.down_proj")
         if inward in weights or outward in weights:
-            gate, up = np.split(weights.read(inward, self.count, 2 * self.inner, width), 2, axis=1)
-            return [list(gate), list(up), list(weights.read(outward, self.count, width, self.inner))]
+            both = loader.matrices(inward, count, 2 * inner, width)
+            return [both.rows(np.s_[:inner]), both.rows(np.s_[inner:]), loader.matrices(outward, count, width, inner)]
 
         def each(part: str, *shape: int) -> OnDemand:
-            return OnDemand(range(self.count), lambda n: weights.read(f"{name}.experts.{n}.{part}_proj.weight", *shape))
+            return OnDemand(range(count), lambda n: loader.matrix(f"{name}.experts.{n}.{part}_proj", *shape))
 
-        return [each("gate", self.inner, width), each("up", self.inner, width), each("down", width, self.inner)]
-
-
-@dataclass(frozen=True)
-class OnDemand(Sequence[np.ndarray]):
-    """Matrices that are made when they are indexed: one layer's experts can be over a gigabyte."""
-
-    experts: range
-    matrix: Callable[[int], np.ndarray]
-
-    def __len__(self) -> int:
-        return len(self.experts)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return replace(self, experts=self.experts[index])
-        return self.matrix(self.experts[index])
+        return [each("gate", inner, width), each("up", inner, width), each("down", width, inner)]

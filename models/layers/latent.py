@@ -13,8 +13,10 @@ import numpy as np
 
 from ...ops import Attention, Backend, Batch
 from ...ops.backend import ByHead, Cache, Linear, Norm, Rows, Table
+from ...ops.matrix import Weight, as_floats
 from ..config import Config
 from ..loader import Loader
+from ..products import project
 from .caches import Paged
 from .rotary import Rotary, RotaryTables, reordered, score_sharpening
 
@@ -37,7 +39,7 @@ class LatentAttention:
 
     def heads(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
         ops, (first, second, third) = self.backend, self.edges
-        down = ops.linear(x, self.down)
+        down = project(ops, x, self.down)
         queries = ops.by_head(self.queries(ops.columns([(down, 0, first)])), self.absorb)
         latent = ops.norm(ops.columns([(down, first, second)]), self.norm)
         joined = ops.columns([(queries, 0, self.query_width), (down, second, third), (latent, 0, second - first)])
@@ -81,13 +83,11 @@ class LatentMixer:
         ops, name, rotated = loader.backend, f"{layer}.self_attn", self.rotated_dim
         pairs = np.r_[0:rotated:2, 1:rotated:2] if self.interleaved else np.arange(rotated)
         inward, queries = self._load_queries(loader, name, width, pairs)
-        latent, key = np.split(
-            loader.weights.read(f"{name}.kv_a_proj_with_mqa.weight", self.rank + rotated, width), [self.rank]
-        )
+        latent_and_key = loader.matrix(f"{name}.kv_a_proj_with_mqa", self.rank + rotated, width)
         absorb, expand = self._by_head(loader, name)
         return LatentAttention(
             ops,
-            loader.fused([inward, latent, key[pairs]]),
+            loader.fused([inward, latent_and_key[np.r_[: self.rank, self.rank + pairs]]]),
             (len(inward), len(inward) + self.rank, len(inward) + self.rank + rotated),
             queries,
             self.heads * self.cache.head_dim,
@@ -101,21 +101,24 @@ class LatentMixer:
 
     def _load_queries(
         self, loader: Loader, name: str, width: int, pairs: np.ndarray
-    ) -> tuple[np.ndarray, Callable[[Rows], Rows]]:
+    ) -> tuple[Weight, Callable[[Rows], Rows]]:
         """The matrix that reads the residual, and what makes queries of its result, with their rotated parts first."""
-        ops, read = loader.backend, loader.weights.read
+        ops, read = loader.backend, loader.matrix
         order = np.r_[self.plain_dim + pairs, : self.plain_dim]
         rows = self.heads * len(order)
         if not self.query_rank:
-            return reordered(read(f"{name}.q_proj.weight", rows, width), order), lambda queries: queries
+            return reordered(read(f"{name}.q_proj", rows, width), order), lambda queries: queries
         norm = loader.norm(f"{name}.q_a_layernorm", self.query_rank, _EPSILON)
-        up = ops.load_linear(reordered(read(f"{name}.q_b_proj.weight", rows, self.query_rank), order), loader.precision)
-        return read(f"{name}.q_a_proj.weight", self.query_rank, width), lambda x: ops.linear(ops.norm(x, norm), up)
+        up = ops.load_linear(reordered(read(f"{name}.q_b_proj", rows, self.query_rank), order), loader.precision)
+        return read(f"{name}.q_a_proj", self.query_rank, width), lambda x: ops.linear(ops.norm(x, norm), up)
 
     def _by_head(self, loader: Loader, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """`absorb`, through which the rotated part passes unchanged, and `expand`, which drops it."""
+        """`absorb`, through which the rotated part passes unchanged, and `expand`, which drops it.
+
+        They are floats even in a quantized model: `absorb` is a transpose, so its scales would run along the outputs.
+        """
         heads, rotated, plain = self.heads, self.rotated_dim, self.plain_dim
-        up = loader.weights.read(f"{name}.kv_b_proj.weight", heads * (plain + self.value_dim), self.rank)
+        up = as_floats(loader.weights.matrix(f"{name}.kv_b_proj", heads * (plain + self.value_dim), self.rank))
         keys, values = np.split(up.reshape(heads, -1, self.rank), [plain], axis=1)
         absorb = np.zeros((heads, rotated + self.rank, rotated + plain), np.float32)
         absorb[:, :rotated, :rotated] = np.eye(rotated)

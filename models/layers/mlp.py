@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-import numpy as np
-
 from ...ops.backend import Activation, Gated, Linear, Rows
 from ..config import Config
 from ..loader import Loader
+from ..products import project_gated
 
 # (normed rows, residual) → residual + the layer's output, or that output alone if the residual is None
 FeedForward: TypeAlias = Callable[[Rows, Rows | None], Rows]
@@ -46,13 +45,17 @@ class GatedMlp:
 
     def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
         ops, (gated, down) = loader.backend, self.load_matrices(loader, layer, width)
-        return lambda x, residual: ops.linear(ops.gated(x, gated, self.activation), down, scale=scale, add_to=residual)
+
+        def feed_forward(x: Rows, residual: Rows | None) -> Rows:
+            return ops.linear(project_gated(ops, x, gated, self.activation), down, scale=scale, add_to=residual)
+
+        return feed_forward
 
     def load_matrices(self, loader: Loader, layer: str, width: int) -> tuple[Gated, Linear]:
         *inward, outward = (f"{layer}.{name}" for name in self.names)
-        tensors = [loader.weights.read(f"{name}.weight", 2 * self.inner // len(inward), width) for name in inward]
-        gate, up = tensors if len(tensors) == 2 else np.split(tensors[0], 2)
-        return loader.backend.load_gated(gate, up, loader.precision), loader.linear(outward, width, self.inner)
+        tensors = [loader.matrix(name, 2 * self.inner // len(inward), width) for name in inward]
+        gate, up = tensors if len(tensors) == 2 else (tensors[0][: self.inner], tensors[0][self.inner :])
+        return loader.gated(gate, up), loader.linear(outward, width, self.inner)
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from ...ops.backend import Backend, Table
+from ...ops.matrix import Weight
 from ..config import Config
+
+_Rows = TypeVar("_Rows", np.ndarray, Weight)
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,14 @@ class RotaryTables:
         return self._tables[key]
 
 
-def reordered(weights: np.ndarray, order: np.ndarray, axis: int = 0) -> np.ndarray:
-    """Put the elements of each head in this order. Scores do not change, and every backend rotates one way."""
-    return weights.take(np.arange(weights.shape[axis]).reshape(-1, len(order))[:, order].ravel(), axis)
+def by_heads(order: np.ndarray, size: int) -> np.ndarray:
+    """The index that puts each head's elements in this order, where the heads have `size` elements in all."""
+    return np.arange(size).reshape(-1, len(order))[:, order].ravel()
+
+
+def reordered(weights: _Rows, order: np.ndarray) -> _Rows:
+    """Put the rows of each head in this order. Scores do not change, and every backend rotates one way."""
+    return weights[by_heads(order, len(weights))]
 
 
 def score_sharpening(config: Config) -> float:

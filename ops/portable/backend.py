@@ -15,6 +15,7 @@ from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision
 from ..batch import NULL_BLOCK, Batch, Span
 from ..errors import SetupError
 from ..host import usable_cores
+from ..matrix import Weight
 from ..paddle_import import explaining_build
 from ..sampling import Entropy, Picks, Sampler
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
@@ -99,19 +100,19 @@ class PortableBackend:
     # Loading
 
     @_operation
-    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> Matrix:
+    def load_linear(self, weight: Weight, precision: Precision, bias: np.ndarray | None = None) -> Matrix:
         return Matrix.load(self.memory, weight, precision, bias)
 
     @_operation
-    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Gated:
+    def load_gated(self, gate: Weight, up: Weight, precision: Precision) -> Gated:
         return Gated(Matrix.load(self.memory, gate, precision), Matrix.load(self.memory, up, precision))
 
     @_operation
     def load_experts(
         self,
-        gate: Sequence[np.ndarray],
-        up: Sequence[np.ndarray],
-        down: Sequence[np.ndarray],
+        gate: Sequence[Weight],
+        up: Sequence[Weight],
+        down: Sequence[Weight],
         precision: Precision,
         biases: Sequence[np.ndarray] | None = None,
         gating: Gating | None = None,

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from .. import matrix as host
 from ..backend import Activation, Gating, Precision
 from .activations import activated, clamped_gate
 from .memory import Memory, Tensor, paddle
+from .quantized import Quantized
 
 _SILU = Gating()
 
@@ -26,15 +28,23 @@ def as_type(x: Tensor, dtype: str) -> Tensor:
 class Matrix:
     """[outputs, inputs], or one such for each expert or head."""
 
-    values: Tensor
+    values: Tensor  # or a Quantized
     dtype: str  # of the product's operands
     scales: Tensor | None = None  # int8 only: one float32 for each output
     bias: Tensor | None = None
 
     @classmethod
-    def load(cls, memory: Memory, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> "Matrix":
+    def load(
+        cls,
+        memory: Memory,
+        weight: host.Weight | list[host.Matrix],
+        precision: Precision,
+        bias: np.ndarray | None = None,
+    ) -> "Matrix":
         dtype = "float32" if memory.kind == "cpu" else precision.dtype  # Paddle's CPU has no bfloat16 product
         offsets = None if bias is None else memory.upload(bias.astype(np.float32))
+        if not isinstance(weight, np.ndarray):  # bfloat16 would round its weights
+            return cls(Quantized.load(memory, weight), "float32", bias=offsets)
         if precision.quantization:
             steps = weight.astype(np.float32)
             scales = np.maximum(np.abs(steps).max(axis=-1) / 127, np.finfo(np.float32).tiny)
@@ -44,17 +54,23 @@ class Matrix:
 
     def take(self, index: Tensor) -> "Matrix":
         """Some rows of a matrix, or some matrices of a stack. Neither device can index int8, so that widens first."""
-        values = paddle.index_select(as_type(self.values, self.dtype), index)
+        if isinstance(self.values, Quantized):
+            values = self.values.take(index)
+        else:
+            values = paddle.index_select(as_type(self.values, self.dtype), index)
         scales, bias = (None if part is None else paddle.index_select(part, index) for part in (self.scales, self.bias))
         return Matrix(values, self.dtype, scales, bias)
 
+    def _operand(self, dtype: str) -> Tensor:
+        return self.values.widened() if isinstance(self.values, Quantized) else as_type(self.values, dtype)
+
     def widened(self) -> Tensor:
-        values = as_type(self.values, "float32")
+        values = self._operand("float32")
         return values if self.scales is None else values * self.scales.reshape([-1, 1])
 
     def times(self, x: Tensor) -> Tensor:
         """x·selfᵀ + bias, from float32 to float32."""
-        y = paddle.matmul(as_type(x, self.dtype), as_type(self.values, self.dtype), transpose_y=True)
+        y = paddle.matmul(as_type(x, self.dtype), self._operand(self.dtype), transpose_y=True)
         y, row = as_type(y, "float32"), [*y.shape[:-2], 1, -1]
         if self.scales is not None:
             y = y * self.scales.reshape(row)
@@ -90,13 +106,18 @@ class Experts:
         cls,
         memory: Memory,
         precision: Precision,
-        *matrices: Sequence[np.ndarray],
+        *matrices: Sequence[host.Weight],
         biases: Sequence[np.ndarray] | None = None,
         gating: Gating | None = None,
     ) -> "Experts":
         parts = zip(matrices, [None] * 3 if biases is None else list(biases), strict=True)
-        gate, up, down = (Matrix.load(memory, np.stack(stack), precision, bias) for stack, bias in parts)
+        gate, up, down = (Matrix.load(memory, _stack(stack), precision, bias) for stack, bias in parts)
         return cls(Gated(gate, up), down, gating or _SILU)
+
+
+def _stack(weights: Sequence[host.Weight]) -> np.ndarray | list[host.Matrix]:
+    parts = list(weights)
+    return [part for part in parts if isinstance(part, host.Matrix)] or np.stack(list(map(host.as_floats, parts)))
 
 
 @dataclass(frozen=True)
