@@ -24,6 +24,7 @@ input:
   limit: null # do only this many rows from the start
   sample: null # do only this many rows, drawn from all over the input, and the same ones each time
   overlong: error # for a row that does not fit the context: error, or truncate its longest field
+  gold: null # the field with the right answer: results gain correct, and the summary accuracy
 
 sampling:
   max_tokens: 512 # the most tokens in an answer
@@ -52,6 +53,7 @@ output:
   overwrite: false # start again, and replace what the folder holds
   format: jsonl # csv or parquet adds a copy beside results.jsonl
   report: false # write report.html: speed, lengths, acceptance, and the most and least certain answers
+  parse: false # under a JSON schema, results gain parsed, and a copy gets its fields as columns
 
 scheduler:
   max_batch_size: null # the most sequences in one step; null: chosen for the device and model, and 32 on a CPU

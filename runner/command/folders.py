@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from ..job.keys import ADDED_KEYS, FIRST_DEFAULTS
 
 # Jobs of a sweep that differ only in these share a folder.
-_COSMETIC = re.compile(r"output\..*|logging\.(level|progress)|dry_run")
+_COSMETIC = re.compile(r"output\..*|input\.gold|logging\.(level|progress)|dry_run")
 
 
 def _job_folder(given: object) -> str:

@@ -1,6 +1,7 @@
 """Turns a row into a request: its prompt's tokens, and its own sampling settings."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -42,6 +43,15 @@ class Prompter:
             return Task(row, samples, str(error), data)
         return Task(row, samples, request, data, truncated)
 
+    def sampling_of(self, row: Row) -> SamplingParams:
+        """The row's settings, without the work of making its prompt. The job's, if the row's are no good."""
+        with suppress(ValueError):
+            if openai_batch.is_batch_line(row.fields, self._settings):
+                return self._row_sampling(openai_batch.row_fields(row.fields)[0])
+            if not self._settings.prompt_columns:
+                return self._row_sampling(row_settings(row.fields))
+        return self._sampling
+
     def _data(self, row: Row) -> dict[str, Any]:
         """What comes back under `input`."""
         settings = self._settings
@@ -57,10 +67,9 @@ class Prompter:
 
     def _request(self, row: Row, samples: list[int]) -> tuple[Request, bool]:
         source, own = self._read(row.fields)
-        sampling = self._own_sampling(own)
+        sampling = self._row_sampling(own)
         continuation = own.get("continuation")
         if continuation is not None:
-            sampling = replace(sampling, n=1, json_schema=None, regex=None, choices=None)
             continuation = continuation if isinstance(continuation, str) else _token_ids("continuation", continuation)
         if isinstance(source, Wording):
             constrained = any(getattr(sampling, name) is not None for name in _CONSTRAINTS)
@@ -110,6 +119,12 @@ class Prompter:
         if not isinstance(value, str):
             raise RowError(f"prompt is {shown(value)}: use text, or else messages or prompt_token_ids")
         return self._writer.text([value], "".join, chat, variables)
+
+    def _row_sampling(self, own: dict[str, Any]) -> SamplingParams:
+        sampling = self._own_sampling(own)
+        if own.get("continuation") is None:
+            return sampling
+        return replace(sampling, n=1, json_schema=None, regex=None, choices=None)
 
     def _own_sampling(self, given: dict[str, Any]) -> SamplingParams:
         own = {key: as_whole(value) for key, value in given.items() if key in SAMPLING_KEYS}

@@ -33,6 +33,7 @@ class InputSettings:
     limit: int | None = None
     sample: int | None = None
     overlong: Literal["error", "truncate"] = "error"
+    gold: str | None = None
 
     def __post_init__(self) -> None:
         if self.path is not None and self.prompt is not None:

@@ -49,6 +49,16 @@ class JobConfig:
     def __post_init__(self) -> None:
         settle(self.sampling)
 
+    @property
+    def parses(self) -> bool:
+        return self.output.parse or self.output.columns is not None
+
+    @property
+    def derived_with(self) -> dict[str, Any]:
+        """The settings in use that change no answer, but what is made of the answers."""
+        settings = {"output.parse": self.parses, "output.columns": self.output.columns, "input.gold": self.input.gold}
+        return {key: value for key, value in settings.items() if value}
+
 
 def settle(sampling: SamplingParams) -> None:
     """Read a schema that is given as text or as a file, and check the section."""

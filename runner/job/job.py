@@ -22,6 +22,7 @@ from ..input.rows import Rows
 from ..input.sample import sampled
 from ..interrupts import interruptible
 from ..output.copies import Table, write_responses
+from ..output.derived import Deriver
 from ..output.folder import Folder, replacing, write_json
 from ..output.journal import Journal
 from ..output.summary import closing_lines, mean_entropy, summarize
@@ -115,6 +116,8 @@ class _Job:
         summary = folder.final_summary() if resuming else None
         if summary and summary["rows"] == len(self._rows) and not summary["retryable"]:
             logger.info("This job is already complete. These are the figures of the run that ended it.")
+            if summary.get("derived_with", {}) != config.derived_with:
+                summary = self._derive_again(summary)
             self._write_copies()
         else:
             summary = self._complete(earlier if resuming else None)
@@ -154,9 +157,10 @@ class _Job:
             if resumed:
                 logger.info("Going on from {:,} rows that are done", resumed)
             self._answer_missing(worker, prompter, journal)
-            folder.write_checks(journal.checks)
             with replacing(folder.results) as file:
                 sha256 = journal.copy_in_order(file)
+        deriver = Deriver(prompter, self._config.parses, self._config.input.gold)
+        sha256, checks = deriver.rewrite(rows, folder.results) or (sha256, journal.checks)
         self._write_copies()
         if self._config.logging.profile:
             worker.profiler.write(folder.profile)
@@ -167,8 +171,27 @@ class _Job:
             summary["mean_entropy"] = mean_entropy(folder.results)
         if self._manifest.mixed_bits:
             summary["mixed_bits"] = True
-        write_json(folder.summary, summary)
+        summary = self._write_summary(summary)
+        folder.write_checks(checks)  # last, as lines of the journal may need those that it replaces
         folder.journal.unlink()
+        return summary
+
+    def _derive_again(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Bring a finished job under another `output.parse`, `output.columns` or `input.gold`."""
+        folder = self._folder
+        deriver = Deriver(self._prompter(self._manifest.start.date()), self._config.parses, self._config.input.gold)
+        for stale in (folder.report, folder.batch_output, *folder.copies.values()):
+            stale.unlink(missing_ok=True)
+        if rewritten := deriver.rewrite(self._rows, folder.results):
+            summary["results_sha256"], checks = rewritten
+            folder.write_checks(checks)
+        return self._write_summary(summary)
+
+    def _write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        summary.pop("derived_with", None)
+        if self._config.derived_with:
+            summary["derived_with"] = self._config.derived_with
+        write_json(self._folder.summary, summary)
         return summary
 
     def _as_spelled(self, record: Record) -> Record:

@@ -4,7 +4,11 @@ from typing import Any
 
 # Each key that came after the first release, with the value that stands for the jobs stored without it. Resuming fills
 # their gaps from it, and a sweep's folder is named as if a key at this value were absent.
-ADDED_KEYS: dict[str, Any] = {"scheduler.overlap": True}
+ADDED_KEYS: dict[str, Any] = {
+    "scheduler.overlap": True,
+    "input.gold": None,
+    "output.parse": False,
+}
 
 # Speed settings whose default has become null. Left at it, they name a sweep's folder as their first default did.
 FIRST_DEFAULTS: dict[str, Any] = {"scheduler.max_batch_size": 32, "prefill.chunk_size": 512}

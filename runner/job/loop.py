@@ -1,19 +1,22 @@
 """Keeps a runner fed with tasks, and turns what it finishes into lines of results."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ..engine.request import Request, Result
 from ..engine.worker import Profile as Profile  # these two were released under this path
 from ..engine.worker import Stepper
 from ..engine.worker import Worker as Worker
+from ..input.rows import Row
 from ..input.task import Task
-from ..output.answers import Answer, answer_of
+from ..output.answers import Answer, Line, answer_of
 
 # So many rows at most are prepared between two steps, so that a run of bad ones delays no result and no signal.
 _ROWS_PER_STEP = 1024
 
 
-def answer(worker: Stepper, tasks: Iterable[Task]) -> Iterator[list[Answer]]:
+def answer(
+    worker: Stepper, tasks: Iterable[Task], derive: Callable[[Row, Line], Line] | None = None
+) -> Iterator[list[Answer]]:
     """After each step, what it finished. Tasks are drawn only as the worker has room for them."""
     waiting = iter(tasks)
     running: dict[str | int, Task] = {}
@@ -32,10 +35,10 @@ def answer(worker: Stepper, tasks: Iterable[Task]) -> Iterator[list[Answer]]:
             else:
                 cause = task.request if isinstance(task.request, str) else "an earlier row has the same id"
                 failures = (Result(task.row.id, sample, finish_reason="error", error=cause) for sample in task.samples)
-                answers += [answer_of(task, failure) for failure in failures]
+                answers += [answer_of(task, failure, derive) for failure in failures]
         for result in worker.step() if worker.busy else ():
             task = running[result.id]
-            answers.append(answer_of(task, result))
+            answers.append(answer_of(task, result, derive))
             task.answered += 1
             if task.answered == len(task.samples):
                 del running[result.id]

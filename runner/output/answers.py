@@ -1,9 +1,13 @@
 """A result as a line of `results.jsonl`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..engine.request import Result
+from ..input.rows import Row
 from ..input.task import Task
+
+Line = dict[str, Any]
 
 _OPTIONAL_FIELDS = (
     "logprobs",
@@ -20,11 +24,11 @@ _OPTIONAL_FIELDS = (
 
 class Answer(NamedTuple):
     number: int  # of the row
-    line: dict[str, Any]  # as `results.jsonl` holds it
+    line: Line
 
 
-def answer_of(task: Task, result: Result) -> Answer:
-    line: dict[str, Any] = {
+def answer_of(task: Task, result: Result, derive: Callable[[Row, Line], Line] | None = None) -> Answer:
+    line: Line = {
         "id": result.id,
         "sample": result.sample,
         "text": result.text,
@@ -45,4 +49,4 @@ def answer_of(task: Task, result: Result) -> Answer:
         line["retry"] = True
     if task.data:
         line["input"] = task.data
-    return Answer(task.row.number, line)
+    return Answer(task.row.number, line if derive is None else derive(task.row, line))

@@ -2,11 +2,10 @@
 
 import csv
 import io
-import json
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice, zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,9 +13,10 @@ from loguru import logger
 
 from ...models.checkpoint import Checkpoint
 from ..input.records import listed
-from ..input.rows import Row, Rows
+from ..input.rows import Rows
 from ..text.spelling import Speller
 from ..text.tokenizer import Tokenizer
+from .derived import results_by_row as results_by_row
 from .journal import json_line
 from .openai_batch import response_line
 
@@ -32,12 +32,6 @@ _PARQUET_GROUP_ROWS = 4096
 _PARQUET_GROUP_BYTES = 4 << 20
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")  # East Asian versions of Excel run the wide signs too
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
-
-
-def results_by_row(rows: Rows, results: Path) -> Iterator[tuple[Row, list[dict[str, Any]]]]:
-    with results.open("rb") as file:
-        for row in rows:
-            yield row, [json.loads(line) for line in islice(file, len(rows.slots(row.number)))]
 
 
 def write_responses(

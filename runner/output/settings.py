@@ -12,3 +12,5 @@ class OutputSettings:
     overwrite: bool = False
     format: Literal["jsonl", "csv", "parquet"] = "jsonl"
     report: bool = False
+    parse: bool = False
+    columns: list[str] | None = None

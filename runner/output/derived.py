@@ -1,0 +1,92 @@
+"""The fields of a line that follow from its answer and its row, and that no model is needed for.
+
+A job adds them last, to all its lines at once and in place of any that were there. So `output.parse` and `input.gold`
+may change at any time, and `results.jsonl` never mixes two of their values.
+"""
+
+import hashlib
+import json
+import re
+import zlib
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..input.prompts import Prompter
+from ..input.rows import Row, Rows
+from .answers import Line
+from .folder import replacing
+from .gold import Verdict, judge
+from .journal import json_line
+
+DERIVED_FIELDS = ("parsed", "correct")
+_MAY_BE_DERIVED = re.compile(f'"(?:{"|".join(DERIVED_FIELDS)})": '.encode())
+
+
+class Deriver:
+    def __init__(self, prompter: Prompter, parse: bool = False, gold: str | None = None) -> None:
+        self._prompter = prompter
+        self._parse = parse
+        self._gold = gold
+
+    def __call__(self, row: Row, line: Line) -> Line:
+        """The line under these settings, whichever it was made under."""
+        raw = self._raw(row, line)
+        if not self._parse and self._gold is None:
+            return raw
+        parsed = self._parsed(row, raw)
+        line = parsed if self._parse else raw
+        if self._gold is None:
+            return line
+        verdict = judge(row.fields, self._gold, parsed)
+        return _with(line, correct=verdict and verdict.correct)
+
+    def verdict(self, row: Row, line: Line) -> Verdict | None:
+        """The two labels that `correct` compares."""
+        if self._gold is None:
+            return None
+        return judge(row.fields, self._gold, line if self._parse else self._parsed(row, self._raw(row, line)))
+
+    def rewrite(self, rows: Rows, results: Path) -> tuple[str, "array[int]"] | None:
+        """Bring a file of results under these settings. Gives its SHA-256 and check values, unless it needs nothing."""
+        if not self._parse and self._gold is None:
+            with results.open("rb") as file:
+                if not any(map(_MAY_BE_DERIVED.search, file)):
+                    return None
+        digest, checks = hashlib.sha256(), array("I")
+        with replacing(results) as target:
+            for row, samples in results_by_row(rows, results):
+                for line in (json_line(self(row, result)) for result in samples):
+                    digest.update(line)
+                    checks.append(zlib.crc32(line))
+                    target.write(line)
+        return digest.hexdigest(), checks
+
+    def _raw(self, row: Row, line: Line) -> Line:
+        """As `answer_of` made it. This undoes `_parsed`."""
+        return {name: value for name, value in line.items() if name not in DERIVED_FIELDS}
+
+    def _parsed(self, row: Row, line: Line) -> Line:
+        """A raw line as `output.parse` has it."""
+        if self._prompter.sampling_of(row).json_schema is None:
+            return line
+        value = None
+        if line["finish_reason"] == "stop":
+            with suppress(ValueError, RecursionError):  # a whole number may be longer than Python reads
+                value = json.loads(line["text"])
+        return _with(line, parsed=value)
+
+
+def results_by_row(rows: Rows, results: Path) -> Iterator[tuple[Row, list[Line]]]:
+    with results.open("rb") as file:
+        for row in rows:
+            yield row, [json.loads(line) for line in islice(file, len(rows.slots(row.number)))]
+
+
+def _with(line: Line, **fields: Any) -> Line:
+    """They stand between the text and its tokens."""
+    items, place = list(line.items()), list(line).index("token_ids")
+    return dict([*items[:place], *fields.items(), *items[place:]])
