@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,11 +12,13 @@ import numpy as np
 from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing, Step
 from ..batch import Batch
 from ..host import available_memory, usable_cores
+from ..matrix import Weight
 from ..sampling import MAX_TOP_LOGPROBS, Picks
 from ..workspace import Workspace
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from .isa import import_kernels
 from .memory import HostMemory
+from .packing import pack
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,7 @@ class CpuBackend:
         self.threads = min(threads or usable_cores(), usable_cores())  # more would only take turns
         self._device = self._kernels.Device(self.threads)
         self._memory = HostMemory()
+        self._pack = partial(pack, self._kernels, self._device, self._memory)
         self._workspace = Workspace(self._memory.allocate)
         self._batches: WeakKeyDictionary[Batch, Any] = WeakKeyDictionary()
         self._zeroed: list[np.ndarray] = []  # accumulators that the step being captured starts from nothing
@@ -55,17 +59,17 @@ class CpuBackend:
 
     # Loading
 
-    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> _Linear:
+    def load_linear(self, weight: Weight, precision: Precision, bias: np.ndarray | None = None) -> _Linear:
         return _Linear(self._pack(precision, [weight]), None if bias is None else self.load_table(bias[None]))
 
-    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Any:
+    def load_gated(self, gate: Weight, up: Weight, precision: Precision) -> Any:
         return self._pack(precision, [gate], [up])
 
     def load_experts(
         self,
-        gate: Sequence[np.ndarray],
-        up: Sequence[np.ndarray],
-        down: Sequence[np.ndarray],
+        gate: Sequence[Weight],
+        up: Sequence[Weight],
+        down: Sequence[Weight],
         precision: Precision,
         biases: Sequence[np.ndarray] | None = None,
         gating: Gating | None = None,
@@ -106,18 +110,6 @@ class CpuBackend:
         layout = self._kernels.DeltaShape(*astuple(shape))
         memory = self._memory.allocate_huge(slots * layout.slot_bytes)
         return self._kernels.State(self._kernels.Memory(memory), slots, layout)
-
-    def _pack(self, precision: Precision, *parts: Sequence[np.ndarray]) -> Any:
-        """`parts` is a list of plain matrices, or the lists of gate and up matrices."""
-        kernels, copies, matrix = self._kernels, len(parts[0]), None
-        for copy in range(copies):
-            arrays = [_as_source(part[copy]) for part in parts]
-            if matrix is None:
-                shape = (kernels.Format[precision.quantization or precision.dtype], *arrays[0].shape, len(parts) == 2)
-                memory = self._memory.allocate_weights(copies * kernels.Matrix.bytes(*shape))
-                matrix = kernels.Matrix(kernels.Memory(memory), *shape, copies)
-            self._device.pack(matrix, copy, arrays)
-        return matrix
 
     # Running
 
@@ -303,10 +295,3 @@ class CpuBackend:
         if not isinstance(whole, _Rows) or any(piece.owner is not whole for piece in pieces):
             raise ValueError("join needs the pieces of one split")
         return whole
-
-
-def _as_source(weight: np.ndarray) -> np.ndarray:
-    """Contiguous, and float32 or the bits of bfloat16."""
-    if weight.dtype == ml_dtypes.bfloat16:
-        return np.ascontiguousarray(weight).view(np.uint16)
-    return np.ascontiguousarray(weight, np.float32)

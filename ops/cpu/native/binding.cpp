@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -38,6 +39,10 @@ Source source_of(const Array<nb::ro, nb::ndim<2>>& array) {
   const bool bf16 = array.dtype() == nb::dtype<uint16_t>();
   require(bf16 || array.dtype() == nb::dtype<float>(), "weights must be float32, or bfloat16 viewed as uint16");
   return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1)), bf16};
+}
+
+ByteRows byte_rows(const Array<const uint8_t, nb::ndim<2>>& array) {
+  return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1))};
 }
 
 void submit(Device& device, const char* name, std::function<void(Pool&)> run) {
@@ -75,8 +80,9 @@ void bind_operands(nb::module_& m) {
       .def_ro("count", &Rows::count)
       .def_ro("width", &Rows::width);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<Memory, Format, int, int, bool, int>())
-      .def_static("bytes", &Matrix::bytes)
+      .def(nb::init<Memory, Format, int, int, bool, int, optional<Scheme>>(), "memory"_a, "format"_a, "outputs"_a,
+           "inputs"_a, "gated"_a, "copies"_a, "scheme"_a = nb::none())
+      .def_static("bytes", &Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "scheme"_a = nb::none())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs)
       .def_ro("copies", &Matrix::copies);
@@ -159,6 +165,29 @@ void bind_control(nb::class_<Device>& device) {
             return self.exclusively([&](Pool& pool) { return spin_reading(pool, memory); });
           },
           WithoutGil());
+}
+
+void bind_codes(nb::module_& m, nb::class_<Device>& device) {
+  nb::enum_<Encoding>(m, "Encoding")
+      .value("int4", Encoding::kInt4)
+      .value("int8", Encoding::kInt8)
+      .value("fp4", Encoding::kFp4)
+      .value("fp8", Encoding::kFp8);
+  nb::enum_<ScaleType>(m, "ScaleType")
+      .value("float16", ScaleType::kFloat16)
+      .value("bfloat16", ScaleType::kBfloat16)
+      .value("float32", ScaleType::kFloat32);
+  nb::class_<Scheme>(m, "Scheme").def(nb::init<Encoding, ScaleType, bool, int, int>());
+  using Bytes = Array<const uint8_t, nb::ndim<2>>;
+  device.def("pack_codes", [](Device& self, const Matrix& matrix, int copy,
+                              const std::vector<std::tuple<Bytes, Bytes, optional<Bytes>>>& parts, const Index& order) {
+    std::vector<Codes> sources;
+    for (const auto& [values, scales, zeros] : parts) {
+      sources.push_back({byte_rows(values), byte_rows(scales), zeros ? optional(byte_rows(*zeros)) : std::nullopt});
+    }
+    const nb::gil_scoped_release released;
+    self.exclusively([&](Pool& pool) { matrix.pack_codes(pool, copy, sources, order); });
+  });
 }
 
 // Each operation from here on runs at once, or joins the recording.
@@ -273,6 +302,7 @@ PW_DEFINE_MODULE(PW_MODULE, m) {
   PW_ISA::bind_operands(m);
   nanobind::class_<PW_ISA::Device> device(m, "Device");
   PW_ISA::bind_control(device);
+  PW_ISA::bind_codes(m, device);
   PW_ISA::bind_dense(device);
   PW_ISA::bind_mixers(device);
   PW_ISA::bind_experts(device);

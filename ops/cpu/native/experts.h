@@ -7,8 +7,6 @@
 
 namespace PW_ISA {
 
-using Index = std::vector<int32_t>;
-
 struct Routing {
   int top;
   bool normalize;

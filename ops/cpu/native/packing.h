@@ -14,6 +14,7 @@
 
 #include <cmath>
 
+#include "codes.h"
 #include "elementary.h"
 #include "pool.h"
 #include "rows.h"
@@ -21,12 +22,11 @@
 
 namespace PW_ISA {
 
-constexpr int kPanel = kLanes * kMachine.panel_vectors;
-constexpr int kStepBytes = 4 * kPanel;
 constexpr int kGroup = 64;
 constexpr int kGroupSteps = kGroup / Int8::kPack;
 constexpr int kScaleBytes = 2 * kPanel;
 constexpr int kGroupBytes = kScaleBytes + kGroupSteps * kStepBytes;
+constexpr int kStreamAhead = 4096;  // bytes in flight, over all panels, for a product that is bound by memory
 static_assert(Rows::kPadding % kPanel == 0 && Rows::kPadding % kGroup == 0);
 
 struct StagedGroup {
@@ -85,29 +85,36 @@ PW_INLINE Ints round_to_bytes(void* to, Floats x, int offset = 0) {
   return rounded;
 }
 
-// One or more packed matrices of one shape.
+// One or more packed matrices of one shape. With a scheme they hold codes (see codes.h), and the format only says
+// whether products may round their inputs.
 class Matrix {
  public:
-  static size_t bytes(Format format, int outputs, int inputs, bool gated) {
-    return panels_of(outputs, gated) * panel_bytes_of(format, inputs);
+  static size_t bytes(Format format, int outputs, int inputs, bool gated, std::optional<Scheme> scheme = {}) {
+    return panels_of(outputs, gated) * panel_bytes_of(format, inputs, scheme);
   }
 
-  Matrix(Memory memory, Format format, int outputs, int inputs, bool gated, int copies)
+  Matrix(Memory memory, Format format, int outputs, int inputs, bool gated, int copies,
+         std::optional<Scheme> scheme = {})
       : format(format),
+        scheme(scheme),
         outputs(outputs),
         inputs(inputs),
         gated(gated),
         copies(dimension(copies)),
         panels(panels_of(outputs, gated)),
-        panel_bytes(panel_bytes_of(format, inputs)),
+        panel_bytes(panel_bytes_of(format, inputs, scheme)),
         memory_(memory),
-        data_(memory.holding(copies, panels * panel_bytes)) {}
+        data_(memory.holding(copies, panels * panel_bytes)),
+        orders_(std::make_shared<std::vector<Index>>(copies)) {}
 
   uint8_t* panel(int copy, int index) const { return data_ + (int64_t{copy} * panels + index) * panel_bytes; }
 
+  // The input that each place in a panel is for. Empty: as they come.
+  const Index& input_order(int copy) const { return (*orders_)[copy]; }
+
   // `sources` is the matrix, or the gate and the up matrix.
   void pack(Pool& pool, int copy, const std::vector<Source>& sources) const {
-    require(0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
+    require(!scheme && 0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
     for (const Source& source : sources) require(source.outputs == outputs && source.inputs == inputs, "wrong shape");
     const int each = kPanel / sources.size();
     pool.reserve(4 * round_up(inputs, kGroup));
@@ -122,15 +129,29 @@ class Matrix {
     });
   }
 
+  void pack_codes(Pool& pool, int copy, const std::vector<Codes>& sources, const Index& order) const {
+    require(scheme && 0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
+    for (const Codes& source : sources) source.expect(*scheme, outputs);
+    require(order.empty() || int(order.size()) == inputs, "the input order has the wrong length");
+    for (const int input : order) require(0 <= input && input < inputs, "the input order is out of range");
+    (*orders_)[copy] = order;
+    const int each = kPanel / sources.size();
+    pool.for_ranges(panels, 1, [&](int begin, int end, Worker&) {
+      for (int index = begin; index < end; ++index) pack_panel(*scheme, sources, index * each, panel(copy, index));
+    });
+  }
+
   // to = scale × one output's weights. This is how a tied head serves as the embedding.
   void unpack(int output, float scale, float* to) const {
     const uint8_t* from = panel(0, output / kPanel);
+    if (scheme) return unpack_column(*scheme, from, output % kPanel, input_order(0), scale, to);
     with_format(format, [&](auto f) {
       for (int k = 0; k < inputs; ++k) to[k] = scale * weight_at(f, from, output % kPanel, k);
     });
   }
 
   const Format format;
+  const std::optional<Scheme> scheme;
   const int outputs, inputs;
   const bool gated;
   const int copies, panels;
@@ -139,7 +160,9 @@ class Matrix {
  private:
   static int panels_of(int outputs, bool gated) { return ceil_div(dimension(outputs), gated ? kPanel / 2 : kPanel); }
 
-  static size_t panel_bytes_of(Format format, int inputs) {
+  static size_t panel_bytes_of(Format format, int inputs, const std::optional<Scheme>& scheme) {
+    require(!scheme || scheme->inputs == inputs, "the scheme is for another number of inputs");
+    if (scheme) return scheme->panel_bytes();
     const size_t terms = dimension(inputs);
     if (format == Format::kInt8) return ceil_div(terms, kGroup) * kGroupBytes;
     return ceil_div(terms, format == Format::kBfloat16 ? 2 : 1) * kStepBytes;
@@ -190,6 +213,7 @@ class Matrix {
 
   Memory memory_;
   uint8_t* data_;
+  std::shared_ptr<std::vector<Index>> orders_;
 };
 
 template <class F>

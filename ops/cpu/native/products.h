@@ -2,13 +2,12 @@
 #pragma once
 
 #include "packing.h"
+#include "quantized.h"
 
 namespace PW_ISA {
 
-constexpr int kPanelVectors = kMachine.panel_vectors;
 constexpr int kStagedBytes = 320 << 10;  // a block of staged rows should stay in the second-level cache,
 constexpr int kFewestBlockRows = 36;     // but must be worth fetching the weights for
-constexpr int kStreamAhead = 4096;       // bytes in flight, over all panels, for a product that is bound by memory
 
 // Few rows take several panels at once: more independent sums, and more streams from memory.
 constexpr int panels_at_once(int rows) { return 4 * rows <= kTileRows ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
@@ -142,6 +141,7 @@ std::vector<Block> blocks_of(const Matrix& matrix, const int* starts) {
 // the threads share that out first.
 template <class Input, class Finish>
 void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& input, const Finish& finish) {
+  if (matrix.scheme) return multiply_codes(pool, matrix, starts, std::cref(input), std::cref(finish));
   with_format(matrix.format, [&](auto format) {
     using F = decltype(format);
     const std::vector<Block> blocks = blocks_of<F>(matrix, starts);

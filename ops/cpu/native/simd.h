@@ -128,6 +128,61 @@ PW_INLINE Floats from_bf16(Halves x) {
 #endif
 }
 
+// Exact, for subnormal numbers too.
+PW_INLINE Floats from_f16(Halves x) {
+#if defined(PW_X86)
+  Floats widened;
+  asm("vcvtph2ps %1, %0" : "=v"(widened) : "vm"(x));  // every processor with AVX2 has it
+  return widened;
+#elif defined(PW_ARM)
+  return (Floats)vcvt_f32_f16((float16x4_t)x);
+#else
+  const Ints bits = __builtin_convertvector(x, Ints), size = bits & 0x7FFF;
+  const Ints normal = (size << 13) + (size < 0x7C00 ? Ints{} + (112 << 23) : Ints{} + (224 << 23));
+  return (Floats)((Words)(size < 0x400 ? (Ints)(to_floats(size) * 0x1p-24f) : normal) | (Words)(bits - size) << 16);
+#endif
+}
+
+// E4M3 numbers over 256, which is what their bits mean in a float16. Their NaN is not recognized.
+PW_INLINE Floats from_fp8(const uint8_t* codes) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  const Halves extended = (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(codes));
+#elif defined(PW_X86)
+  const Halves extended = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(codes));
+#else
+  typedef int8_t SignedBytes __attribute__((vector_size(kLanes)));
+  const Halves extended = __builtin_convertvector(load<SignedBytes>(codes), Halves);
+#endif
+  return from_f16(extended << 7 & 0xBFFF);
+}
+
+// A byte for each lane.
+PW_INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+#elif defined(PW_X86)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xFFFF, load<__m128i>(from));
+#else
+  return __builtin_convertvector(__builtin_convertvector(load<Bytes>(from), Halves), Ints);
+#endif
+}
+
+// Each byte, which is under 16, becomes that entry of the table.
+PW_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
+#if defined(PW_X86) && defined(PW_ISA_avx2)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)x);
+#elif defined(PW_X86)
+  return (Words)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, load<__m128i>(table)), (__m512i)x);
+#elif defined(PW_ARM)
+  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x);
+#else
+  uint8_t bytes[sizeof x];
+  store(bytes, x);
+  _Pragma("GCC unroll 1") for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+#endif
+}
+
 // The upper bfloat16 of each word, as a float32's bits.
 PW_INLINE Words upper_halves(Words x) {
   static constexpr Words kMask = Words{} + 0xFFFF0000u;
@@ -239,6 +294,12 @@ PW_INLINE Floats dot_bf16(Words a, Words b, Floats sum) {
 #endif
 }
 
+// One byte of each word of weights, as `dot_int8` reads it.
+PW_INLINE Ints weight_byte(Words weights, int byte) {
+  const Words top = weights << (24 - 8 * byte);
+  return kMachine.int8_offset ? (Ints)(top >> 24) : (Ints)top >> 24;
+}
+
 // sum + the products of the four bytes in each word. Inputs are signed; weights are unsigned if they have an offset.
 PW_INLINE Ints dot_int8(Words inputs, Words weights, Ints sum) {
 #if defined(PW_X86) && defined(PW_ISA_avx512_bf16)
@@ -251,11 +312,35 @@ PW_INLINE Ints dot_int8(Words inputs, Words weights, Ints sum) {
 #elif defined(PW_ARM)
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)inputs);
 #else
-  PW_UNROLL for (int shift = 0; shift < 32; shift += 8) {
-    const Ints weight = kMachine.int8_offset ? (Ints)(weights << shift >> 24) : (Ints)(weights << shift) >> 24;
-    sum += weight * ((Ints)(inputs << shift) >> 24);
+  PW_UNROLL for (int byte = 0; byte < 4; ++byte) {
+    sum += weight_byte(weights, byte) * ((Ints)(inputs << (24 - 8 * byte)) >> 24);
   }
   return sum;
+#endif
+}
+
+// `dot_int8` with nothing to add to.
+PW_INLINE Ints first_dot_int8(Words inputs, Words weights) {
+#if defined(PW_X86) && !defined(PW_ISA_avx512_bf16)
+  Ints pairs;
+  asm("vpmaddubsw %1, %2, %0" : "=v"(pairs) : "v"(inputs), "v"(weights));
+  return pairs;
+#else
+  return dot_int8(inputs, weights, Ints{});
+#endif
+}
+
+// `dot_int8` with sums of 32 bits on every machine.
+PW_INLINE Ints wide_dot_int8(Words inputs, Words weights, Ints sum) {
+#if defined(PW_X86) && !defined(PW_ISA_avx512_bf16)
+  static constexpr Words kOnes = Words{} + 0x10001u;
+  Words pairs;
+  asm("vpmaddubsw %2, %3, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+      : "+v"(sum), "=&v"(pairs)
+      : "v"(inputs), "v"(weights), "m"(kOnes));
+  return sum;
+#else
+  return dot_int8(inputs, weights, sum);
 #endif
 }
 

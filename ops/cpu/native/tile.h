@@ -60,7 +60,10 @@ auto with_format(Format format, const Body& body) {
   return format == Format::kInt8 ? body(Int8{}) : format == Format::kBfloat16 ? body(Bfloat16{}) : body(Float32{});
 }
 
-constexpr int kTileRows = kMachine.sums / kMachine.panel_vectors;
+constexpr int kPanelVectors = kMachine.panel_vectors;
+constexpr int kPanel = kLanes * kPanelVectors;  // the outputs that lie together in a packed matrix
+constexpr int kStepBytes = 4 * kPanel;
+constexpr int kTileRows = kMachine.sums / kPanelVectors;
 
 // Calls body(n), with n in 1..Most as a constant.
 template <int Most, class Body>
@@ -74,31 +77,37 @@ PW_INLINE void with_constant(int n, const Body& body) {
 // Where part `i` starts when `total` things are cut into `parts` of nearly equal size.
 PW_INLINE int cut(int total, int parts, int i) { return int64_t{total} * i / parts; }
 
+// sums[r][v] += x(r) · w(v). The shorter side waits in registers while the longer one streams past.
+template <class F, int R, int V, class Input, class Weights>
+PW_INLINE void tile_products(typename F::Sum (&sums)[R][V], const Input& x, const Weights& w) {
+  constexpr bool kHoldsWeights = V <= R;
+  constexpr int kHeld = kHoldsWeights ? V : R, kStreamed = kHoldsWeights ? R : V;
+  const auto pinned = [&](int v) PW_LAMBDA {
+    Words value = w(v);
+    pin(value);
+    return value;
+  };
+  Words held[kHeld];
+  PW_UNROLL for (int h = 0; h < kHeld; ++h) held[h] = kHoldsWeights ? pinned(h) : x(h);
+  PW_UNROLL for (int s = 0; s < kStreamed; ++s) {
+    const Words streamed = kHoldsWeights ? x(s) : pinned(s);
+    PW_UNROLL for (int h = 0; h < kHeld; ++h) {
+      const int r = kHoldsWeights ? s : h, v = kHoldsWeights ? h : s;
+      typename F::Sum sum =
+          kHoldsWeights ? F::dot(streamed, held[h], sums[r][v]) : F::dot(held[h], streamed, sums[r][v]);
+      pin(sum);
+      sums[r][v] = sum;
+    }
+  }
+}
+
 // One step: sums[r][v] += the words at input(r) · the vector at weights(v).
 template <class F, int R, int V, class Input, class Weights>
 PW_INLINE void tile_step(typename F::Sum (&sums)[R][V], const Input& input, const Weights& weights) {
   PW_UNROLL for (int part = 0; part < F::kParts; ++part) {
-    const auto x = [&](int r) PW_LAMBDA { return Words{} + load<uint32_t>(input(r) + 4 * part); };
-    const auto w = [&](int v) PW_LAMBDA {
-      Words value = F::part(load<Words>(part ? afresh(weights(v)) : weights(v)), part);
-      pin(value);
-      return value;
-    };
-    // The shorter side waits in registers while the longer one streams past.
-    constexpr bool kHoldsWeights = V <= R;
-    constexpr int kHeld = kHoldsWeights ? V : R, kStreamed = kHoldsWeights ? R : V;
-    Words held[kHeld];
-    PW_UNROLL for (int h = 0; h < kHeld; ++h) held[h] = kHoldsWeights ? w(h) : x(h);
-    PW_UNROLL for (int s = 0; s < kStreamed; ++s) {
-      const Words streamed = kHoldsWeights ? x(s) : w(s);
-      PW_UNROLL for (int h = 0; h < kHeld; ++h) {
-        const int r = kHoldsWeights ? s : h, v = kHoldsWeights ? h : s;
-        typename F::Sum sum =
-            kHoldsWeights ? F::dot(streamed, held[h], sums[r][v]) : F::dot(held[h], streamed, sums[r][v]);
-        pin(sum);
-        sums[r][v] = sum;
-      }
-    }
+    tile_products<F>(
+        sums, [&](int r) PW_LAMBDA { return Words{} + load<uint32_t>(input(r) + 4 * part); },
+        [&](int v) PW_LAMBDA { return F::part(load<Words>(part ? afresh(weights(v)) : weights(v)), part); });
   }
 }
 

@@ -1,0 +1,246 @@
+// Matrices that arrive quantized, as `Matrix` in ops/matrix.py defines them: their panels, and how to read those.
+//
+// Everything keeps the width that it came in. A group is a whole number of runs, of 64 inputs if it can be and of 32
+// otherwise, and a run is one or two pieces of 32.
+//
+//   panel:   | a scale for each column | a zero for each, if any | the codes of the group's pieces | next group ...
+//
+//   4 bits:  | k0 k4  k1 k5  k2 k6  k3 k7 | next column ...      a word for each column; low halves are one step
+//   int8:    | k0     k1     k2     k3    | next column ...      a word for each column
+//   fp8:     | k0 | next column ...                              a byte for each column
+//
+// 4-bit zeros of the panel's first half of columns lie in the low halves of bytes, and the others in the high halves.
+#pragma once
+
+#include <limits>
+
+#include "rows.h"
+#include "tile.h"
+
+namespace PW_ISA {
+
+using Index = std::vector<int32_t>;
+
+enum class Encoding { kInt4, kInt8, kFp4, kFp8 };
+enum class ScaleType { kFloat16, kBfloat16, kFloat32 };
+
+constexpr int kPiece = 32;
+constexpr int kLongestRun = 2 * kPiece;
+constexpr int kInt8Bias = 128 - kMachine.int8_offset;  // taken off int8 codes where the dot product wants them signed
+
+// Twice each E2M1 number, plus 12. So fp4 is read as small unsigned integers with a zero, like int4.
+constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+constexpr int bits_of(Encoding encoding) { return encoding == Encoding::kInt4 || encoding == Encoding::kFp4 ? 4 : 8; }
+
+// Calls body(encoding), as a constant.
+template <class Body>
+void with_encoding(Encoding encoding, const Body& body) {
+  with_constant<4>(int(encoding) + 1, [&](auto n) { body(std::integral_constant<Encoding, Encoding(n() - 1)>{}); });
+}
+
+struct Scheme {
+  Scheme(Encoding encoding, ScaleType scale_type, bool has_zeros, int group, int inputs)
+      : encoding(encoding),
+        scale_type(scale_type),
+        has_zeros(has_zeros),
+        inputs(dimension(inputs)),
+        groups(ceil_div(inputs, dimension(group))),
+        run(groups == 1 || group % kLongestRun == 0 ? kLongestRun : kPiece),
+        runs(ceil_div(inputs, run)),
+        group_runs(ceil_div(std::min(group, inputs), run)),
+        scale_bytes(scale_type == ScaleType::kFloat32 ? 4 : 2),
+        header_bytes(kPanel * scale_bytes + has_zeros * kPanel * bits_of(encoding) / 8),
+        run_bytes(run * kPanel * bits_of(encoding) / 8) {
+    require(groups == 1 || group % kPiece == 0, "a group must be all of the inputs, or a multiple of 32");
+    require(!has_zeros || encoding == Encoding::kInt4 || encoding == Encoding::kInt8, "only integers have zeros");
+  }
+
+  size_t panel_bytes() const { return size_t{1} * groups * header_bytes + size_t{1} * runs * run_bytes; }
+
+  Encoding encoding;
+  ScaleType scale_type;
+  bool has_zeros;
+  int inputs, groups, run, runs, group_runs;
+  int scale_bytes, header_bytes, run_bytes;
+};
+
+// A contiguous array with a row for each output.
+struct ByteRows {
+  const uint8_t* bytes;
+  int64_t rows, width;
+
+  const uint8_t* operator[](int64_t row) const { return bytes + row * width; }
+};
+
+// A checkpoint's quantized matrix.
+struct Codes {
+  ByteRows values, scales;
+  std::optional<ByteRows> zeros;
+
+  void expect(const Scheme& scheme, int outputs) const {
+    const int bits = bits_of(scheme.encoding);
+    require(values.rows == outputs && 8 * values.width == bits * scheme.inputs, "the codes have the wrong shape");
+    require(scales.rows == outputs && scales.width == scheme.groups * scheme.scale_bytes,
+            "the scales have the wrong shape");
+    require(zeros.has_value() == scheme.has_zeros, "the zeros do not fit the scheme");
+    if (!zeros) return;
+    require(zeros->rows == outputs && zeros->width == scheme.groups, "the zeros have the wrong shape");
+    uint8_t all = 0;
+    for (const uint8_t* zero = zeros->bytes; zero != (*zeros)[outputs]; ++zero) all |= *zero;
+    require(all >> bits == 0, "a zero does not fit the codes' width");
+  }
+};
+
+// The eight codes of a word, from their order in a file to their order in a panel.
+inline uint32_t interleaved(uint32_t word) {
+  uint32_t moved = (word ^ word >> 8) & 0x0000FF00u;
+  word ^= moved | moved << 8;
+  moved = (word ^ word >> 4) & 0x00F000F0u;
+  return word ^ (moved | moved << 4);
+}
+
+// Puts `count` bytes of one output's codes in a column. Returns whether one of them is fp8's NaN.
+template <Encoding E>
+bool pack_group(const uint8_t* from, int count, uint8_t* codes, int column) {
+  bool nan = false;
+  if constexpr (E == Encoding::kFp8) {
+    for (int64_t k = 0; k < count; ++k) codes[k * kPanel + column] = from[k], nan |= (from[k] & 0x7F) == 0x7F;
+  } else {
+    const auto put_word = [&](int64_t at, uint32_t word) {
+      store(codes + at * kPanel + 4 * column,
+            E == Encoding::kInt8 ? word ^ kInt8Bias * 0x01010101u : interleaved(word));
+    };
+    int at = 0;
+    for (; at + 4 <= count; at += 4) put_word(at, load<uint32_t>(from + at));
+    uint32_t tail = 0;
+    if (at < count) std::memcpy(&tail, from + at, count - at), put_word(at, tail);
+  }
+  return nan;
+}
+
+// Packs the outputs from `first` on. `sources` is the matrix, or the gate and the up matrix.
+inline void pack_panel(const Scheme& scheme, const std::vector<Codes>& sources, int first, uint8_t* panel) {
+  std::memset(panel, 0, scheme.panel_bytes());
+  const int each = kPanel / sources.size(), bits = bits_of(scheme.encoding);
+  const int64_t group_bytes = scheme.group_runs * scheme.run * bits / 8;  // of one output
+  with_encoding(scheme.encoding, [&](auto encoding) {
+    for (int column = 0; column < kPanel; ++column) {
+      const Codes& source = sources[column / each];
+      const int output = first + column % each, zero_place = column % (kPanel * bits / 8);
+      for (int group = 0; output < source.values.rows && group < scheme.groups; ++group) {
+        uint8_t* header = panel + group * (scheme.header_bytes + group_bytes * kPanel);
+        const int count = std::min(group_bytes, source.values.width - group * group_bytes);
+        const uint8_t* from = source.values[output] + group * group_bytes;
+        const bool nan = pack_group<encoding()>(from, count, header + scheme.header_bytes, column);
+        // A code that is NaN passes that on to its scale, so that reading need not look for one.
+        const uint8_t* scale = source.scales[output] + group * scheme.scale_bytes;
+        if (scheme.scale_bytes == 2) store<uint16_t>(header + 2 * column, nan ? 0xFFFF : load<uint16_t>(scale));
+        if (scheme.scale_bytes == 4) store<uint32_t>(header + 4 * column, nan ? ~0u : load<uint32_t>(scale));
+        if (!source.zeros) continue;
+        header[kPanel * scheme.scale_bytes + zero_place] |= (*source.zeros)[output][group]
+                                                            << 4 * (column != zero_place);
+      }
+    }
+  });
+}
+
+// Goes through panels a run at a time. Vector v belongs to panel v / kPanelVectors.
+// A weight is (level − zero) × scale, and F says whether a step holds four levels as bytes or one as a float.
+template <Encoding E, class F>
+struct PackedReader {
+  Scheme scheme;
+  const uint8_t* codes;
+  size_t panel_bytes = 0;
+  const uint8_t* header = nullptr;
+  int runs_left = 0;  // in this group
+
+  PW_INLINE void open_run() {
+    if (runs_left-- > 0) return;
+    header = codes, codes += scheme.header_bytes, runs_left = scheme.group_runs - 1;
+  }
+
+  PW_INLINE void close_piece() { codes += kPiece * kPanel * bits_of(E) / 8; }
+
+  PW_INLINE Words levels(int step, int v) const {
+    const uint8_t* from = codes + v / kPanelVectors * panel_bytes;
+    if constexpr (E == Encoding::kFp8) return (Words)from_fp8(from + step * kPanel + v % kPanelVectors * kLanes);
+    const int fours = step * F::kPack / 4;
+    Words bytes = load<Words>(from + fours * bits_of(E) / 8 * kStepBytes + v % kPanelVectors * sizeof(Words));
+    if constexpr (bits_of(E) == 4) bytes = bytes >> fours % 2 * 4 & 0x0F0F0F0Fu;
+    if constexpr (E == Encoding::kFp4) bytes = look_up(kFp4Levels, bytes);
+    return F::kPack == 4 ? bytes : (Words)to_floats(weight_byte(bytes, step % 4));
+  }
+
+  PW_INLINE Floats scale(int v) const {
+    const uint8_t* from = header + v / kPanelVectors * panel_bytes;
+    const int column = v % kPanelVectors * kLanes;
+    const Floats stored = scheme.scale_type == ScaleType::kFloat16    ? from_f16(load<Halves>(from + 2 * column))
+                          : scheme.scale_type == ScaleType::kBfloat16 ? from_bf16(load<Halves>(from + 2 * column))
+                                                                      : load(from + 4 * column);
+    return E == Encoding::kFp4 ? stored * 0.5f : E == Encoding::kFp8 ? stored * 256.f : stored;
+  }
+
+  PW_INLINE Floats zero(int v) const {
+    if (E == Encoding::kFp4 || E == Encoding::kFp8) return splat(E == Encoding::kFp4 ? kFp4Levels[0] : 0);
+    if (!scheme.has_zeros) return splat(E == Encoding::kInt4 ? 8 : 128 - kInt8Bias);
+    const uint8_t* from = header + kPanel * scheme.scale_bytes + v / kPanelVectors * panel_bytes;
+    const int column = v % kPanelVectors * kLanes;
+    if (E == Encoding::kInt8) return to_floats(load_bytes(from + column) - kInt8Bias);
+    const Ints both = load_bytes(from + column % (kPanel / 2));
+    return to_floats(column < kPanel / 2 ? both & 15 : both >> 4);
+  }
+};
+
+// The same, from runs that `unpack_runs` has written out:   | scales | zeros | the steps of one piece or two |
+template <class F>
+struct UnpackedReader {
+  static constexpr int kHeaderVectors = 2 * kPanelVectors, kPieceVectors = kPiece / F::kPack * kPanelVectors;
+  const Floats* steps;
+  const Floats* header = nullptr;
+
+  PW_INLINE void open_run() { header = steps, steps += kHeaderVectors; }
+  PW_INLINE void close_piece() { steps += kPieceVectors; }
+  PW_INLINE Words levels(int step, int v) const { return (Words)steps[step * kPanelVectors + v]; }
+  PW_INLINE Floats scale(int v) const { return header[v]; }
+  PW_INLINE Floats zero(int v) const { return header[kPanelVectors + v]; }
+};
+
+// Writes out a panel's next runs. Levels that become floats have their zeros taken off already.
+template <Encoding E, class F>
+__attribute__((noinline)) void unpack_runs(PackedReader<E, F>& from, int runs, Floats* __restrict to) {
+  PackedReader<E, F> reader = from;
+  for (; runs > 0; --runs) {
+    reader.open_run();
+    Floats zeros[kPanelVectors];
+    PW_UNROLL for (int v = 0; v < kPanelVectors; ++v)* to++ = reader.scale(v);
+    PW_UNROLL for (int v = 0; v < kPanelVectors; ++v)* to++ = zeros[v] = reader.zero(v);
+    for (int first = 0; first < reader.scheme.run; first += kPiece, reader.close_piece()) {
+      PW_UNROLL for (int step = 0; step < kPiece / F::kPack; ++step) {
+        PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          const Floats levels = (Floats)reader.levels(step, v);
+          *to++ = F::kPack == 1 && E != Encoding::kFp8 ? levels - zeros[v] : levels;
+        }
+      }
+    }
+  }
+  from = reader;
+}
+
+// to = factor × the weights of one column, with the inputs in their own order.
+inline void unpack_column(const Scheme& scheme, const uint8_t* panel, int column, const Index& order, float factor,
+                          float* to) {
+  with_encoding(scheme.encoding, [&](auto encoding) {
+    PackedReader<encoding(), Float32> reader{scheme, panel};
+    Floats run[2 + kLongestRun][kPanelVectors];
+    const auto at = [&](int row) { return run[row][column / kLanes][column % kLanes]; };
+    for (int k = 0; k < scheme.inputs;) {
+      unpack_runs(reader, 1, reinterpret_cast<Floats*>(run));
+      for (int i = 0; i < scheme.run && k < scheme.inputs; ++i, ++k) {
+        to[order.empty() ? k : order[k]] = factor * (at(2 + i) * at(0));
+      }
+    }
+  });
+}
+
+}  // namespace PW_ISA

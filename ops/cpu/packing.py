@@ -1,0 +1,52 @@
+"""Hands host matrices, of floats or quantized, to the kernels that pack them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..backend import Precision
+from ..matrix import Matrix, Weight, alike
+from .memory import HostMemory
+
+
+def pack(kernels: Any, device: Any, memory: HostMemory, precision: Precision, *parts: Sequence[Weight]) -> Any:
+    """`parts` is a list of plain matrices, or the lists of gate and up matrices. Each is read once, in its turn."""
+    copies, packed, forms = len(parts[0]), None, set()
+    for copy in range(copies):
+        weights = [part[copy] for part in parts]
+        quantized = [weight for weight in weights if isinstance(weight, Matrix)]
+        forms.add(quantized[0].form if quantized else None)
+        if len(forms) > 1 or not alike(weights[0], weights[-1]):
+            raise ValueError("matrices that are packed together must be quantized alike")
+        packed = packed or _allocate(kernels, memory, precision, weights, copies)
+        if quantized:
+            order = quantized[0].input_order
+            device.pack_codes(packed, copy, list(map(_as_bytes, quantized)), [] if order is None else order.tolist())
+        else:
+            device.pack(packed, copy, list(map(_as_floats, weights)))
+    return packed
+
+
+def _allocate(kernels: Any, memory: HostMemory, precision: Precision, weights: list[Weight], copies: int) -> Any:
+    (outputs, inputs), scheme = weights[0].shape, None
+    stored = precision.quantization or precision.dtype
+    if isinstance(first := weights[0], Matrix):
+        types = kernels.Encoding[first.encoding], kernels.ScaleType[first.scales.dtype.name]
+        scheme, stored = kernels.Scheme(*types, first.zeros is not None, first.group, inputs), precision.dtype
+    shape = (kernels.Format[stored], outputs, inputs, len(weights) == 2)
+    buffer = memory.allocate_weights(copies * kernels.Matrix.bytes(*shape, scheme))
+    return kernels.Matrix(kernels.Memory(buffer), *shape, copies, scheme)
+
+
+def _as_bytes(matrix: Matrix) -> tuple[np.ndarray | None, ...]:
+    arrays = matrix.values, matrix.scales, matrix.zeros
+    return tuple(None if array is None else np.ascontiguousarray(array).view(np.uint8) for array in arrays)
+
+
+def _as_floats(weight: Any) -> np.ndarray:
+    """Contiguous, and float32 or the bits of bfloat16."""
+    if weight.dtype == ml_dtypes.bfloat16:
+        return np.ascontiguousarray(weight).view(np.uint16)
+    return np.ascontiguousarray(weight, np.float32)
