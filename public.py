@@ -9,11 +9,11 @@ from .moved import forward_old_paths
 
 if TYPE_CHECKING:
     from .ops import SetupError
-    from .runner.api import LLM
+    from .runner.api import LLM, run
 
     __version__: str
 
-__all__ = ["LLM", "SetupError", "__version__"]
+__all__ = ["LLM", "SetupError", "__version__", "run"]
 
 forward_old_paths()
 
@@ -23,6 +23,6 @@ def __getattr__(name: str) -> Any:
 
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    if home := {"LLM": ".runner.api", "SetupError": ".ops.errors"}.get(name):
+    if home := {"LLM": ".runner.api", "run": ".runner.api", "SetupError": ".ops.errors"}.get(name):
         return getattr(import_module(home, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,18 +2,25 @@ import itertools
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from decimal import Decimal
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Literal
 
 import hydra
 import numpy as np
 import pandas
 import pyarrow
+import pydantic
 import pytest
 
+import paddlewheel
 from paddlewheel.models import presets
 from paddlewheel.models.settings import ModelSettings
 from paddlewheel.ops import SetupError
@@ -217,9 +224,78 @@ def test_only_warnings_are_printed_and_the_hosts_own_lines_and_sinks_stay(llm):
     assert ("WARNING" in warning, "the host's line" in own, "num_blocks=" in done.stdout) == (True, True, True)
 
 
-def test_a_table_is_refused_since_its_columns_would_pass_for_rows(llm):
-    with pytest.raises(SetupError, match="records"):
-        llm.generate(pyarrow.table({"prompt": ["hi"]}))
+COLUMNS = {"id": ["a", "b", "c"], "prompt": ["one", "two", "three"], "max_tokens": [2, None, 1], "tags": [[1], [], [2]]}
+TABLES = {
+    "pandas": lambda: pandas.DataFrame(COLUMNS, index=[7, 5, 3]),
+    "polars": lambda: import_module("polars").DataFrame(COLUMNS),
+    "lazy polars": lambda: import_module("polars").LazyFrame(COLUMNS),
+    "arrow": lambda: pyarrow.table(COLUMNS),
+    "arrow stream": lambda: pyarrow.table(COLUMNS).to_reader(2),
+    "datasets": lambda: import_module("datasets").Dataset.from_dict(COLUMNS).with_format("arrow"),
+    "streamed datasets": lambda: import_module("datasets").Dataset.from_dict(COLUMNS).to_iterable_dataset(),
+}
+
+
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_table_gives_what_its_rows_give(llm, kind):
+    rows = [dict(zip(COLUMNS, row, strict=True)) for row in zip(*COLUMNS.values(), strict=True)]
+    expected = ordered(llm.generate(rows, max_tokens=3, ignore_eos=True))
+    assert [len(result["token_ids"]) for result in expected] == [2, 3, 1]
+    assert ordered(llm.generate(TABLES[kind](), max_tokens=3, ignore_eos=True)) == expected
+
+
+def test_a_column_gives_its_prompts(llm):
+    expected = ordered(llm.generate(COLUMNS["prompt"], max_tokens=2))
+    for kind in ("pandas", "polars", "arrow"):
+        assert ordered(llm.generate(TABLES[kind]()["prompt"], max_tokens=2)) == expected
+
+
+def test_what_would_pass_for_rows_and_is_none_is_refused(llm):
+    with pytest.raises(SetupError, match=r"rows\['test'\]"):
+        llm.generate(import_module("datasets").DatasetDict(test=TABLES["datasets"]()))
+    with pytest.raises(SetupError, match="unknown kind"):
+        llm.generate(SimpleNamespace(columns=["prompt"]))
+
+
+class Verdict(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+    kind: bool
+    stars: Literal[1, 2, 3]
+
+
+def test_a_pydantic_class_is_a_schema_as_a_keyword_or_in_a_row(llm):
+    (first,) = llm.generate("Judge", json_schema=Verdict)
+    (second,) = llm.generate({"prompt": "Judge", "json_schema": Verdict})
+    assert Verdict.model_validate_json(first["text"]) == Verdict.model_validate_json(second["text"])
+
+
+def test_run_is_the_commands_job_and_returns_its_table(tmp_path):
+    jobs, rows = Jobs(tmp_path), [{"id": f"r{n}", "review": f"text {n}", "day": date(2026, 1, 1 + n)} for n in range(4)]
+    stored = [row | {"day": str(row["day"])} for row in rows]
+    schema = Verdict.model_json_schema()
+    jobs.run(
+        stored, input__template="{review}", sampling__json_schema=schema, sampling__max_tokens=200, output__parse=True
+    )
+    settings = {"model": jobs.model, "device": "cpu", "template": "{review}", "json_schema": Verdict, "max_tokens": 200}
+    assert paddlewheel.run(pandas.DataFrame(rows[:3]), tmp_path / "python", **settings).num_rows == 3
+    table = paddlewheel.run(pandas.DataFrame(rows), tmp_path / "python", **settings)
+    assert json.loads((tmp_path / "python/summary.json").read_text())["resumed"] == 3
+    assert (tmp_path / "python/results.jsonl").read_bytes() == (jobs.out / "results.jsonl").read_bytes()
+    assert table["stars"].to_pylist() == [json.loads(result["text"])["stars"] for result in jobs.results()]
+    assert paddlewheel.run(jobs.input, tmp_path / "python", **settings) == table
+
+
+def test_run_raises_what_the_command_would_end_with(llm, tmp_path, monkeypatch):
+    run = partial(paddlewheel.run, folder=tmp_path, model=llm.checkpoint.folder, device="cpu", max_tokens=2)
+    assert [bool(error) for error in run(["fine", "half a \ud800", 7])["error"].to_pylist()] == [False, True, True]
+    with pytest.raises(SetupError, match="temperature was 0"):
+        run(["fine", "half a \ud800", 7], temperature=1)
+    with pytest.raises(SetupError, match=r"Did you mean overwrite\?"):
+        run(["fine"], overwite=True)
+    monkeypatch.setattr(Runner, "step", lambda runner: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        run(["fine"], overwrite=True)
 
 
 def test_a_wrong_setting_is_refused_at_the_call(llm):

@@ -1,0 +1,88 @@
+"""A whole job from Python: the folder and the resuming of the command, and a table at the end."""
+
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...ops import Backend, SetupError
+from ..cluster.settings import ClusterSettings
+from ..engine.load import load_runner
+from ..engine.request import SamplingParams
+from ..engine.settings import LoggingSettings
+from ..input.digests import serialized
+from ..input.settings import InputSettings
+from ..job.config import JobConfig
+from ..job.launch import Launch
+from ..job.outcome import Invocation, Status
+from ..output.folder import Folder
+from ..output.settings import OutputSettings
+from ..speculation import SpeculationSettings
+from .keywords import DEFAULT_MODEL, Keywords
+from .logs import leave_logging_to_the_job
+from .rows import plain, rows_of
+
+if TYPE_CHECKING:
+    import pyarrow
+
+
+def run(
+    rows: Any,
+    folder: str | Path,
+    *,
+    model: str | Path = DEFAULT_MODEL,
+    device: str | Backend = "auto",
+    threads: int | None = None,
+    speculation: str | SpeculationSettings = "suffix",
+    cluster: str = "none",
+    **settings: Any,
+) -> "pyarrow.Table":
+    """Run a job in `folder`, or go on with the one there, and return its results in the order of the rows.
+
+    >>> table = run(frame, "out", template="Is this review kind? {review}", choices=["yes", "no"])
+
+    `rows` is what `input.path` may be, or a table, or any iterable of prompts and mappings.
+    `settings` are the keywords of `LLM`, and the keys of the config's input, sampling, output, logging and cluster
+    sections, but `parse` is true by default. A bad row gets an `error`. What cannot be used raises SetupError.
+    """
+    import pyarrow.parquet
+
+    from ..job.job import run_job
+
+    keywords, home = Keywords({"parse": True} | settings), Path(folder).expanduser()
+    engine = keywords.engine(model, device, threads, speculation)
+    config = JobConfig(
+        engine.model,
+        keywords.section(InputSettings, "input", path=None, prompt=None),
+        keywords.section(SamplingParams, "sampling"),
+        keywords.section(OutputSettings, "output", dir=str(home), format="parquet"),
+        engine.scheduler,
+        engine.cache,
+        engine.prefill,
+        keywords.section(LoggingSettings, "logging"),
+        keywords.section(ClusterSettings, "cluster", kind=cluster),
+    )
+    keywords.refuse_the_rest()
+    with ExitStack() as resources:
+        if isinstance(rows, str | Path):
+            config.input = replace(config.input, path=str(rows))
+        else:
+            file = Path(resources.enter_context(tempfile.TemporaryDirectory())) / "rows.jsonl"
+            _write(file, rows_of(rows), config.input.text_field)
+            config.input = replace(config.input, path=str(file), format="jsonl", encoding="utf-8")
+        resources.enter_context(leave_logging_to_the_job())
+        launch = Launch(config, engine.make_backend, engine.speculation, load_runner)
+        outcome = run_job(config, launch, Invocation(home, "the same call"))
+    if outcome.status is Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    if outcome.error is not None:
+        raise (SetupError if outcome.status is Status.UNUSABLE else RuntimeError)(outcome.error)
+    return pyarrow.parquet.read_table(Folder(home).copies["parquet"])
+
+
+def _write(file: Path, rows: Iterable[Any], text_field: str) -> None:
+    with file.open("w", encoding="utf-8", errors="backslashreplace") as lines:  # half a surrogate pair, as JSON has it
+        for row in map(plain, rows):
+            lines.write(serialized({text_field: row} if isinstance(row, str) else row) + "\n")

@@ -1,0 +1,88 @@
+"""A model that is loaded once, and generates from any iterable."""
+
+from collections.abc import Iterable, Iterator
+from datetime import date
+from typing import Any
+
+from ...ops import Backend
+from ..engine.load import load_runner
+from ..engine.request import SamplingParams
+from ..engine.settings import LoggingSettings
+from ..input.fitting import Fitter
+from ..input.prompts import Prompter
+from ..input.rows import count_samples, make_row
+from ..input.settings import SHAPING_KEYS, InputSettings
+from ..input.task import Task
+from ..job.config import build, settle
+from ..job.loop import answer
+from ..job.sharing import SharedRunner
+from ..output.derived import Deriver
+from ..output.settings import OutputSettings
+from ..speculation import SpeculationSettings
+from ..text.tokenizer import Tokenizer
+from .keywords import DEFAULT_MODEL, Keywords
+from .logs import log_only_warnings_by_default
+from .rows import record_of, rows_of
+
+
+class LLM:
+    """A loaded model.
+
+    >>> llm = LLM("smollm2-360m", max_batch_size=64)
+    >>> for result in llm.generate(["Name a river.", "Name a lake."], max_tokens=32):
+    ...     print(result["id"], result["text"])
+
+    `path` is a folder, a preset or a hub name.
+    `settings` are `entropy`, `entropy_of` and the keys of the config's model, device, scheduler, cache and prefill
+    sections, with `cache_dtype` for the cache's. What cannot be used raises SetupError.
+    """
+
+    def __init__(
+        self,
+        path: str = DEFAULT_MODEL,
+        *,
+        device: str | Backend = "auto",
+        threads: int | None = None,
+        speculation: str | SpeculationSettings = "suffix",
+        **settings: Any,
+    ) -> None:
+        log_only_warnings_by_default()
+        keywords = Keywords(settings)
+        make_backend, model, scheduler, cache, prefill, drafts = keywords.engine(path, device, threads, speculation)
+        logging = build(LoggingSettings, keywords.take(("entropy", "entropy_of")), "logging")
+        keywords.refuse_the_rest()
+
+        self.checkpoint = model.open()
+        self.context_length = model.context_length(self.checkpoint)
+        self.tokenizer = Tokenizer(self.checkpoint)
+        self._runner = SharedRunner(load_runner(make_backend(), model, scheduler, cache, prefill, drafts, logging))
+
+    def generate(self, rows: Any, **settings: Any) -> Iterator[dict[str, Any]]:
+        """Each result as it finishes, with the fields of a line of `results.jsonl`. A bad row gets an `error`.
+
+        `rows` is a table or any iterable, from which rows are drawn only as there is room for them. A row is a prompt,
+        or a mapping with the fields of an input row.
+        `settings` are `parse`, `gold`, the config's sampling keys, and those of its input keys that shape a prompt.
+        Calls may overlap or nest. They share the batch, and each gives the results that it would give alone.
+        """
+        source = rows_of(rows)
+        keywords = Keywords(settings)
+        sampling = keywords.section(SamplingParams, "sampling")
+        shaping = build(InputSettings, keywords.take((*SHAPING_KEYS, "gold")), "input")
+        parse = build(OutputSettings, keywords.take(["parse"]), "output").parse
+        keywords.refuse_the_rest()
+        settle(sampling)
+        fitter = Fitter(self.tokenizer, self.checkpoint, self.context_length, shaping.overlong)
+        prompter = Prompter(self.checkpoint, fitter, shaping, sampling, date.today())
+
+        def tasks() -> Iterator[Task]:
+            for number, given in enumerate(source):
+                row = make_row(number, record_of(number + 1, given, shaping), shaping)
+                yield prompter.task(row, range(count_samples(row.fields, shaping, sampling.n)))
+
+        return self._results(tasks(), Deriver(prompter, parse, shaping.gold))
+
+    def _results(self, tasks: Iterable[Task], derive: Deriver) -> Iterator[dict[str, Any]]:
+        with self._runner.share() as share:
+            for answers in answer(share, tasks, derive=derive):
+                yield from (line for _, line in answers)

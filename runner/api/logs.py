@@ -1,0 +1,36 @@
+"""Keeps a host program's standard error free of our details."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from loguru import logger
+
+
+def log_only_warnings_by_default() -> None:
+    _filter_default_sink(logger.level("WARNING").no)
+
+
+@contextmanager
+def leave_logging_to_the_job() -> Iterator[None]:
+    """A job writes to standard error through a sink of its own, so each line would show twice."""
+    _filter_default_sink(float("inf"))
+    try:
+        yield
+    finally:
+        log_only_warnings_by_default()
+
+
+def _filter_default_sink(least: float) -> None:
+    """loguru's ready-made sink shows every level. A program that has removed it, or set its level, has chosen.
+
+    No public call changes a sink, and replacing it would make the program's own `logger.remove(0)` fail.
+    """
+
+    def is_shown(record: Any) -> bool:
+        return record["level"].no >= least or not str(record["name"]).startswith("paddlewheel.")
+
+    if "LOGURU_LEVEL" not in os.environ:
+        with suppress(KeyError, AttributeError):
+            logger._core.handlers[0]._filter = is_shown  # type: ignore[attr-defined]
