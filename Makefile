@@ -40,5 +40,5 @@ $(BIN)/python:
 # mypy needs the top-level folders under the name that they are installed as.
 build/types/paddlewheel/__init__.py:
 	mkdir -p $(@D)
-	for part in main.py moved.py conf models ops runner; do ln -sfn ../../../$$part $(@D)/$$part; done
+	for part in main.py moved.py conf models ops runner ports/vllm; do ln -sfn ../../../$$part $(@D); done
 	ln -s ../../../public.py $@

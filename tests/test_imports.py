@@ -22,8 +22,8 @@ def lint(folder):
 
 def test_imports_only_go_down_the_list(tmp_path):
     package = tmp_path / "paddlewheel"
-    for part in ("models", "ops", "runner"):
-        shutil.copytree(ROOT / part, package / part, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for part in ("models", "ops", "runner", "ports/vllm"):
+        shutil.copytree(ROOT / part, package / (ROOT / part).name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     shutil.copy(MAIN, package)
     (package / "__init__.py").touch()
     done = lint(tmp_path)

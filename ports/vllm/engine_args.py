@@ -1,0 +1,80 @@
+"""The keywords of vLLM's `LLM`, each of which is translated, passed over because it only tunes, or refused."""
+
+from typing import Any
+
+from ..models.checkpoint import Checkpoint
+from .refusal import Refusal, refuse_unless_off
+
+# Speed, memory, logs and limits: none bears on an answer here, and paddlewheel chooses its own.
+_TUNING = frozenset(
+    """
+    async_scheduling attention_backend attention_config block_size compilation_config cpu_offload_gb
+    cudagraph_capture_sizes data_parallel_size disable_async_output_proc disable_cascade_attn disable_custom_all_reduce
+    disable_hybrid_kv_cache_manager disable_log_stats distributed_executor_backend enable_chunked_prefill enable_dbo
+    enable_eplb enable_expert_parallel enable_flashinfer_autotune enable_lora enable_prefix_caching enable_sleep_mode
+    enforce_eager fully_sharded_loras gpu_memory_utilization guided_decoding_backend kernel_config
+    kv_cache_memory_bytes kv_offloading_backend kv_offloading_size language_model_only limit_mm_per_prompt
+    linear_backend log_level long_prefill_token_threshold max_cpu_loras max_cudagraph_capture_size max_logprobs
+    max_lora_rank max_loras max_num_batched_tokens max_num_seqs max_parallel_loading_workers max_seq_len_to_capture
+    mm_processor_cache_gb mm_processor_kwargs moe_backend num_gpu_blocks_override num_scheduler_steps numa_bind
+    offload_group_size offload_num_in_group offload_params offload_prefetch_step optimization_level performance_mode
+    pipeline_parallel_size preemption_mode prefix_caching_hash_algo profiler_config safetensors_load_strategy
+    scheduling_policy served_model_name skip_mm_profiling skip_tokenizer_init spec_method spec_model spec_tokens
+    speculative_config swap_space tensor_parallel_size trust_remote_code use_tqdm_on_load
+    """.split()  # noqa: SIM905
+)
+_OFF: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("runner", "task"), ("auto", "generate")),
+    **dict.fromkeys(("convert", "config_format", "model_impl", "lora_dtype", "device"), ("auto",)),
+    **dict.fromkeys(("disable_sliding_window", "enable_prompt_embeds", "enable_return_routed_experts"), (False,)),
+    "tokenizer_mode": ("auto", "hf", "slow"),
+    "load_format": ("auto", "hf", "safetensors"),
+    "logprobs_mode": ("raw_logprobs",),
+    "hf_token": (True,),  # the one that is saved, or in HF_TOKEN
+    "allowed_local_media_path": ("",),
+}
+_DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
+_CACHE_DTYPES = {"auto": "auto", "bfloat16": "auto", "fp8": "fp8", "fp8_e4m3": "fp8", "int8_per_token_head": "int8"}
+_SAMPLING_DEFAULTS = (
+    *("temperature", "top_k", "top_p", "min_p", "max_new_tokens", "skip_special_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+def our_keywords(model: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `paddlewheel.LLM` that give the same answers."""
+    rest = {name: value for name, value in options.items() if name not in _TUNING and value is not None}
+    revision, length = rest.pop("revision", None), rest.pop("max_model_len", None)
+    ours = {
+        "revision": revision,
+        "max_length": None if length in (-1, "auto") else length,
+        "dtype": _translated("dtype", rest.pop("dtype", "auto"), _DTYPES),
+        "cache_dtype": _translated("kv_cache_dtype", rest.pop("kv_cache_dtype", "auto"), _CACHE_DTYPES),
+        "quantization": _quantization(rest.pop("quantization", None), model, revision),
+    }
+    refuse_unless_off(rest, _OFF | {"tokenizer": (model,), "tokenizer_revision": (revision,)})
+    return {name: value for name, value in ours.items() if value not in (None, "auto")}
+
+
+def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    """What vLLM takes from a checkpoint, for a call that brings no parameters at all."""
+    given = {key: generation_config[key] for key in _SAMPLING_DEFAULTS if generation_config.get(key) is not None}
+    return {"max_tokens" if key == "max_new_tokens" else key: value for key, value in given.items()}
+
+
+def _translated(name: str, value: Any, meanings: dict[str, str]) -> str:
+    if (meaning := meanings.get(str(value).removeprefix("torch."))) is None:
+        raise Refusal.of(name, value, f"Use one of {', '.join(meanings)}.")
+    return meaning
+
+
+def _quantization(method: str | None, model: str, revision: str | None) -> str | None:
+    """For a quantized checkpoint, vLLM's keyword only picks kernels."""
+    if method is None:
+        return None
+    config = Checkpoint.open(model, revision).config
+    if config.section("quantization_config") or config.section("text_config").section("quantization_config"):
+        return None
+    if method not in ("fp8", "int8", "int4"):
+        raise Refusal.of("quantization", method, f"{model} is not quantized: use fp8, int8 or int4, or remove it.")
+    return method
