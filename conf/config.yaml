@@ -36,6 +36,7 @@ sampling:
   repetition_penalty: 1.0 # divides the logit of each token in the prompt or the answer so far; 1: off
   presence_penalty: 0.0 # subtracted from the logit of each token in the answer so far
   frequency_penalty: 0.0 # likewise, for each time that it occurs
+  logit_bias: {} # token ids, each with what to add to its logit: {42:-100,7:2.5}
   seed: 0 # with the row's id and the sample's number, it decides the noise
   n: 1 # samples for each row
   stop: [] # strings that end an answer, and are left out of its text

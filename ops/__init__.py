@@ -16,10 +16,11 @@ from .backend import (
 )
 from .batch import NULL_BLOCK, NULL_SLOT, Batch, Capacity, Recurrence, Seat, Span
 from .errors import SetupError
-from .sampling import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, Sampler
+from .sampling import MAX_BIASES, MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, Sampler
 
 __all__ = [
     "ARITHMETIC",
+    "MAX_BIASES",
     "MAX_HELD_TOKENS",
     "MAX_TOP_LOGPROBS",
     "NO_TOKEN",

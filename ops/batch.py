@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .sampling import MAX_HELD_TOKENS, NO_TOKEN, Sampler, position_key
+from .sampling import MAX_BIASES, MAX_HELD_TOKENS, NO_TOKEN, Sampler, position_key
 
 NULL_BLOCK = 0  # never given to a sequence, so padding may write to it
 NULL_SLOT = 0  # of recurrent state: it reads as zeros, and stands for no slot where one would be written
@@ -75,6 +75,8 @@ PICK = np.dtype(
         ("logprobs", np.int32),
         ("top_logprobs", np.int32),
         ("entropy", np.int32),
+        ("biased", np.int32),  # heap offset of the tokens with a bias, which their biases follow as float32
+        ("biased_length", np.int32),
     ]
 )
 _SEAT = np.dtype(
@@ -110,7 +112,7 @@ class Capacity:
     @property
     def heap(self) -> int:
         tables = 3 * -(-self.length // self.block_size)
-        return self.spans * (tables + self.length + MAX_HELD_TOKENS) + self.picks * self.mask_words
+        return self.spans * (tables + self.length + MAX_HELD_TOKENS + 2 * MAX_BIASES) + self.picks * self.mask_words
 
 
 @dataclass(slots=True)
@@ -310,6 +312,8 @@ class Batch:
             sampler.logprobs,
             sampler.top_logprobs,
             sampler.entropy,
+            self._store(_bias_words(sampler.logit_bias)) if sampler.logit_bias else 0,
+            len(sampler.logit_bias),
         )
         self._seats[self._seated] = (
             (0, 0, 0, table, span.source_length, self._store(span.source_blocks), seat.window_table, *Recurrence()),
@@ -330,6 +334,11 @@ class Batch:
         if count:
             self.heap[offset : offset + count] = values
         return offset
+
+
+def _bias_words(biases: Sequence[tuple[int, float]]) -> np.ndarray:
+    tokens, amounts = zip(*biases, strict=True)
+    return np.concatenate([np.array(tokens, np.int32), np.array(amounts, np.float32).view(np.int32)])
 
 
 def _words(values: list[int]) -> np.ndarray:

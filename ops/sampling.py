@@ -8,6 +8,7 @@ import numpy as np
 
 MAX_TOP_LOGPROBS = 20
 MAX_HELD_TOKENS = 1024
+MAX_BIASES = 1024
 NO_TOKEN = -1
 
 _MASK_64 = (1 << 64) - 1
@@ -27,8 +28,8 @@ class Sampler:
     """How one sequence picks tokens. From a row of raw logits, in this order:
 
     1. Log-probabilities come from the raw row, all of its columns.
-    2. A token seen anywhere in the history has its logit divided by `repetition_penalty` (multiplied, if negative).
-       One generated c > 0 times then loses `presence_penalty` + c × `frequency_penalty`.
+    2. `logit_bias` is added. A token seen anywhere in the history then has its logit divided by `repetition_penalty`
+       (multiplied, if negative), and one generated c > 0 times loses `presence_penalty` + c × `frequency_penalty`.
     3. Ids beyond the vocabulary, held tokens and tokens outside the row's mask are removed.
     4. At temperature 0 the pick is the largest logit. Otherwise z = (logit − largest) / temperature.
     5. With tokens ordered by logit, `top_k` keeps the first k; `top_p` keeps the shortest non-empty prefix that holds
@@ -52,6 +53,7 @@ class Sampler:
     logprobs: bool = False
     top_logprobs: int = 0
     entropy: Entropy = Entropy.OFF
+    logit_bias: tuple[tuple[int, float], ...] = ()  # different tokens, each with what to add
 
     @property
     def penalizes(self) -> bool:

@@ -8,8 +8,10 @@ from ..sampling import Sampler, position_key, uniform
 
 
 def allowed_logits(logits: np.ndarray, sampler: Sampler, history: Sequence[int], mask: np.ndarray) -> np.ndarray:
-    """After penalties, with −∞ for what may not be picked. `mask` has a bool for each token of the vocabulary."""
+    """After biases and penalties, with −∞ for what may not be picked. `mask` has a bool for each token."""
     result = logits[: len(mask)].astype(np.float64)
+    for token, bias in sampler.logit_bias:
+        result[token : token + 1] += bias
     generated = list(history[sampler.prompt_length :])
     for token in set(history) & set(range(len(mask))):
         result[token] *= sampler.repetition_penalty ** (1 if result[token] < 0 else -1)

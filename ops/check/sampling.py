@@ -47,6 +47,13 @@ def cases() -> Iterator[Case]:
     repeats = [[*ranked[last][:4], ranked[last][3], ranked[last][4], _COLUMNS - 1, last] for last in (0, 1, 3)]
     held = replace(_REPORTING, held_tokens=(*ranked[0][:2], _COLUMNS - 1), held_until=2)
     warm = replace(_REPORTING, temperature=0.7, top_k=1)
+    biases = (
+        (ranked[0][1], 9.0),
+        (ranked[0][0], -100.0),
+        (ranked[0][3], 2.5),
+        (ranked[0][90], 7.0),
+        (_COLUMNS - 1, 99.0),
+    )
     settled = {
         "greedy, 1 row": [_Row([0], _REPORTING)],
         "ties, large logits and −∞": [_Row([last], _REPORTING, given=200) for last in (_TIED, 1, 2, _SPARSE)],
@@ -55,6 +62,19 @@ def cases() -> Iterator[Case]:
         ],
         "penalties": [_Row(history, sampler) for history in repeats for sampler in (_PENALIZING, _REPORTING)],
         "held tokens, until their time": [_Row([0], held), _Row([0], _REPORTING), _Row([5, 0], held)],
+        "biases, before penalties, held tokens and masks": [
+            _Row(repeats[0], replace(sampler, logit_bias=biases, held_until=9), only)
+            for sampler, only in (
+                (_REPORTING, None),
+                (_PENALIZING, None),
+                (held, None),
+                (_PENALIZING, range(0, 203, 2)),
+            )
+        ],
+        "biases that make ties, or reach every token": [
+            _Row([_TIED], replace(_REPORTING, logit_bias=bias))
+            for bias in (((17, -1.0), (33, 0.0)), ((64, 0.0), (202, 0.0)), (), tuple(enumerate(normal(1, _COLUMNS))))
+        ],
         "masks": [_Row([0], _REPORTING, only) for only in ([31, 32, 63], None, [202, 205], range(0, 203, 3))],
         "entropy of each kind": [
             _Row(repeats[0], replace(warm, entropy=kind), range(99)) for kind in list(Entropy)[1:]
@@ -76,6 +96,7 @@ def cases() -> Iterator[Case]:
         "top-k inside a tie": _Row([_TIED], replace(hot, top_k=3)),
         "top-p": _Row([4], replace(hot, temperature=0.8, top_p=0.45)),
         "min-p": _Row([5], replace(hot, min_p=0.55)),
+        "biases": _Row([4], replace(hot, top_k=2, logit_bias=((ranked[4][0], -100.0), (ranked[4][40], 3.5)))),
         "all filters, penalties and a mask": _Row(
             repeats[0], replace(_PENALIZING, temperature=2, top_k=6, top_p=0.6, min_p=0.1), range(1, 203, 2)
         ),
@@ -174,7 +195,7 @@ def _in_company(backend: Backend, precision: Precision, rows: Sequence[_Row]) ->
 
 def _fed(backend: Backend, precision: Precision) -> list[np.ndarray]:
     """Steps planned before the last one's picks are known, and the same steps with every token known."""
-    warm = replace(_PENALIZING, temperature=1)
+    warm = replace(_PENALIZING, temperature=1, logit_bias=((5, 3.0),))
     rows = _keyed([_Row([0, 1, 2], _PENALIZING), _Row([3], _REPORTING), _Row([9, 4], warm)])
     texts, seats = [list(row.history) for row in rows], [Seat() for _ in rows]
     orders = [[0, 1, 2], [2, 0, 1], [1, 0, 2], [2, 1, 0]]  # so that each text changes its row

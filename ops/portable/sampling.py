@@ -6,7 +6,7 @@ Each stage runs for the whole batch if any row asks for it, and is neutral for t
 import numpy as np
 
 from ..batch import NO_MASK, Batch
-from ..sampling import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, uniform
+from ..sampling import MAX_BIASES, MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, uniform
 from .layout import padded
 from .memory import Memory, Tensor, paddle
 from .tensors import argmax, running_sum, where
@@ -65,23 +65,28 @@ class _Settings:
 
 
 def _penalized(memory: Memory, logits: Tensor, batch: Batch, pads: bool) -> Tensor:
-    """Apply penalties and hold tokens back, as a list of edits: logit ← logit / repetition penalty − loss."""
+    """Bias, penalize and hold tokens back, as a list of edits: logit ← (logit + bias) / repetition penalty − loss."""
     picks, (rows, vocabulary) = batch.picks[: batch.count("picks")], logits.shape
     history, ages = _cells(batch, picks["history"], picks["history_length"])
     held, _ = _cells(batch, picks["held"], picks["held_length"])
-    cells = np.union1d(history[history >= 0], held[held >= 0])
+    biased, places = _cells(batch, picks["biased"], picks["biased_length"])
+    cells = np.setdiff1d(np.concatenate([history, held, biased]), [-1])
     if not len(cells):
         return logits
     generated = history[(history >= 0) & (ages >= np.repeat(picks["prompt_length"], picks["history_length"]))]
     counts, owners = np.bincount(np.searchsorted(cells, generated), minlength=len(cells)), picks[cells // vocabulary]
     losses = (counts > 0) * owners["presence_penalty"] + counts * owners["frequency_penalty"]
-    edits = np.stack([owners["repetition_penalty"], np.where(np.isin(cells, held), np.inf, losses)], dtype=np.float32)
+    amounts = batch.heap[np.repeat(picks["biased"] + picks["biased_length"], picks["biased_length"]) + places]
+    biases = np.zeros(len(cells), np.float32)
+    biases[np.searchsorted(cells, biased[biased >= 0])] = amounts[biased >= 0].view(np.float32)
+    penalties = np.where(np.isin(cells, history), owners["repetition_penalty"], 1)
+    edits = np.stack([biases, penalties, np.where(np.isin(cells, held), np.inf, losses)], dtype=np.float32)
 
-    size = rows * min(batch.capacity.length + MAX_HELD_TOKENS, vocabulary) if pads else len(cells)
+    size = rows * min(batch.capacity.length + MAX_HELD_TOKENS + MAX_BIASES, vocabulary) if pads else len(cells)
     order = padded(np.arange(len(cells)), size)  # padding repeats the first edit, which writes the same value again
     index, table = memory.upload(cells[order].astype(np.int32)), memory.upload(edits[:, order])
-    penalty, loss = table[:1].reshape([-1]), table[1:].reshape([-1])
-    values = paddle.index_select(logits.reshape([-1]), index)
+    bias, penalty, loss = (table[row : row + 1].reshape([-1]) for row in range(len(edits)))
+    values = paddle.index_select(logits.reshape([-1]), index) + bias
     values = paddle.where(values > 0, values / penalty, values * penalty) - loss
     return paddle.index_put(logits.reshape([-1]), (index,), values).reshape(logits.shape)
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 _TAKES_A_PATH = re.compile(r"-c[dnp]|--(config|experimental)[^=]*")  # so the next word is its own, even with an =
+_OPEN_MAPPING = re.compile(r"^(?=sampling\.logit_bias[.=])")  # Hydra takes a new key in a mapping only after a plus
 
 
 class Arguments(NamedTuple):
@@ -19,7 +20,10 @@ class Arguments(NamedTuple):
         arguments = cls([], [])
         for before, word in pairwise(["", *words]):
             is_flag = word.startswith("-") or _is_value(word, before)
-            (arguments.flags if is_flag else arguments.overrides).append(word)
+            if is_flag:
+                arguments.flags.append(word)
+            else:
+                arguments.overrides.append(_OPEN_MAPPING.sub("++", word))
         return arguments
 
     @property

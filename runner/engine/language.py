@@ -31,6 +31,7 @@ class Language:
             raise ValueError("the prompt has no tokens: give it some text.")
         self._check_ids("the prompt", request.prompt)
         self._check_ids("sampling.stop_token_ids", sampling.stop_token_ids)
+        self._check_ids("sampling.logit_bias", list(sampling.biases))
         if sampling.prompt_logprobs and self.start_token is not None:
             raise ValueError(
                 "sampling.prompt_logprobs is true, but an encoder-decoder does not predict its input:"

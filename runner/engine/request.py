@@ -1,11 +1,12 @@
 """What goes into the runner and what comes out."""
 
 import json
+import re
 import reprlib
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ...ops import MAX_HELD_TOKENS, MAX_TOP_LOGPROBS
+from ...ops import MAX_BIASES, MAX_HELD_TOKENS, MAX_TOP_LOGPROBS
 from ..text.grammar_limits import MAX_NESTING
 
 MAX_SAMPLES = 10_000
@@ -14,6 +15,7 @@ MAX_STOPS = MAX_HELD_TOKENS // 2  # strings, and likewise tokens: the rest is le
 MAX_GRAMMAR_BYTES = 256 * 1024
 
 _MAX_COUNT = 2**31 - 1
+_MAX_BIAS = 1_000_000
 _COUNTS = {
     "max_tokens": (0, _MAX_COUNT),
     "min_tokens": (0, _MAX_COUNT),
@@ -56,6 +58,7 @@ class SamplingParams:
     json_schema: Any = None
     regex: str | None = None
     choices: list[str] | None = None
+    logit_bias: dict[Any, Any] = field(default_factory=dict)  # JSON can give an id only as text
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -78,6 +81,12 @@ class SamplingParams:
         valid = isinstance(ids, list) and len(ids) <= MAX_STOPS and all(type(id) is int and id >= 0 for id in ids)
         self._require(valid, "stop_token_ids", f"a list of up to {MAX_STOPS} token ids")
         self._check_constraint()
+        self._check_biases()
+
+    @property
+    def biases(self) -> dict[int, float]:
+        """`logit_bias`, by id."""
+        return {int(token): float(bias) for token, bias in self.logit_bias.items()}
 
     @property
     def schema_text(self) -> str | None:
@@ -104,9 +113,25 @@ class SamplingParams:
             cure = f"a JSON object {size}, nested at most {MAX_NESTING} deep"
             self._require(0 < _text_bytes(text) <= MAX_GRAMMAR_BYTES, "json_schema", cure)
 
+    def _check_biases(self) -> None:
+        given = self.logit_bias
+        valid = isinstance(given, dict) and all(map(_is_bias, given, given.values()))
+        cure = f"up to {MAX_BIASES} different token ids, each with a number within ±{_MAX_BIAS}, as in {{42:-100}}"
+        self._require(valid and len(given) == len(self.biases) <= MAX_BIASES, "logit_bias", cure)
+        if given and self.choices is not None:
+            raise ValueError(
+                "sampling.logit_bias and sampling.choices are both set, but choices are scored whole, with the model's"
+                " own probabilities: remove the bias, or list the choices in sampling.regex."
+            )
+
     def _require(self, valid: bool, key: str, cure: str) -> None:
         if not valid:
             raise ValueError(f"sampling.{key} is {reprlib.repr(getattr(self, key))}: use {cure}.")
+
+
+def _is_bias(token: object, bias: object) -> bool:
+    is_number = isinstance(bias, int | float) and not isinstance(bias, bool) and abs(bias) <= _MAX_BIAS
+    return is_number and bool(re.fullmatch("[0-9]{1,10}", str(token)))
 
 
 def _are_texts(values: object, most: int) -> bool:

@@ -110,6 +110,7 @@ class Row:
             logprobs=sampling.logprobs,
             top_logprobs=sampling.top_logprobs,
             entropy=self._entropy,
+            logit_bias=tuple(sampling.biases.items()),
         )
         if sampling.min_tokens:
             held = tuple(sorted(token for token in stopping.end_tokens if token < language.token_rows))

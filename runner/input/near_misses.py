@@ -46,7 +46,7 @@ def _resembled(name: str) -> str | None:
         return settings.get(letters)
     candidates = [
         other
-        for other in map(_letters, HONOURED | {"logit_bias"})
+        for other in map(_letters, HONOURED)
         if len(other) >= _SHORTEST_MISSPELT and abs(len(other) - len(letters)) <= 1
         if not letters.startswith(other) or letters[-1] == other[-1]  # `temperature_c` is a name of its own
     ]

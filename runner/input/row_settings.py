@@ -30,7 +30,6 @@ _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices"}
 # We lack these features, so each is accepted only with a value that leaves it off.
 _SWITCHED_OFF: dict[str, tuple[Any, ...]] = {
     # OpenAI's
-    "logit_bias": ({},),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),

@@ -8,6 +8,7 @@ ADDED_KEYS: dict[str, Any] = {
     "scheduler.overlap": True,
     "input.gold": None,
     "output.parse": False,
+    "sampling.logit_bias": {},
 }
 
 # Speed settings whose default has become null. Left at it, they name a sweep's folder as their first default did.

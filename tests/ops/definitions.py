@@ -222,7 +222,11 @@ class Definitions:
         if record["mask"] != NO_MASK:
             mask = (batch.heap[record["mask"] + vocabulary // 32] >> vocabulary % 32) & 1 == 1
         names = ("repetition_penalty", "presence_penalty", "frequency_penalty", "prompt_length")
-        sampler = Sampler(**{name: record[name].item() for name in names}, held_tokens=listed("held"), held_until=2**31)
+        biases = zip(
+            listed("biased"), batch.heap[record["biased"] + record["biased_length"] :].view("f4"), strict=False
+        )
+        lists = {"held_tokens": listed("held"), "held_until": 2**31, "logit_bias": biases}
+        sampler = Sampler(**{name: record[name].item() for name in names}, **lists)
         allowed, logprobs = allowed_logits(logits, sampler, listed("history"), mask), log_softmax(logits)
         top = np.argsort(-logprobs[vocabulary], kind="stable")[:MAX_TOP_LOGPROBS]
         source = logits if record["entropy"] == Entropy.MODEL else allowed / (float(record["temperature"]) or 1)

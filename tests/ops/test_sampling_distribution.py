@@ -23,6 +23,9 @@ SAMPLERS = {
     "presence_penalty": Sampler(temperature=1.0, presence_penalty=1.0),
     "frequency_penalty": Sampler(temperature=1.0, frequency_penalty=0.5),
     "held tokens": Sampler(temperature=1.0, held_tokens=tuple(RANKED[:2]), held_until=len(HISTORY) + 1),
+    "logit_bias": Sampler(
+        1.0, repetition_penalty=1.5, logit_bias=((HISTORY[-1], 1.5), (RANKED[1], -9.0), (RANKED[30], 2.0))
+    ),
     "all at once": Sampler(1.3, 30, 0.8, 0.1, repetition_penalty=1.2, presence_penalty=-0.5, frequency_penalty=0.3),
 }
 
@@ -59,6 +62,9 @@ def exact(logits, sampler, filtered=True):
 
     history = torch.tensor([HISTORY])
     scores = torch.tensor(logits[None], dtype=torch.float64)
+    if sampler.logit_bias:
+        biases = {(int(token),): bias for token, bias in sampler.logit_bias}
+        scores = transformers.SequenceBiasLogitsProcessor(biases)(history, scores)
     scores = transformers.RepetitionPenaltyLogitsProcessor(float(sampler.repetition_penalty))(history, scores)
     counts = np.bincount(HISTORY[len(PROMPT) :], minlength=len(logits))  # transformers lacks these two: OpenAI's rule
     scores -= torch.tensor(sampler.presence_penalty * (counts > 0) + sampler.frequency_penalty * counts)

@@ -30,6 +30,7 @@ struct Pick {
   float top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   int32_t logprobs, top_logprobs;
   Entropy entropy;
+  int32_t biased, biased_length;
 };
 
 class Batch {
@@ -114,6 +115,7 @@ class Batch {
       require(0 <= pick.top_logprobs && pick.top_logprobs <= kTopLogprobs, "too many top log-probabilities");
       check_list(pick.history, pick.history_length);
       check_list(pick.held, pick.held_length);
+      check_list(pick.biased, 2 * int64_t{pick.biased_length});
       if (pick.mask >= 0) check_list(pick.mask, ceil_div(vocabulary, 32));
     }
   }

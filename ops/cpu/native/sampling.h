@@ -1,5 +1,10 @@
-// Picks a token from each row of logits, as `Sampler` in ops/sampling.py defines. One thread does a whole row.
+// Picks a token from each row of logits, as `Sampler` in ops/sampling.py defines.
+//
+// A row is walked in runs of columns whose results are joined in order, so one thread or many give the same bits.
 #pragma once
+
+#include <functional>
+#include <numeric>
 
 #include "batch.h"
 #include "elementary.h"
@@ -16,6 +21,7 @@ struct Picked {
 
 // Gumbel noise lies between −2.82 and 16.64, so a token this far below the best can never overtake it.
 constexpr float kHopeless = -19.5f;
+constexpr float kLeastNoise = -3;
 
 PW_INLINE Words scramble(Words x) {
   x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
@@ -23,16 +29,26 @@ PW_INLINE Words scramble(Words x) {
   return x ^ (x >> 16);
 }
 
-PW_INLINE Floats gumbel(const Pick& pick, Words tokens) {
+PW_INLINE Floats uniform(const Pick& pick, Words tokens) {
   const Words bits = scramble(scramble(tokens ^ pick.key_low) + pick.key_high);
-  return -log(-log((to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f));
+  return (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
+}
+
+PW_INLINE Floats gumbel(const Pick& pick, Words tokens) { return -log(-log(uniform(pick, tokens))); }
+
+// Above the noise, with room for rounding. The noise is below −log(1 − u), and a float's bits are below its logarithm.
+PW_INLINE Floats gumbel_ceiling(const Pick& pick, Words tokens) {
+  return to_floats(0x3F800000 - (Ints)(1.f - uniform(pick, tokens))) * (0.6932f * 0x1p-23f) + 0.01f;
 }
 
 class RowSampler {
  public:
-  static size_t scratch_bytes(int columns) { return (sizeof(float) + sizeof(Candidate)) * round_up(columns, 32); }
+  static size_t scratch_bytes(int columns) {
+    return (sizeof(float) + sizeof(Candidate)) * round_up(columns, 32) + sizeof(Mass) * ceil_div(columns, kRun);
+  }
 
-  RowSampler(const Batch& batch, const Pick& pick, const float* raw, int columns, uint8_t* scratch)
+  // With a `team`, its threads share each pass over the row.
+  RowSampler(const Batch& batch, const Pick& pick, const float* raw, int columns, uint8_t* scratch, Pool* team)
       : pick_(pick),
         heap_(batch.heap.data()),
         raw_(raw),
@@ -40,14 +56,15 @@ class RowSampler {
         vocabulary_(std::min(columns, batch.vocabulary)),
         padded_(round_up(columns, 32)),
         logits_(reinterpret_cast<float*>(scratch)),
-        candidates_(reinterpret_cast<Candidate*>(logits_ + padded_)) {}
+        candidates_(reinterpret_cast<Candidate*>(logits_ + padded_)),
+        parts_(candidates_ + padded_),
+        team_(team) {}
 
   Picked run() {
     Picked out{kNoToken, 0, 0, 0, {}, {}};
     std::fill_n(out.top_tokens, kTopLogprobs, kNoToken);
-    std::copy_n(raw_, columns_, logits_);
     std::fill(logits_ + columns_, logits_ + padded_, -kInfinity);
-    if (!find_largest()) return out;
+    if (!find_largest(raw_)) return out;
     const bool wants_model = pick_.logprobs || pick_.top_logprobs || pick_.entropy == Entropy::kModel;
     const Mass model = wants_model ? measure(1) : Mass{1, 0};
     const auto logprob = [&, largest = largest_, log_total = log(float(model.total))](int token) {
@@ -60,14 +77,14 @@ class RowSampler {
     std::sort(candidates_, candidates_ + top);
     for (int i = 0; i < top; ++i) out.top_logprobs[i] = logprob(out.top_tokens[i] = candidates_[i].token);
 
-    penalize(), forbid();
-    const bool changed = vocabulary_ < columns_ || pick_.history_length || pick_.held_length || pick_.mask >= 0;
-    if (changed && !find_largest()) return out;
+    bias(), penalize(), forbid();
+    const bool edited = pick_.biased_length || pick_.history_length || pick_.held_length || pick_.mask >= 0;
+    if ((edited || vocabulary_ < columns_) && !find_largest()) return out;
     const bool greedy = !(pick_.temperature > 0);
     const bool wants_mass = pick_.entropy == Entropy::kSampling || (!greedy && pick_.top_p < 1 && pick_.top_k <= 0);
     const Mass mass = wants_mass ? measure(greedy ? 1 : pick_.temperature) : Mass{1, 0};
     out.entropy = (pick_.entropy == Entropy::kModel ? model : mass).entropy();
-    out.token = greedy ? first_largest() : draw(filter(mass.total));
+    out.token = greedy ? first_largest() : draw(mass.total);
     if (out.token != kNoToken) out.logprob = logprob(out.token);
     return out;
   }
@@ -89,17 +106,41 @@ class RowSampler {
     float entropy() const { return log(float(total)) - moment / total; }
   };
 
-  // False if the logits hold NaN or +∞, or nothing but −∞.
-  bool find_largest() {
-    Floats most = splat(-kInfinity);
-    Ints broken{};
-    for (int at = 0; at < padded_; at += kLanes) {
-      const Floats x = load(logits_ + at);
-      most = larger(x, most);
-      broken |= x != x;
-    }
-    largest_ = lane_max(most);
-    return !lane_bits(broken) && -kInfinity < largest_ && largest_ < kInfinity;
+  struct Entrant {
+    Candidate score;  // z + noise, and its token
+    float logit;
+  };
+
+  // Joins body(begin, end, earlier) of each run. `earlier` is `start`, or the result of a run before it.
+  template <class Part, class Body, class Join>
+  Part over_runs(Part start, const Body& body, const Join& join) const {
+    static_assert(sizeof(Part) <= sizeof(Mass));
+    Part* parts = static_cast<Part*>(parts_);
+    const int runs = ceil_div(padded_, kRun);
+    const auto walk = [&](int first, int last) {
+      for (int run = first; run < last; ++run) {
+        parts[run] = body(run * kRun, std::min(padded_, (run + 1) * kRun), run == first ? start : parts[run - 1]);
+      }
+    };
+    team_ ? team_->for_ranges(runs, 1, [&](int first, int last, Worker&) { walk(first, last); }) : walk(0, runs);
+    return std::accumulate(parts, parts + runs, start, join);
+  }
+
+  // False if the logits hold NaN or +∞, or nothing but −∞. They are first copied from `source`, if there is one.
+  bool find_largest(const float* source = nullptr) {
+    const auto in_run = [&](int begin, int end, float) {
+      if (source) std::copy(source + begin, source + std::min(end, columns_), logits_ + begin);
+      Floats most = splat(-kInfinity);
+      Ints broken{};
+      for (int at = begin; at < end; at += kLanes) {
+        const Floats x = load(logits_ + at);
+        most = larger(x, most);
+        broken |= x != x;
+      }
+      return lane_bits(broken) ? kInfinity : lane_max(most);
+    };
+    largest_ = over_runs(-kInfinity, in_run, larger<float>);
+    return -kInfinity < largest_ && largest_ < kInfinity;
   }
 
   int first_largest() const {
@@ -109,25 +150,29 @@ class RowSampler {
     return kNoToken;
   }
 
-  // Short runs are added in float32 and the runs in float64, so that a long tail of small terms is not lost.
+  // A run is added in float32 and the runs in float64, so that a long tail of small terms is not lost.
   Mass measure(float temperature) const {
-    constexpr int kRun = 1024;
-    const float inverse = 1 / temperature;
-    Mass mass{0, 0};
-    for (int first = 0; first < padded_; first += kRun) {
+    const auto in_run = [&, inverse = 1 / temperature](int begin, int end, Mass) {
       Floats total{}, moment{};
-      for (int at = first; at < std::min(padded_, first + kRun); at += kLanes) {
+      for (int at = begin; at < end; at += kLanes) {
         const Floats z = larger((load(logits_ + at) - largest_) * inverse, splat(-100));  // no 0 × −∞
         const Floats weight = exp(z);
         total += weight;
         moment = multiply_add(weight, z, moment);
       }
-      mass.total += lane_sum(total), mass.moment += lane_sum(moment);
-    }
-    return mass;
+      return Mass{lane_sum(total), lane_sum(moment)};
+    };
+    return over_runs(Mass{0, 0}, in_run, [](Mass a, Mass b) { return Mass{a.total + b.total, a.moment + b.moment}; });
   }
 
   bool known(int token) const { return 0 <= token && token < vocabulary_; }
+
+  void bias() {
+    const int32_t* tokens = heap_ + pick_.biased;
+    for (int i = 0; i < pick_.biased_length; ++i) {
+      if (known(tokens[i])) logits_[tokens[i]] += load<float>(tokens + pick_.biased_length + i);
+    }
+  }
 
   void penalize() {
     const int32_t* history = heap_ + pick_.history;
@@ -182,91 +227,114 @@ class RowSampler {
     return count;
   }
 
-  // Calls body(z, tokens) on candidates a vector at a time, with z = −∞ in spare lanes.
-  template <class Body>
-  PW_INLINE void for_candidates(int begin, int end, const Body& body) const {
-    for (int first = begin; first < end; first += kLanes) {
-      float logits[kLanes];
-      int32_t tokens[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) {
-        const Candidate candidate = first + lane < end ? candidates_[first + lane] : Candidate{-kInfinity, 0};
-        logits[lane] = candidate.logit, tokens[lane] = candidate.token;
+  // The row becomes its k likeliest tokens, in the order of `candidates_`.
+  void narrow(int k) {
+    const int count = gather_best(k);
+    padded_ = round_up(count, 32), narrowed_ = true;
+    std::fill(candidates_ + count, candidates_ + padded_, Candidate{-kInfinity, 0});
+    for (int i = 0; i < padded_; ++i) logits_[i] = candidates_[i].logit;
+  }
+
+  PW_INLINE Ints tokens_at(int at) const {
+    if (!narrowed_) return counting_from(at);
+    int32_t tokens[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) tokens[lane] = candidates_[at + lane].token;
+    return load<Ints>(tokens);
+  }
+
+  PW_INLINE Ints ahead_of(Candidate bound, int at) const {
+    const Floats x = load(logits_ + at);
+    return (x > bound.logit) | ((x == bound.logit) & (tokens_at(at) < bound.token));
+  }
+
+  // The weight of the tokens ahead of `bound`: in fixed point, so that their order cannot matter.
+  int64_t weigh(Candidate bound) const {
+    const auto in_run = [&](int begin, int end, int64_t) {
+      int64_t total = 0;
+      for (int at = begin; at < end; at += kLanes) {
+        if (!lane_bits(load(logits_ + at) >= bound.logit)) continue;
+        const Floats all = exp((load(logits_ + at) - largest_) / pick_.temperature) * float(kWeightUnit);
+        const Floats weights = ahead_of(bound, at) ? all : Floats{};
+        PW_UNROLL for (int lane = 0; lane < kLanes; ++lane) total += int64_t(weights[lane]);
       }
-      body((load(logits) - largest_) / pick_.temperature, load<Ints>(tokens));
-    }
+      return total;
+    };
+    return over_runs(int64_t{0}, in_run, std::plus<>());
   }
 
-  // In fixed point, so that the order in which a library's selection left the candidates cannot matter.
-  int64_t weigh(int begin, int end) const {
-    int64_t total = 0;
-    for_candidates(begin, end, [&](Floats z, Ints) {
-      const Floats weights = exp(z) * float(kWeightUnit);
-      for (int lane = 0; lane < kLanes; ++lane) total += weights[lane] > 0 ? int64_t(weights[lane]) : 0;
-    });
-    return total;
+  // Of the tokens ahead of `bound`, within `bar` of the largest and above min-p, the one with the largest z + noise.
+  Candidate winner(Candidate bound, float bar) const {
+    const auto better = [](Entrant a, Entrant b) { return b.score < a.score ? b : a; };
+    const auto in_run = [&, inverse = 1 / pick_.temperature](int begin, int end, Entrant best) {
+      for (int at = begin; at < end; at += kLanes) {
+        const Floats gaps = load(logits_ + at) - largest_;
+        if (!lane_bits(gaps >= bar)) continue;
+        const Ints tokens = tokens_at(at);
+        if (!lane_bits(gaps * inverse + gumbel_ceiling(pick_, (Words)tokens) >= best.score.logit)) continue;
+        const Floats z = gaps / pick_.temperature, scores = z + gumbel(pick_, (Words)tokens);
+        const Ints enters = ahead_of(bound, at) & (gaps >= bar) & (exp(z) >= pick_.min_p);
+        for (uint32_t bits = lane_bits(enters); bits; bits &= bits - 1) {
+          const int lane = __builtin_ctz(bits);
+          best = better(best, {{scores[lane], tokens[lane]}, logits_[at + lane]});
+        }
+      }
+      return best;
+    };
+    const Entrant best = over_runs(Entrant{{kLeastNoise, kNoToken}, kInfinity}, in_run, better);
+    return {best.logit, best.score.token};
   }
 
-  // Top-k, then top-p. Returns how many candidates are left.
-  int filter(double total) {
+  // Top-p keeps a prefix of the tokens, which need not be found. The winner of all is in it if those ahead weigh too
+  // little, and otherwise the pick is among those. A winner is a random draw, so each round halves the field or better.
+  int draw(double total) {
+    constexpr Candidate kLast{-kInfinity, 0};
     const bool nucleus = pick_.top_p < 1;
-    int count = 0;
+    float bar = -kInfinity;
     if (pick_.top_k > 0) {
-      count = gather_best(pick_.top_k);
-      total = weigh(0, count) / kWeightUnit;
+      narrow(pick_.top_k);
+      total = weigh(kLast) / kWeightUnit;
     } else {
       // All the tokens under this floor together weigh less than top-p leaves out.
       const float floor = nucleus ? log(float((1 - pick_.top_p) * total / vocabulary_ / 2)) : kHopeless;
-      const float bar = std::clamp(floor, kHopeless, -1.f) * pick_.temperature;
-      for (int at = 0; at < padded_; at += kLanes) count = append(count, at, load(logits_ + at) - largest_ >= bar);
+      bar = std::clamp(floor, kHopeless, -1.f) * pick_.temperature;
     }
-    if (!nucleus) return count;
-    // Halve the range that holds the nucleus's last token, never sorting it.
-    const double wanted = pick_.top_p * total * kWeightUnit;
-    int64_t kept = 0;
-    int begin = 0;
-    while (count - begin > 1) {
-      const int middle = (begin + count) / 2;
-      std::nth_element(candidates_ + begin, candidates_ + middle, candidates_ + count);
-      const int64_t with_half = kept + weigh(begin, middle);
-      if (with_half >= wanted) {
-        count = middle;
-      } else {
-        kept = with_half, begin = middle;
-      }
-    }
-    return count;
-  }
-
-  // Min-p, then the largest z + noise.
-  int draw(int count) const {
-    Candidate best{-kInfinity, kNoToken};
-    for_candidates(0, count, [&](Floats z, Ints tokens) {
-      const Floats scores = exp(z) >= pick_.min_p ? z + gumbel(pick_, (Words)tokens) : splat(-kInfinity);
-      for (uint32_t bits = lane_bits(scores >= best.logit); bits; bits &= bits - 1) {
-        best = std::min(best, Candidate{scores[__builtin_ctz(bits)], tokens[__builtin_ctz(bits)]});
-      }
-    });
-    return best.token;
+    const double wanted = std::max(1., pick_.top_p * total * kWeightUnit);  // the first token always stays
+    Candidate pick = winner(kLast, bar);
+    while (nucleus && weigh(pick) >= wanted) pick = winner(pick, bar);
+    return pick.token;
   }
 
   static constexpr double kWeightUnit = 0x1p38;  // times the largest vocabulary, it still fits 63 bits
+  static constexpr int kRun = 1024;
 
   const Pick& pick_;
   const int32_t* const heap_;
   const float* const raw_;
-  const int columns_, vocabulary_, padded_;
+  const int columns_, vocabulary_;
+  int padded_;
   float* const logits_;  // a copy to penalize and mask, padded with −∞
   Candidate* const candidates_;
+  void* const parts_;  // a result for each run
+  Pool* const team_;
+  bool narrowed_ = false;
   float largest_ = 0;
 };
 
+// A thread takes a whole row, unless that leaves most threads idle and the rows are wide enough to pay for barriers.
 inline void sample(Pool& pool, const Rows& logits, const Batch& batch, Picked* out, size_t count) {
+  constexpr size_t kColumnsWorthBarriers = 32768;
   require(count == batch.picks.size(), "there must be a result for each pick");
   logits.expect(count, logits.width);
-  pool.reserve(RowSampler::scratch_bytes(logits.width));
-  pool.for_each(count, [&](int64_t row, Worker& worker) {
-    out[row] = RowSampler(batch, batch.picks[row], logits[row], logits.width, worker.scratch()).run();
-  });
+  const size_t bytes = RowSampler::scratch_bytes(logits.width);
+  const auto pick = [&](size_t row, uint8_t* scratch, Pool* team) {
+    out[row] = RowSampler(batch, batch.picks[row], logits[row], logits.width, scratch, team).run();
+  };
+  if (2 * count <= size_t(pool.size()) && count * kColumnsWorthBarriers <= size_t(logits.width)) {
+    for (size_t row = 0; row < count; ++row) pick(row, pool.common(bytes), &pool);
+  } else {
+    pool.reserve(bytes);
+    pool.for_each(count, [&](int64_t row, Worker& worker) { pick(row, worker.scratch(), nullptr); });
+  }
 }
 
 }  // namespace PW_ISA

@@ -1,9 +1,11 @@
-"""Sampling's first pass: penalties and masks, and the greedy pick."""
+"""Sampling's first pass: biases, penalties and masks, and the greedy pick."""
 
 import triton
 import triton.language as tl
 
 from .records import (
+    BIASED,
+    BIASED_LENGTH,
     FREQUENCY,
     HELD,
     HELD_LENGTH,
@@ -18,10 +20,11 @@ from .records import (
     load_float,
 )
 
-# A token's mark: these two flags, below the number of times that it was generated.
+# A token's mark: these three flags, below the number of times that it was generated.
 IN_PROMPT = tl.constexpr(1)
 IS_HELD = tl.constexpr(2)
-GENERATED = tl.constexpr(4)
+IS_BIASED = tl.constexpr(4)
+GENERATED = tl.constexpr(8)
 
 
 @triton.jit
@@ -34,41 +37,65 @@ def adjust(
     vocabulary: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tuple:
-    """Write the penalized logits, with −∞ for removed tokens.
+    """Write the biased and penalized logits, with −∞ for removed tokens.
 
     Returns the largest raw logit (+∞ if there is a NaN), the largest adjusted one, and its token.
     """
     marks = adjusted.to(tl.pointer_type(tl.int32))  # each mark is read just before its logit replaces it
-    marked = (tl.load(pick + HISTORY_LENGTH) > 0) | (tl.load(pick + HELD_LENGTH) > 0)
+    biased, biases = heap + tl.load(pick + BIASED), tl.load(pick + BIASED_LENGTH)
+    marked = (tl.load(pick + HISTORY_LENGTH) > 0) | (tl.load(pick + HELD_LENGTH) > 0) | (biases > 0)
     if marked:
         _mark(marks, pick, heap, width, BLOCK)
-    repetition = load_float(pick + REPETITION)
-    presence, frequency = load_float(pick + PRESENCE), load_float(pick + FREQUENCY)
+    penalties = load_float(pick + REPETITION), load_float(pick + PRESENCE), load_float(pick + FREQUENCY)
     mask = tl.load(pick + MASK)
 
     raw_best = tl.full((BLOCK,), -INFINITY, tl.float32)
     best, best_ids = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, width, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        values = tl.load(raw + ids, ids < width, -INFINITY)
+        due = ids < width
+        values = tl.load(raw + ids, due, -INFINITY)
         raw_best = tl.maximum(raw_best, tl.where(values == values, values, INFINITY))
         if marked:
-            mark = tl.load(marks + ids, ids < width, 0)
-            times = mark // GENERATED
-            values = tl.where(
-                mark > 0, tl.where(values < 0, values * repetition, tl.div_rn(values, repetition)), values
-            )
-            values = tl.where(times > 0, values - (presence + times * frequency), values)
-            values = tl.where((mark & IS_HELD) == 0, values, -INFINITY)
-        if mask != UNMASKED:
-            words = tl.load(heap + mask + (ids >> 5), ids < vocabulary, 0)
-            values = tl.where(((words >> (ids & 31)) & 1) != 0, values, -INFINITY)
-        values = tl.where(ids < vocabulary, values, -INFINITY)
-        tl.store(adjusted + ids, values, ids < width)
+            mark = tl.load(marks + ids, due, 0)
+            due &= (mark & IS_BIASED) == 0  # such a token keeps its mark for the next loop
+            values = tl.where(due, _penalized(values, mark, penalties), -INFINITY)
+        values = _allowed(values, ids, heap, mask, vocabulary)
+        tl.store(adjusted + ids, values, due)
         best, best_ids = tl.maximum(values, best), tl.where(values > best, ids, best_ids)
+    if biases > 0:
+        tl.debug_barrier()
+    for start in range(0, biases, BLOCK):
+        each = start + tl.arange(0, BLOCK)
+        ids = tl.load(biased + each, each < biases, -1)
+        due = (ids >= 0) & (ids < width)
+        amounts = tl.load(biased + biases + each, due, 0).to(tl.float32, bitcast=True)
+        values = _penalized(tl.load(raw + ids, due, -INFINITY) + amounts, tl.load(marks + ids, due, 0), penalties)
+        values = _allowed(values, tl.where(due, ids, vocabulary), heap, mask, vocabulary)
+        tl.store(adjusted + ids, values, due)
+        better = due & ((values > best) | ((values == best) & (ids < best_ids)))
+        best, best_ids = tl.where(better, values, best), tl.where(better, ids, best_ids)
     tl.debug_barrier()  # later passes read what other threads stored
     largest, token = first_best(best, best_ids)
     return tl.max(raw_best), largest, token
+
+
+@triton.jit
+def _penalized(values: tl.tensor, mark: tl.tensor, penalties: tl.tuple) -> tl.tensor:
+    repetition, presence, frequency = penalties
+    times = mark // GENERATED
+    seen = (times > 0) | ((mark & IN_PROMPT) != 0)
+    values = tl.where(seen, tl.where(values < 0, values * repetition, tl.div_rn(values, repetition)), values)
+    values = tl.where(times > 0, values - (presence + times * frequency), values)
+    return tl.where((mark & IS_HELD) == 0, values, -INFINITY)
+
+
+@triton.jit
+def _allowed(values: tl.tensor, ids: tl.tensor, heap: tl.tensor, mask: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
+    if mask != UNMASKED:
+        words = tl.load(heap + mask + (ids >> 5), ids < vocabulary, 0)
+        values = tl.where(((words >> (ids & 31)) & 1) != 0, values, -INFINITY)
+    return tl.where(ids < vocabulary, values, -INFINITY)
 
 
 @triton.jit
@@ -94,9 +121,16 @@ def _mark(marks: tl.tensor, pick: tl.tensor, heap: tl.tensor, width: tl.tensor, 
         tl.atomic_add(marks + ids, GENERATED, known & generated, "relaxed", "cta")
         tl.atomic_or(marks + ids, IN_PROMPT, known & ~generated, "relaxed", "cta")
 
-    held, length = heap + tl.load(pick + HELD), tl.load(pick + HELD_LENGTH)
+    _flag(marks, heap + tl.load(pick + HELD), tl.load(pick + HELD_LENGTH), IS_HELD, width, BLOCK)
+    _flag(marks, heap + tl.load(pick + BIASED), tl.load(pick + BIASED_LENGTH), IS_BIASED, width, BLOCK)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _flag(
+    marks: tl.tensor, tokens: tl.tensor, length: tl.tensor, FLAG: tl.constexpr, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     for start in range(0, length, BLOCK):
         each = start + tl.arange(0, BLOCK)
-        ids = tl.load(held + each, each < length, -1)
-        tl.atomic_or(marks + ids, IS_HELD, (ids >= 0) & (ids < width), "relaxed", "cta")
-    tl.debug_barrier()
+        ids = tl.load(tokens + each, each < length, -1)
+        tl.atomic_or(marks + ids, FLAG, (ids >= 0) & (ids < width), "relaxed", "cta")

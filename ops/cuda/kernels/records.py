@@ -24,7 +24,7 @@ _, SNAPSHOT, SNAPSHOT_END = _layout(SPAN, "snapshot snapshot_end")
 
 PICK_WORDS, ROW, GIVEN, KEY_LOW, KEY_HIGH, MASK = _layout(PICK, "row given key_low key_high mask")
 _, HISTORY, HISTORY_LENGTH, PROMPT_LENGTH = _layout(PICK, "history history_length prompt_length")
-_, HELD, HELD_LENGTH = _layout(PICK, "held held_length")
+_, HELD, HELD_LENGTH, BIASED, BIASED_LENGTH = _layout(PICK, "held held_length biased biased_length")
 _, TEMPERATURE, TOP_K, TOP_P, MIN_P = _layout(PICK, "temperature top_k top_p min_p")
 _, REPETITION, PRESENCE, FREQUENCY = _layout(PICK, "repetition_penalty presence_penalty frequency_penalty")
 _, WANTS_LOGPROBS, WANTS_TOP, WANTS_ENTROPY = _layout(PICK, "logprobs top_logprobs entropy")

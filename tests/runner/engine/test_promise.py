@@ -15,11 +15,11 @@ from tests.runners import cpu_backend, make_runner, random_prompt, request, run
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"enum": ["x", "y"]}}, "required": ["a", "b"]}
 SAMPLING = [
     {},
-    {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3},
+    {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": 0.3, "logit_bias": {70: 3, "71": -9}},
     {"temperature": 1.0, "n": 3},
     {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "min_p": 0.02, "frequency_penalty": 0.5, "top_logprobs": 3},
     {"temperature": 1.2, "stop": ["a", "e", "th"], "stop_token_ids": list(range(60, 80)), "min_tokens": 9},
-    {"temperature": 1.0, "json_schema": SCHEMA},
+    {"temperature": 1.0, "json_schema": SCHEMA, "logit_bias": {52: 2.5}},
     {"regex": "[a-f]{20,30}-[0-9]+", "min_tokens": 33},
     {"temperature": 2.0, "choices": ["yes", "no", "not sure at all, really"], "n": 2},
 ]

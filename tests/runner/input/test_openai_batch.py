@@ -117,7 +117,7 @@ def test_a_response_format_without_a_schema_allows_any_text_or_object():
     ("line", "cause"),
     [
         (chat(stream=True), "body.stream"),
-        (chat(logit_bias={"5": 1}), "body.logit_bias"),
+        (chat(bad_words=["no"]), "body.bad_words"),
         (chat(temprature=1), "body.temprature"),
         (chat(tools=[{"type": "function"}], tool_choice="auto"), "body.tools"),
         (chat(tool_choice="required"), "body.tool_choice"),

@@ -56,7 +56,7 @@ def test_other_engines_names_are_honoured_in_rows_as_in_batch_bodies(llama, thei
 @pytest.mark.parametrize(
     "field",
     [
-        {"logit_bias": {"5": 1}},
+        {"bad_words": ["no"]},
         {"best_of": 3},
         {"num_beams": 4},
         {"num_return_sequences": 2},
@@ -91,7 +91,6 @@ def test_a_users_own_fields_and_those_that_ask_for_nothing_come_back_in_silence(
         "echo": False,
         "suffix": "",
         "do_sample": False,
-        "logit_bias": {},
         "tools": [],
         "best_of": 1,
         "tool_choice": "auto",
@@ -146,7 +145,7 @@ def test_a_tables_cells_are_read_as_json(jobs):
         {"tools": TOOLS, "chat_template_kwargs": {"mood": "calm"}, "add_generation_prompt": False},
         {"max_new_tokens": 2, "guided_choice": ["a"], "logit_bias": {}},
         {"stop_sequences": "12", "guided_regex": "[1]"},
-        {"logit_bias": {"5": 1}},
+        {"logit_bias": {"five": 1}},
         {"max_new_tokens": "1.000"},
     ]
     table = jobs.folder / "rows.csv"
