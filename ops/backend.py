@@ -30,6 +30,7 @@ Routes: TypeAlias = Any
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Gate: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid"]
+CacheRounding: TypeAlias = Literal["int8", "fp8"]
 Step: TypeAlias = Callable[[], Rows | None]
 Pending: TypeAlias = Callable[[], tuple[Picks, float]]  # waits for one step: its picks, and the device's seconds
 
@@ -40,11 +41,16 @@ class Precision:
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     quantization: Literal["int8", "int4", "fp8"] | None = None  # of the matrices that a checkpoint holds as floats
+    cache: CacheRounding | None = None  # of keys and values, which otherwise have the `dtype`
 
     @property
     def itemsize(self) -> int:
         """Bytes of one cached value."""
-        return 2 if self.dtype == "bfloat16" else 4
+        return 1 if self.cache else 2 if self.dtype == "bfloat16" else 4
+
+    def head_bytes(self, head_dim: int) -> int:
+        """Of one cached key or value, with its scale."""
+        return head_dim * self.itemsize + (4 if self.cache else 0)
 
 
 @dataclass(frozen=True)
@@ -173,6 +179,9 @@ class Backend(Protocol):
 
         A `windowed` one is reached through the spans' window tables. In a `latent` one each key is its own value too,
         and is stored once.
+
+        With `precision.cache`, each key and each value of a head has a float32 scale: its largest magnitude over 127,
+        or over 448 for fp8 (E4M3). Its elements are divided by that and rounded to the nearest byte.
         """
 
     def new_state(self, slots: int, shape: DeltaShape) -> State:

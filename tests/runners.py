@@ -1,7 +1,7 @@
 """Builds a runner on a checkpoint folder, and runs requests through it."""
 
 import random
-from dataclasses import fields
+from dataclasses import fields, replace
 
 from paddlewheel.models.settings import ModelSettings
 from paddlewheel.runner.engine.load import load_runner
@@ -16,12 +16,16 @@ def cpu_backend(threads=1):
 
 
 def make_runner(path, backend=None, speculation=None, **settings):
-    """`settings` are keys of the model, scheduler, cache, prefill and logging sections, without their prefix."""
+    """`settings` are keys of the model, scheduler, cache, prefill and logging sections, without their prefix.
+
+    `dtype` is the model's, and `cache_dtype` the cache's.
+    """
 
     def section(kind, *first):
         return kind(*first, **{key.name: settings.pop(key.name) for key in fields(kind) if key.name in settings})
 
     sections = [section(ModelSettings, str(path)), *map(section, (SchedulerSettings, CacheSettings, PrefillSettings))]
+    sections[2] = replace(sections[2], dtype=settings.pop("cache_dtype", "auto"))
     logging = section(LoggingSettings)
     assert not settings, f"unknown settings: {settings}"
     return load_runner(backend or cpu_backend(), *sections, speculation, logging)

@@ -29,7 +29,7 @@ class CacheLayout:
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim * self.precision.itemsize
+        return 2 * self.layers * self.kv_heads * self.precision.head_bytes(self.head_dim)
 
     def allocate(self, blocks: int, block_size: int) -> list[Cache]:
         shape = (blocks, block_size, self.kv_heads, self.head_dim)

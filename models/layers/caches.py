@@ -68,4 +68,4 @@ class Caches:
         return caches
 
     def _bytes_per_token(self, shape: Paged) -> int:
-        return (1 if shape.latent else 2) * shape.kv_heads * shape.head_dim * self._precision.itemsize
+        return (1 if shape.latent else 2) * shape.kv_heads * self._precision.head_bytes(shape.head_dim)

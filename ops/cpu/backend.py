@@ -102,7 +102,7 @@ class CpuBackend:
         windowed: bool = False,
         latent: bool = False,
     ) -> Any:
-        shape = (self._kernels.Format[precision.dtype], blocks, block_size, kv_heads, head_dim)
+        shape = (self._kernels.CacheFormat[precision.cache or precision.dtype], blocks, block_size, kv_heads, head_dim)
         memory = self._memory.allocate_huge(self._kernels.Cache.bytes(*shape, latent))
         return self._kernels.Cache(self._kernels.Memory(memory), *shape, windowed, latent)
 

@@ -13,7 +13,7 @@ from . import elementwise, fusions, heads
 from . import rows as rowwise
 from .attention import Cache
 from .experts import Experts, Routes, route
-from .memory import Memory, empty, fetched, require_triton, stored
+from .memory import Memory, fetched, require_triton, stored
 from .paddle_memory import PaddleMemory
 from .products import Matrices
 from .scan import Delta, State, scan
@@ -82,10 +82,7 @@ class CudaBackend(Steps):
     ) -> Cache:
         if block_size & (block_size - 1):
             raise ValueError(f"The CUDA backend needs a block size that is a power of two, not {block_size}")
-        data = empty(
-            self._memory, dtype_of(precision), kv_heads * blocks * block_size * (1 if latent else 2) * head_dim
-        )
-        return Cache(data, blocks * block_size, block_size, kv_heads, head_dim, windowed, latent)
+        return Cache.allocate(self._memory, blocks, block_size, kv_heads, head_dim, precision, windowed, latent)
 
     def new_state(self, slots: int, shape: DeltaShape) -> State:
         return State.allocate(self._memory, slots, shape)

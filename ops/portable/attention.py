@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from ..backend import Attention
+from ..backend import Attention, CacheRounding
 from .activations import capped
 from .layout import Layout
 from .memory import Memory, Tensor, paddle
+from .rounding import decoded, encoded, words_for
 from .weights import Norm, as_type
 
 
@@ -52,13 +53,57 @@ class Cache:
         rows = (slots.reshape([-1, 1]) + self.head_starts.reshape([-1])).reshape([-1])
         for stored, new in ((self.keys, keys), (self.values, values)):
             if new is not None:
-                paddle.index_put_(stored, (rows,), as_type(new.reshape([-1, self.head_dim]), self.dtype))
+                self._store(stored, rows, new.reshape([-1, self.head_dim]))
 
     def read(self, slots: Tensor, tiles: int) -> tuple[Tensor, Tensor]:
         """Keys and values as float32 [kv_heads × tiles, keys, head_dim]."""
         rows, shape = (self.head_starts + slots).reshape([-1]), [self.kv_heads * tiles, -1, self.head_dim]
-        keys = as_type(paddle.index_select(self.keys, rows), "float32").reshape(shape)
-        return keys, keys if self.latent else as_type(paddle.index_select(self.values, rows), "float32").reshape(shape)
+        keys = self._load(self.keys, rows).reshape(shape)
+        return keys, keys if self.latent else self._load(self.values, rows).reshape(shape)
+
+    def _store(self, stored: Tensor, rows: Tensor, heads: Tensor) -> None:
+        paddle.index_put_(stored, (rows,), as_type(heads, self.dtype))
+
+    def _load(self, stored: Tensor, rows: Tensor) -> Tensor:
+        return as_type(paddle.index_select(stored, rows), "float32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundedCache(Cache):
+    """An 8-bit one. Its keys and its values are each a pair: the words that hold their bytes, and their scales."""
+
+    memory: Memory
+    rounding: CacheRounding
+    width: int
+
+    @classmethod
+    def of(
+        cls,
+        memory: Memory,
+        slots: int,
+        kv_heads: int,
+        head_dim: int,
+        rounding: CacheRounding,
+        windowed: bool,
+        latent: bool,
+    ) -> "RoundedCache":
+        words = Cache.allocate(memory, slots, kv_heads, words_for(head_dim), "int32", windowed, latent)
+        scales = Cache.allocate(memory, slots, kv_heads, 1, "float32", windowed, latent)
+        keys = (words.keys, scales.keys)
+        values = keys if latent else (words.values, scales.values)
+        return cls(keys, values, words.head_starts, "int32", windowed, memory=memory, rounding=rounding, width=head_dim)
+
+    @property
+    def head_dim(self) -> int:
+        return self.width
+
+    def _store(self, stored: Tensor, rows: Tensor, heads: Tensor) -> None:
+        for part, new in zip(stored, encoded(self.memory, heads, self.rounding), strict=True):
+            paddle.index_put_(part, (rows,), new)
+
+    def _load(self, stored: Tensor, rows: Tensor) -> Tensor:
+        words, scales = (paddle.index_select(part, rows) for part in stored)
+        return decoded(self.memory, words, scales, self.width, self.rounding)
 
 
 def rotate_and_cache(

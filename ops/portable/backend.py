@@ -147,9 +147,10 @@ class PortableBackend:
         windowed: bool = False,
         latent: bool = False,
     ) -> paged.Cache:
-        return paged.Cache.allocate(
-            self.memory, blocks * block_size, kv_heads, head_dim, precision.dtype, windowed, latent
-        )
+        shape = (self.memory, blocks * block_size, kv_heads, head_dim)
+        if precision.cache:
+            return paged.RoundedCache.of(*shape, precision.cache, windowed, latent)
+        return paged.Cache.allocate(*shape, precision.dtype, windowed, latent)
 
     @_operation
     def new_state(self, slots: int, shape: DeltaShape) -> recurrent.State:

@@ -33,7 +33,7 @@ def load_runner(
 ) -> Runner:
     """Raises SetupError if the model, the speculation method or the cache cannot be used."""
     checkpoint = model.open()
-    precision = model.precision(checkpoint)
+    precision = cache.applied_to(model.precision(checkpoint))
     if speculation:
         speculation.check(checkpoint)
     tokenizer = Tokenizer(checkpoint)

@@ -1,10 +1,12 @@
-"""The sections of the config that the engine reads. None but `logging.entropy` and `.entropy_of` changes a result."""
+"""The sections of the config that the engine reads. Only `cache.dtype` and the entropy's keys change a result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ...ops import Entropy, SetupError
+from ...ops import Entropy, Precision, SetupError
+from ...ops.backend import CacheRounding
 
 BLOCK_SIZES = (16, 32, 64, 128)
+CACHE_DTYPES: dict[str, CacheRounding | None] = {"auto": None, "int8": "int8", "fp8": "fp8"}
 LOG_LEVELS = ("TRACE", "DEBUG", "INFO", "SUCCESS", "WARNING", "ERROR", "CRITICAL")
 MAX_BATCH_SIZE = 65_536
 
@@ -26,12 +28,17 @@ class CacheSettings:
     num_blocks: int | None = None  # None: from the free memory
     block_ratio: float = 0.75
     prefix: bool = True
+    dtype: str = "auto"
 
     def __post_init__(self) -> None:
         _require(self.block_size in BLOCK_SIZES, "cache.block_size", self.block_size, "16, 32, 64 or 128")
         valid = self.num_blocks is None or (type(self.num_blocks) is int and self.num_blocks >= 1)
         _require(valid, "cache.num_blocks", self.num_blocks, "1 or more, or null to size it from the free memory")
         _require(0 < self.block_ratio <= 1, "cache.block_ratio", self.block_ratio, "a share above 0 and at most 1")
+        _require(self.dtype in CACHE_DTYPES, "cache.dtype", self.dtype, "int8, fp8, or auto for that of model.dtype")
+
+    def applied_to(self, precision: Precision) -> Precision:
+        return replace(precision, cache=CACHE_DTYPES[self.dtype])
 
 
 @dataclass

@@ -46,6 +46,7 @@ class Manifest:
             "model.dtype": precision.dtype,
             "model.quantization": precision.quantization,
             "model.max_length": config.model.context_length(checkpoint),
+            "cache.dtype": config.cache.dtype,
             **{f"sampling.{key}": value for key, value in sampling.items()},
             "logging.entropy": config.logging.entropy,
             "logging.entropy_of": config.logging.entropy_of if config.logging.entropy else None,

@@ -70,7 +70,7 @@ class SpeculationSettings:
     def load(self, backend: Backend, target: Checkpoint, model: Model, precision: Precision) -> Cascade | None:
         """Load any draft models, and build the drafter."""
         dtype = precision.dtype if self.dtype == "auto" else "float32" if self.dtype == "float32" else "bfloat16"
-        precision = Precision(dtype, "int8" if self.quantization else None)
+        precision = Precision(dtype, "int8" if self.quantization else None, precision.cache)
         models = [
             DraftModel(draft.name, backend, load_model(draft, backend, precision, model.max_length))
             for draft in self._open(target)

@@ -85,7 +85,7 @@ class QueryTile {
     for (int r = 0; r < count_; ++r) {
       std::copy_n(queries[queries_[r].row] + queries_[r].head * head_dim, head_dim, edge_);
       Staged* staged = reinterpret_cast<Staged*>(staged_ + r * dim_);
-      for (int d = 0; d < dim_; d += kLanes) put(staged + d, load_before(edge_, d, head_dim));
+      for (int d = 0; d < dim_; d += kLanes) put(staged + d, boosted(load_before(edge_, d, head_dim)));
     }
     with_constant<kRows>(count_, [&](auto rows) { score<rows>(); });
     float totals[kRows];
@@ -93,7 +93,7 @@ class QueryTile {
     mix_visible();
     for (int r = 0; r < count_; ++r) {
       float* to = out[queries_[r].row] + queries_[r].head * head_dim;
-      for (int d = 0; d < head_dim; ++d) to[d] = mixed_[r * dim_ + d] / totals[r];
+      for (int d = 0; d < head_dim; ++d) to[d] = mixed_[r * dim_ + d] / (totals[r] * gain());
     }
   }
 
@@ -104,6 +104,16 @@ class QueryTile {
   static constexpr int kKeyStepBytes = 4 * kPage;
 
   static constexpr int vectors_for(int rows) { return rows * kWidest <= kMachine.sums ? kWidest : kWidest / 2; }
+
+  static Floats boosted(Floats x) {
+    if constexpr (kIsScaled<F>) return x * F::kBoost;
+    return x;
+  }
+
+  static constexpr float gain() {
+    if constexpr (kIsScaled<F>) return F::kBoost * F::kUnit;
+    return 1;
+  }
 
   // Room for a last tile's overhang, and an odd number of lines.
   static size_t row_floats(int length) { return (ceil_div<size_t>(length + kWidest * kLanes, 16) | 1) * 16; }
@@ -133,8 +143,11 @@ class QueryTile {
       }
       float* to = scores_ + first;
       const size_t row = stride_;
-      const float scale = attention_.scale;
-      for_tile<R, V>([&](int r, int v) PW_LAMBDA { store(to + r * row + v * kLanes, sums[r][v] * scale); });
+      const float scale = attention_.scale / gain();
+      for_tile<R, V>([&](int r, int v) PW_LAMBDA {
+        const uint8_t* scales = cache_.scales(keys[v * kLanes / kPage], v * kLanes);
+        store(to + r * row + v * kLanes, sums[r][v] * (kIsScaled<F> ? load(scales) * scale : splat(scale)));
+      });
     }
   }
 
@@ -161,7 +174,11 @@ class QueryTile {
     const float largest = lane_max(most);
     for (int at = first; at <= last; at += kLanes) {
       const Floats weight = exp(load(scores + at) - largest);
-      put(weights + at, weight);
+      if constexpr (kIsScaled<F>) {
+        put(weights + at, weight == 0 ? weight : boosted(weight * load(cache_.scales(values_[at / kPage], at))));
+      } else {
+        put(weights + at, weight);
+      }
       sum += weight;
     }
     return attention_.sinks ? lane_sum(sum) + exp(sink - largest) : lane_sum(sum);
@@ -171,19 +188,21 @@ class QueryTile {
   // positions that they share together, and each through its own edges alone, always in order of position.
   void mix_visible() {
     std::fill_n(mixed_, count_ * dim_, 0.f);
-    const auto down = [](int position) { return position / kPack * kPack; };
-    const int shared_begin = round_up(queries_[count_ - 1].begin, kPack), shared_end = down(queries_[0].end);
+    // Bytes are never NaN, so whole words of them are harmless.
+    const auto up = [](int position) { return (position + (kIsScaled<F> ? 0 : kPack - 1)) / kPack * kPack; };
+    const auto down = [](int position) { return (position + (kIsScaled<F> ? kPack - 1 : 0)) / kPack * kPack; };
+    const int shared_begin = up(queries_[count_ - 1].begin), shared_end = down(queries_[0].end);
     const bool shares = shared_begin < shared_end;
     for (int r = 0; r < count_; ++r) {
       const Query& query = queries_[r];
-      if (query.begin % kPack) mix_half_word(r, query.begin);
-      mix<1>(r, round_up(query.begin, kPack), shares ? shared_begin : down(query.end));
+      if (up(query.begin) > query.begin) mix_half_word(r, query.begin);
+      mix<1>(r, up(query.begin), shares ? shared_begin : down(query.end));
     }
     if (shares) with_constant<kRows>(count_, [&](auto rows) { mix<rows>(0, shared_begin, shared_end); });
     for (int r = 0; r < count_; ++r) {
       const Query& query = queries_[r];
       if (shares) mix<1>(r, shared_end, down(query.end));
-      if (query.end % kPack) mix_half_word(r, query.end - 1);
+      if (down(query.end) < query.end) mix_half_word(r, query.end - 1);
     }
   }
 
@@ -266,7 +285,7 @@ inline void attend(Pool& pool, const Rows& queries, const Cache& cache, const Ba
   if (attention.sinks) attention.sinks->expect(1, heads);
   require(!attention.cross || !cache.windowed, "a source cannot be in a windowed cache");
 
-  cache.with_format([&](auto format) {
+  with_format(cache.format, [&](auto format) {
     using F = decltype(format);
     using Tile = QueryTile<F>;
     struct Item {

@@ -96,10 +96,15 @@ void bind_operands(nb::module_& m) {
       .def_ro("outward", &Experts::outward);
   nb::class_<Columns>(m, "Columns").def(nb::init<Rows, int, int>());
   nb::class_<Norm>(m, "Norm").def(nb::init<Rows, float>());
+  nb::enum_<CacheFormat>(m, "CacheFormat")
+      .value("float32", CacheFormat::kFloat32)
+      .value("bfloat16", CacheFormat::kBfloat16)
+      .value("int8", CacheFormat::kInt8)
+      .value("fp8", CacheFormat::kFp8);
   nb::class_<Cache>(m, "Cache")
-      .def(nb::init<Memory, Format, int, int, int, int, bool, bool>())
+      .def(nb::init<Memory, CacheFormat, int, int, int, int, bool, bool>())
       .def_static("bytes",
-                  [](Format format, int blocks, int block_size, int kv_heads, int head_dim, bool latent) {
+                  [](CacheFormat format, int blocks, int block_size, int kv_heads, int head_dim, bool latent) {
                     const size_t pages = ceil_div(int64_t{dimension(blocks)} * dimension(block_size), kPage);
                     return pages * Cache::page_bytes(format, kv_heads, head_dim, latent);
                   })

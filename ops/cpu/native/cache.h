@@ -5,22 +5,24 @@
 //   keys:    [head_dim / pack][16 positions][pack]      scores = queries × keys
 //   values:  [16 positions / pack][head_dim][pack]      output = weights × values
 //
-// A block is a run of whole pages, so the block size changes addresses and nothing else. A latent cache has only
-// the keys, which attention rearranges into values as it needs them.
+// In an 8-bit cache, each is followed by its 16 scales. A block is a run of whole pages, so the block size changes
+// addresses and nothing else. A latent cache has only the keys, which attention rearranges into values as it needs
+// them.
 #pragma once
 
+#include "cache_formats.h"
 #include "rowwise.h"
 
 namespace PW_ISA {
 
 class Cache {
  public:
-  static size_t page_bytes(Format format, int kv_heads, int head_dim, bool latent = false) {
+  static size_t page_bytes(CacheFormat format, int kv_heads, int head_dim, bool latent = false) {
     return (latent ? 1 : 2) * half_bytes_of(format, head_dim) * dimension(kv_heads);
   }
 
-  Cache(Memory memory, Format format, int blocks, int block_size, int kv_heads, int head_dim, bool windowed = false,
-        bool latent = false)
+  Cache(Memory memory, CacheFormat format, int blocks, int block_size, int kv_heads, int head_dim,
+        bool windowed = false, bool latent = false)
       : format(format),
         block_size(dimension(block_size)),
         slots(int64_t{dimension(blocks)} * block_size),
@@ -45,12 +47,13 @@ class Cache {
     require((windowed ? batch.window_slots : batch.slots) <= slots, "a block is beyond the cache");
   }
 
-  template <class Body>
-  void with_format(const Body& body) const {
-    format == Format::kFloat32 ? body(Float32{}) : body(Bfloat16{});
+  // Of an 8-bit page's keys, or of its values.
+  template <class Byte>
+  Byte* scales(Byte* half, int position = 0) const {
+    return half + kPage * padded_dim + 4 * (position % kPage);
   }
 
-  const Format format;
+  const CacheFormat format;
   const int block_size;
   const int64_t slots;
   const int kv_heads, head_dim, padded_dim;
@@ -58,9 +61,11 @@ class Cache {
   const size_t half_bytes;
 
  private:
-  static size_t half_bytes_of(Format format, int head_dim) {
-    require(format != Format::kInt8, "a cache is float32 or bfloat16");
-    return size_t{kPage} * round_up(dimension(head_dim), kPage) * (format == Format::kFloat32 ? 4 : 2);
+  static size_t half_bytes_of(CacheFormat format, int head_dim) {
+    return with_format(format, [&](auto f) {
+      using F = decltype(f);
+      return kPage * (round_up(dimension(head_dim), kPage) * sizeof(typename F::Stored) + 4 * kIsScaled<F>);
+    });
   }
 
   size_t head_bytes_;
@@ -88,7 +93,8 @@ void write_head(const Cache& cache, uint8_t* page, int position, bool is_value, 
   constexpr int kPack = F::kPack;
   const int dim = cache.padded_dim;
   Stored* rounded = reinterpret_cast<Stored*>(head);
-  for (int d = 0; d < dim; d += kLanes) put(rounded + d, load_before(head, d, cache.head_dim));
+  const float scale = round_head<F>(head, cache.head_dim, dim);
+  if (kIsScaled<F>) store(cache.scales(page + is_value * cache.half_bytes, position), scale);
   if (is_value) {
     Stored* to = reinterpret_cast<Stored*>(page + cache.half_bytes) + position / kPack * dim * kPack + position % kPack;
     for (int d = 0; d < dim; ++d) to[d * kPack] = load<Stored>(rounded + d);
@@ -111,6 +117,7 @@ void keys_as_values(const uint8_t* page, size_t dim, uint8_t* to) {
       values[(position / kPack * dim + d + i % kPack) * kPack + position % kPack] = keys[i];
     }
   }
+  if (kIsScaled<F>) std::memcpy(to + kPage * dim, page + kPage * dim, 4 * kPage);
 }
 
 // `queries` is absent if `qkv` holds only keys and values.
@@ -146,7 +153,7 @@ inline void rotate_and_cache(Pool& pool, const Rows& qkv, const Cache& cache, co
           continue;
         }
         uint8_t* page = cache.page(slot, (h - heads) % kv_heads);
-        cache.with_format([&](auto f) { write_head<decltype(f)>(cache, page, slot % kPage, is_value, head); });
+        with_format(cache.format, [&](auto f) { write_head<decltype(f)>(cache, page, slot % kPage, is_value, head); });
       }
     }
   });

@@ -15,8 +15,8 @@ __all__ = ["SEGMENT", "Cache", "attend", "rotate_and_cache"]
 
 
 def attend(program: Program, queries: Rows, cache: Cache, batch: DeviceBatch, attention: Attention) -> Rows:
-    queries = converted(program, queries, cache.data.dtype)
-    out = program.rows(queries.count, queries.width, cache.data.dtype)
+    queries = converted(program, queries, cache.dtype)
+    out = program.rows(queries.count, queries.width, cache.dtype)
     layer = Layer(program, queries, cache, batch, attention, out)
     few = min(SPREAD_TOKENS // layer.strips, batch.capacity.tokens) if layer.segments > 1 else 0
     for spread, sizes in ((True, range(1, few + 1)), (False, range(few + 1, batch.capacity.tokens + 1))):

@@ -1,13 +1,26 @@
 """The paged cache, and the launch that writes it."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from ...backend import CacheRounding, Precision
 from ..launch import Extent, Launch, covering, tiles
+from ..memory import Memory, empty
 from ..program import DeviceBatch, Program
 from ..rows import converted
-from ..tensors import FLOAT32, Norm, Pointer, Rows, Table
+from ..tensors import FLOAT32, INT8, Norm, Pointer, Rows, Table, dtype_of
 
 _ROTATED_HEADS, _ROTATED_VALUES = 16, 4096  # in one program, at most
+
+
+class Rounded(NamedTuple):
+    """What an 8-bit cache has beside its bytes."""
+
+    kind: CacheRounding
+    scales: Pointer  # laid out like the bytes, with 1 in place of head_dim
+    widened: np.dtype
 
 
 @dataclass(frozen=True)
@@ -21,6 +34,34 @@ class Cache:
     head_dim: int
     windowed: bool = False
     latent: bool = False  # it has 1 in place of that 2
+    rounded: Rounded | None = None
+
+    @classmethod
+    def allocate(
+        cls,
+        memory: Memory,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        precision: Precision,
+        windowed: bool,
+        latent: bool,
+    ) -> "Cache":
+        heads, dtype = kv_heads * blocks * block_size * (1 if latent else 2), dtype_of(precision)
+        data = empty(memory, INT8 if precision.cache else dtype, heads * head_dim)
+        rounded = Rounded(precision.cache, empty(memory, FLOAT32, heads), dtype) if precision.cache else None
+        return cls(data, blocks * block_size, block_size, kv_heads, head_dim, windowed, latent, rounded)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the operands of attention's products."""
+        return self.rounded.widened if self.rounded else self.data.dtype
+
+    def rounding(self, unused: Pointer) -> dict[str, Any]:
+        """A kernel's arguments. `unused` is any float32 buffer."""
+        kind, scales = self.rounded[:2] if self.rounded else (None, unused)
+        return {"scales": scales, "ROUNDING": (None, "int8", "fp8").index(kind)}
 
 
 def rotate_and_cache(
@@ -36,7 +77,7 @@ def rotate_and_cache(
     kv_heads = 0 if queries_only else cache.kv_heads
     heads = qkv.width // cache.head_dim - (1 if cache.latent else 2) * kv_heads
     together = min(_ROTATED_HEADS, tiles(_ROTATED_VALUES, covering(cache.head_dim)))
-    queries = program.rows(qkv.count, heads * cache.head_dim, cache.data.dtype)
+    queries = program.rows(qkv.count, heads * cache.head_dim, cache.dtype)
     query_norm, key_norm = norms or 2 * (Norm(qkv.data, 0.0, FLOAT32),)
 
     def launch(tokens: int) -> Launch:
@@ -47,6 +88,7 @@ def rotate_and_cache(
             qkv=qkv.data,
             queries=queries.data,
             cache=cache.data,
+            **cache.rounding(qkv.data),
             rotary=rotary.data if rotary else qkv.data,
             query_norm=query_norm.weight,
             key_norm=key_norm.weight,

@@ -20,10 +20,10 @@ def spread(layer: Layer, sizes: range) -> States:
 
 def _launch(layer: Layer, parts: States, spreads: bool, tokens: int) -> Launch:
     cache, room = layer.cache, layer.program.memory.gpu.shared_bytes
-    short = layer.strip > STRIP and cache.data.dtype == BFLOAT16  # a wider strip leaves registers for fewer queries
+    short = layer.strip > STRIP and cache.dtype == BFLOAT16  # a wider strip leaves registers for fewer queries
     queries = covering(layer.group, least=16 if short else layer.keys)
     grid, tiling = layer.tiling(tokens, queries, spreads)
-    tile_bytes = layer.keys * layer.strip * cache.data.dtype.itemsize
+    tile_bytes = layer.keys * layer.strip * cache.dtype.itemsize
     return Launch(
         "attention.attend",
         grid,
@@ -31,6 +31,7 @@ def _launch(layer: Layer, parts: States, spreads: bool, tokens: int) -> Launch:
         stages=3 if 8 * tile_bytes <= room else 2 if 6 * tile_bytes <= room else 1,
         **layer.operands(parts.sums),
         **tiling,
+        **cache.rounding(parts.sums),
         out=layer.out.data,
         partial_values=parts.values,
         partial_sums=parts.sums,

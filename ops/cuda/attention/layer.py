@@ -44,7 +44,7 @@ class Layer:
     @property
     def keys(self) -> int:
         """In a tile. Changing it changes results."""
-        return 64 if self.cache.data.dtype == BFLOAT16 else 32  # float32 operands live in registers
+        return 64 if self.cache.dtype == BFLOAT16 else 32  # float32 operands live in registers
 
     @property
     def strips(self) -> int:
@@ -57,7 +57,7 @@ class Layer:
         Up to a width of 256, strips must not change the order in which a row of weights is added up. They keep it only
         where tensor cores take 64 rows at once. Elsewhere such a head stays whole.
         """
-        whole, half = covering(self.cache.head_dim), self.cache.data.dtype == BFLOAT16
+        whole, half = covering(self.cache.head_dim), self.cache.dtype == BFLOAT16
         if whole > 2 * STRIP:
             return STRIP if half else STRIP // 2
         return min(whole, STRIP) if half and self.program.memory.gpu.capability // 10 in (9, 10) else whole
@@ -66,7 +66,7 @@ class Layer:
     def plain(self) -> bool:
         """Whether it needs nothing that only the general kernel has."""
         cache, attention = self.cache, self.attention
-        return not (cache.windowed or cache.latent or attention.cap or attention.sinks)
+        return not (cache.windowed or cache.latent or cache.rounded or attention.cap or attention.sinks)
 
     @property
     def segments(self) -> int:

@@ -27,6 +27,7 @@ from .records import (
     TOKEN_WORDS,
     WINDOW_TABLE,
 )
+from .rounding import boosted, restored, widened
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -35,6 +36,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def attend(
     queries: tl.tensor,  # [tokens, kv_heads, group, head_dim]
     cache: tl.tensor,  # [kv_heads, slots, 2, head_dim], or with 1 for 2 if `LATENT`
+    scales: tl.tensor,  # [kv_heads, slots, 2] likewise, with `ROUNDING`
     bias: tl.tensor,  # [heads, 2 × reach + 1]
     out: tl.tensor,  # like `queries`
     partial_values: tl.tensor,  # [tokens, heads, segments, head_dim], written when `spread`
@@ -64,6 +66,7 @@ def attend(
     SINKS: tl.constexpr,
     WINDOWED: tl.constexpr,
     LATENT: tl.constexpr,
+    ROUNDING: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -92,7 +95,7 @@ def attend(
     rows = (tl.load(span + FIRST) + offset + each // group).to(tl.int64) * kv_heads * group + heads
     inside = live[:, None] & (dims < head_dim)
     if STRIPS == 1:
-        query = tl.load(queries + rows[:, None] * head_dim + dims, inside, 0.0)
+        query = boosted(tl.load(queries + rows[:, None] * head_dim + dims, inside, 0.0), ROUNDING)
     lows, highs = _visible(span, positions, causal, window, cross)
 
     largest, total, values = _empty(QUERIES, DIM)
@@ -108,9 +111,13 @@ def attend(
             entries = starts + dims
             readable = wanted[:, None] & (dims < head_dim)
             if STRIPS == 1:
-                scores = tl.dot(query, tl.trans(tl.load(entries, readable, 0.0)), input_precision="ieee")
+                scores = tl.dot(query, tl.trans(widened(entries, readable, queries, ROUNDING)), input_precision="ieee")
             else:
-                scores = _wide_scores(queries + rows[:, None] * head_dim, live, starts, wanted, head_dim, DIM // 2)
+                own = queries + rows[:, None] * head_dim
+                scores = _wide_scores(own, live, starts, wanted, head_dim, DIM // 2, ROUNDING)
+            if ROUNDING:
+                key_scales = scales + (kv_head.to(tl.int64) * slots + places) * PARTS
+                scores *= restored(tl.load(key_scales, wanted, 0.0), ROUNDING)[None, :]
             scores = capped(scores * scale, cap) * LOG2_E if CAPPED else scores * (scale * LOG2_E)
             if BIASED:
                 distances = tl.minimum(tl.maximum(keys[None, :] - positions[:, None], -reach), reach)
@@ -122,13 +129,16 @@ def attend(
             fading = _fading(part_largest, raised)
             part_largest = raised
             part_total = part_total * fading + tl.sum(weights, 1)
-            if LATENT:  # a spoiled key is NaN, and as a value it must be zero: see `rotary`
-                cached = tl.load(entries, readable, 0.0)
+            # In a latent cache a spoiled key is NaN, and as a value it must be zero: see `rotary`.
+            cached = widened(entries if LATENT else entries + head_dim, readable, queries, ROUNDING)
+            if ROUNDING:
+                value_scales = tl.load(key_scales + PARTS - 1, wanted, 0.0)
+                weights *= boosted(tl.where(value_scales == value_scales, value_scales, 0.0), ROUNDING)[None, :]
+            elif LATENT:
                 cached = tl.where(cached.to(tl.float32) == cached.to(tl.float32), cached, 0.0)
-            else:
-                cached = tl.load(entries + head_dim, readable, 0.0)
             part_values = part_values * fading[:, None]
             part_values = tl.dot(weights.to(cached.dtype), cached, part_values, input_precision="ieee")
+        part_values = restored(part_values, ROUNDING)
         if spread != 0:
             parts = rows * segments + segment
             tl.store(partial_values + parts[:, None] * head_dim + dims, part_values, inside)
@@ -189,14 +199,20 @@ def merge(
 
 @triton.jit
 def _wide_scores(
-    queries: tl.tensor, live: tl.tensor, keys: tl.tensor, wanted: tl.tensor, head_dim: tl.tensor, STEP: tl.constexpr
+    queries: tl.tensor,
+    live: tl.tensor,
+    keys: tl.tensor,
+    wanted: tl.tensor,
+    head_dim: tl.tensor,
+    STEP: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ) -> tl.tensor:
     """q·k from a column of pointers to each, `STEP` elements at a time."""
     scores = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
     for done in range(0, head_dim, STEP):
         dims = done + tl.arange(0, STEP)[None, :]
-        query = tl.load(queries + dims, live[:, None] & (dims < head_dim), 0.0)
-        key = tl.load(keys + dims, wanted[:, None] & (dims < head_dim), 0.0)
+        query = boosted(tl.load(queries + dims, live[:, None] & (dims < head_dim), 0.0), ROUNDING)
+        key = widened(keys + dims, wanted[:, None] & (dims < head_dim), queries, ROUNDING)
         scores = tl.dot(query, tl.trans(key), scores, input_precision="ieee")
     return scores
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from .records import INFINITY, POSITION, SLOT, TOKEN_WORDS, WINDOW_SLOT
+from .rounding import encoded
 
 
 @triton.jit
@@ -14,6 +15,7 @@ def rotate_and_cache(
     qkv: tl.tensor,  # [tokens, heads + 2 × kv_heads, head_dim]
     queries: tl.tensor,  # [tokens, heads, head_dim]
     cache: tl.tensor,
+    scales: tl.tensor,  # [kv_heads, slots, 2], with `ROUNDING`
     rotary: tl.tensor,  # [positions, TURNED or head_dim]
     query_norm: tl.tensor,
     key_norm: tl.tensor,
@@ -33,6 +35,7 @@ def rotate_and_cache(
     TURNED: tl.constexpr,  # how many of a head's elements are rotated; 0 for all
     WINDOWED: tl.constexpr,
     LATENT: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ) -> None:
     """A program takes `HEADS` of the batch's query heads, or else of its key heads with their values."""
     PARTS: tl.constexpr = 1 if LATENT else 2
@@ -56,18 +59,24 @@ def rotate_and_cache(
     else:
         key = _turned(starts, dims, inside, head_dim, key_norm, key_epsilon, norms, angles, rotates, TURNED)
         value = key if LATENT else tl.load(starts + kv_heads * head_dim + dims, inside, 0.0)
-        value = value.to(cache.dtype.element_ty).to(tl.float32)
+        place = (head * slots + tl.load(record + (WINDOW_SLOT if WINDOWED else SLOT), live, 0)) * PARTS
         # Attention gives an unseen position a weight of zero, but zero times NaN is NaN. So a value that is not finite
         # is stored as zeros under a key of NaNs, which spoils exactly the queries that see it.
-        spoiled = tl.max(tl.where(tl.abs(value) < INFINITY, 0, 1), 1)[:, None] != 0
-        slot = (
-            cache
-            + (head * slots + tl.load(record + (WINDOW_SLOT if WINDOWED else SLOT), live, 0)) * PARTS * head_dim
-            + dims
-        )
-        tl.store(slot, tl.where(spoiled, float("nan"), key).to(cache.dtype.element_ty), inside)
+        if ROUNDING:
+            key, key_scale = encoded(key, ROUNDING)
+            value, value_scale = encoded(value, ROUNDING)
+            spoiled = value_scale != value_scale
+            tl.store(scales + place, tl.where(spoiled, float("nan"), key_scale), live)
+            if not LATENT:
+                tl.store(scales + place + 1, tl.where(spoiled, 0.0, value_scale), live)
+        else:
+            value = value.to(cache.dtype.element_ty).to(tl.float32)
+            spoiled = tl.max(tl.where(tl.abs(value) < INFINITY, 0, 1), 1)[:, None] != 0
+            key, value = tl.where(spoiled, float("nan"), key), tl.where(spoiled, 0.0, value)
+        slot = cache + place * head_dim + dims
+        tl.store(slot, key.to(cache.dtype.element_ty), inside)
         if not LATENT:
-            tl.store(slot + head_dim, tl.where(spoiled, 0.0, value).to(cache.dtype.element_ty), inside)
+            tl.store(slot + head_dim, value.to(cache.dtype.element_ty), inside)
 
 
 @triton.jit

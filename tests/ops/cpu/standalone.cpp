@@ -104,7 +104,7 @@ Batch batch_of(int start, int end, const std::vector<int32_t>& table, int vocabu
   return batch;
 }
 
-void check_attention(Pool& pool, Format format, const char* name, double limit) {
+void check_attention(Pool& pool, CacheFormat format, const char* name, double limit) {
   constexpr int kLength = 53, kHeads = 6, kKvHeads = 2, kDim = 24, kWidth = kHeads * kDim;
   const std::vector<int32_t> table{3, 1, 4, 2};
   const Rows queries = nan_rows(kLength, kWidth), sinks = normal_rows(1, kHeads);
@@ -297,7 +297,9 @@ int main() {
   check_products(pool, Format::kFloat32, "float32", 1e-5);
   check_products(pool, Format::kBfloat16, "bfloat16", 3e-2);
   check_products(pool, Format::kInt8, "int8", 8e-2);
-  check_attention(pool, Format::kFloat32, "float32", 1e-5);
-  check_attention(pool, Format::kBfloat16, "bfloat16", 3e-2);
+  check_attention(pool, CacheFormat::kFloat32, "float32", 1e-5);
+  check_attention(pool, CacheFormat::kBfloat16, "bfloat16", 3e-2);
+  check_attention(pool, CacheFormat::kInt8, "int8", 5e-2);
+  check_attention(pool, CacheFormat::kFp8, "fp8", 3e-1);
   return failures != 0;
 }
