@@ -4,6 +4,7 @@ from collections import abc
 
 from ...ops import NO_TOKEN, Picks, Sampler, Span
 from .records import Records
+from .request import Beginning
 from .sequence import NOT_FINITE, Sequence
 from .stopping import Stopping
 
@@ -21,6 +22,19 @@ class Generation(Sequence):
         if not (stopping.grammar or stopping.strings or self.records.wanted):
             self.quiet_until, self.stoppers = self.most_positions, {NO_TOKEN, *stopping.end_tokens}
         self.finished = stopping.max_tokens == 0
+
+    def go_on_from(self, beginning: Beginning) -> None:
+        """Take tokens that an earlier job picked, for as far as this answer goes.
+
+        That leaves it as an eviction would. Noise and penalties follow from the tokens, and the stops see each in turn.
+        """
+        for token in beginning.tokens:
+            if self.finished:
+                break
+            self._keep(token)
+        self.records.adopt(beginning, self.known - self._first)
+        self.next_row = self.known - 1
+        self.least_positions = max(self.least_positions, self.known)
 
     @property
     def remaining(self) -> int:
@@ -46,14 +60,17 @@ class Generation(Sequence):
             if token == NO_TOKEN or (self.records.wanted and not self.records.add(picks, row)):
                 self.fail(NOT_FINITE)
                 return gained
-            self.tokens.append(token)
-            self.known += 1
+            self._keep(token)
             gained, row = gained + 1, row + 1
-            try:
-                self.finished = self.stopping.push(token)
-            except ValueError as error:
-                self.fail(str(error))
             if self.computed == span.end or self.finished or token != span.tokens[self.computed]:
                 return gained
         self.computed = span.end
         return 0
+
+    def _keep(self, token: int) -> None:
+        self.tokens.append(token)
+        self.known += 1
+        try:
+            self.finished = self.stopping.push(token)
+        except ValueError as error:
+            self.fail(str(error))

@@ -3,6 +3,7 @@
 from math import isfinite
 
 from ...ops import NO_TOKEN, Picks, Sampler
+from .request import Beginning
 
 
 class Records:
@@ -14,6 +15,11 @@ class Records:
         self.logprobs: list[float] = []
         self.top_logprobs: list[list[tuple[int, float]]] = []
         self.entropies: list[float] = []
+
+    def adopt(self, beginning: Beginning, count: int) -> None:
+        """Start with the figures of its first `count` tokens."""
+        self.logprobs, self.top_logprobs = beginning.logprobs[:count], beginning.top_logprobs[:count]
+        self.entropies = beginning.entropies[:count]
 
     def add(self, picks: Picks, row: int, given: bool = False) -> bool:
         """Keep a row's figures, for the picked or the given token. False if the model gave no finite ones."""

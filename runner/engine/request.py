@@ -146,6 +146,15 @@ def _text_bytes(value: object) -> int:
         return 0
 
 
+class Beginning(NamedTuple):
+    """The first tokens of an answer, with those of their figures that the request asks for."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: list[list[tuple[int, float]]]
+    entropies: list[float]
+
+
 @dataclass
 class Request:
     """One row, tokenized. It yields one result for each of its samples."""
@@ -156,6 +165,7 @@ class Request:
     own_seed: bool = False  # the row brought its own seed, so its noise does not depend on its id
     continuation: list[int] | None = None  # score these tokens after the prompt, and generate nothing
     samples: list[int] | None = None  # which of 0 to n − 1 to make; None makes them all
+    begun: dict[int, Beginning] = field(default_factory=dict)  # by sample: what is known, and need not be picked again
 
 
 class TopLogprob(NamedTuple):

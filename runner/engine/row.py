@@ -58,6 +58,8 @@ class Row:
         yield from self._scorings
         for sample in () if self._answers else samples_of(self._request):
             generation = self._generation(sample)
+            if sample in self._request.begun:
+                generation.go_on_from(self._request.begun[sample])
             self._sample_of[generation] = sample
             yield generation
 
@@ -140,7 +142,7 @@ class Row:
         if self._prompt_score:
             result.prompt_logprobs = [None, *self._prompt_score.records.logprobs]
         self._statistics.prompt_tokens += result.prompt_tokens
-        self._statistics.cached_prompt_tokens += main.reused or 0
+        self._statistics.cached_prompt_tokens += min(main.reused or 0, result.prompt_tokens)
         return result
 
     def _describe_generation(self, result: Result, generation: Generation) -> None:

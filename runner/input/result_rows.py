@@ -8,12 +8,12 @@ from typing import IO
 from .json_rows import read_json_lines
 from .records import Record, bounded_lines
 
-_LATER_SAMPLE = re.compile(rb'\{"id": (?:-?\d+|"(?:[^"\\]|\\.)*"), "sample": [1-9]')
+RESULT_START = re.compile(rb'\{"id": (?:-?\d+|"[^"\\]*(?:\\.[^"\\]*)*"), "sample": (\d+),')
 
 
 def read_results(file: IO[bytes]) -> Iterator[Record]:
     """A result has no `prompt`, so a job on these needs a column or a template, which makes all their fields data."""
-    several = any(map(_LATER_SAMPLE.match, file))
+    several = any(start and int(start[1]) for start in map(RESULT_START.match, file))
     file.seek(0)
     text = io.TextIOWrapper(file, "utf-8", errors="surrogateescape", newline="\n")
     for record in read_json_lines(bounded_lines(text), "utf-8"):

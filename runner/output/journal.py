@@ -22,7 +22,8 @@ from .answers import Answer
 
 SYNC_SECONDS = 0.5
 _MISSING = -1
-_SEAL = b', "check": "%08x"}\n'
+_SEAL_START = b', "check": "'
+_SEAL = _SEAL_START + b'%08x"}\n'
 _SEAL_BYTES = len(_SEAL % 0)
 
 _decode = json.JSONDecoder().decode
@@ -111,7 +112,7 @@ class Journal:
         with self._path.open("rb") as file:
             for offset, check in zip(self._offsets, self.checks, strict=False):
                 file.seek(offset)
-                line, _ = _unsealed(file.readline())
+                line, _ = unsealed(file.readline())
                 if zlib.crc32(line) != check:
                     raise OSError(errno.EIO, "it was changed while the job ran", str(self._path))
                 digest.update(line)
@@ -126,22 +127,22 @@ class Journal:
                 if not line.endswith(b"\n"):
                     break
                 try:
-                    self._adopt(*_unsealed(line), size)
+                    self._adopt(*unsealed(line), size)
                 except (ValueError, KeyError, TypeError, RecursionError):
                     self.damaged += 1
                 size += len(line)
         return size
 
-    def _adopt(self, line: bytes, seal: bytes | None, offset: int) -> None:
+    def _adopt(self, line: bytes, stated: bytes | None, offset: int) -> None:
         result, check = _decode(line.decode()), zlib.crc32(line)
-        if seal not in (None, _SEAL % check):
+        if stated not in (None, b"%08x" % check):
             raise ValueError
         number = self._rows.find(result["id"])
         if number is None or result["finish_reason"] == "error":
             return
         first, end = self._rows.first_slots[number : number + 2]
         if first <= (slot := first + result["sample"]) < end and self._offsets[slot] == _MISSING:
-            if not (seal or self._trusting or self.checks[slot] == check):
+            if not (stated or self._trusting or self.checks[slot] == check):
                 raise ValueError
             self._keep(number, result, offset, check)
 
@@ -172,9 +173,9 @@ class Journal:
                     self._sync_error = error
 
 
-def _unsealed(line: bytes) -> tuple[bytes, bytes | None]:
-    """The line as `results.jsonl` holds it, and the end that stated its check value, if it had one."""
+def unsealed(line: bytes) -> tuple[bytes, bytes | None]:
+    """The line as `results.jsonl` holds it, and the check value that its end stated, if it had one."""
     line = line.rstrip(b"\r\n") + b"\n"  # a copy by way of Windows may have brought carriage returns
-    if line.startswith(b', "check": "', -_SEAL_BYTES) and not line.endswith(b"}}\n"):
-        return line[:-_SEAL_BYTES] + b"}\n", line[-_SEAL_BYTES:]
+    if line.startswith(_SEAL_START, -_SEAL_BYTES) and not line.endswith(b"}}\n"):
+        return line[:-_SEAL_BYTES] + b"}\n", line[-_SEAL_BYTES:].removeprefix(_SEAL_START).removesuffix(b'"}\n')
     return line, None
