@@ -3,12 +3,15 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from ...ops import SetupError
+from ..input.templates import read_template
 from ..job.keys import ADDED_KEYS, FIRST_DEFAULTS
 
 # Jobs of a sweep that differ only in these share a folder.
@@ -28,6 +31,9 @@ def _settings_hash(*, _root_: DictConfig) -> str:
         OmegaConf.masked_copy(_root_, [str(key) for key in _root_ if key != "hydra"])
     )
     values = {key: value for key, value in _leaves(sections) if not _COSMETIC.fullmatch(key)}
+    if values.get("input.template_file") is not None and values.get("input.template") is None:
+        with suppress(SetupError):  # it is the job's to report
+            values |= {"input.template": read_template(str(_root_.input.template_file)), "input.template_file": None}
     # A null that was typed is another job than a 32 beside it in the same sweep.
     typed: Any = OmegaConf.to_container(_root_.hydra.overrides.task)
     typed = {override.partition("=")[0].lstrip("+") for override in typed}

@@ -41,6 +41,8 @@ class SweepReport(Callback):
                 self._held.add(override.get_key_element())
             elif override.key_or_group == "output.dir":
                 complain("output.dir cannot be swept. Give one folder: each job gets its own inside.", Status.UNUSABLE)
+            elif override.key_or_group == "input.gold":
+                complain("input.gold changes no answer, so it cannot be swept. Run again with each.", Status.UNUSABLE)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         if self._folder is None:

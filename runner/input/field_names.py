@@ -45,10 +45,11 @@ def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
             f"The input has no prompt, messages or prompt_token_ids. Found: {listed(found)}.\n"
             "Name the one that holds the prompts with input.column=NAME, or use input.template."
         )
-    setting = "input.template" if settings.column is None else "input.column"
     present = {folded(name) for name in found}
     absent = [name for name in settings.prompt_columns if folded(name) not in present] or settings.prompt_columns
-    return SetupError(f"{setting} names {listed(absent)}, which the input lacks. Found: {listed(found)}.")
+    return SetupError(
+        f"{settings.prompt_setting} names {listed(absent)}, which the input lacks. Found: {listed(found)}."
+    )
 
 
 def sought_names(settings: InputSettings) -> tuple[str, ...]:

@@ -1,18 +1,17 @@
 """A row's field by its path, such as `parsed.city` or `answers.0`."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
-
-from .records import listed, shown
 
 ABSENT: Any = object()
 
 
 def field_at(value: Any, path: str) -> Any:
-    """`ABSENT` if it is not there. A name that has a dot itself comes first, and whatever is inside null is null."""
+    """`ABSENT` if it is not there. A name that has a dot itself comes first."""
     if isinstance(value, list):
         value = {str(place): item for place, item in enumerate(value)}
     if not isinstance(value, dict):
-        return None if value is None else ABSENT
+        return ABSENT
     if path in value:
         return value[path]
     for outer in outer_names(path):
@@ -26,13 +25,9 @@ def outer_names(path: str) -> list[str]:
     return [path[:place] for place in reversed(range(len(path))) if path[place] == "."]
 
 
-def why_absent(fields: dict[str, Any], path: str) -> str:
-    """What the row has, as far as the path leads."""
-    for outer in outer_names(path):
-        if (value := field_at(fields, outer)) is not ABSENT:
-            return (
-                f"{shown(outer)} has {listed(value)}"
-                if isinstance(value, dict)
-                else f"{shown(outer)} is {shown(value)}"
-            )
-    return f"it has {listed(fields)}"
+def names_along(fields: dict[str, Any], paths: Iterable[str]) -> Iterator[str]:
+    """For a message: the paths that there are in the objects which these lead into, and then the row's own fields."""
+    for outer in dict.fromkeys(outer for path in paths for outer in outer_names(path)):
+        if isinstance(inner := field_at(fields, outer), dict):
+            yield from (f"{outer}.{name}" for name in inner)
+    yield from fields

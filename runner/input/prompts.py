@@ -115,10 +115,10 @@ class Prompter:
         if name == "prompt_token_ids":
             return _token_ids(name, value)
         if name == "messages":
-            return self._writer.conversation(value, variables)
+            return self._writer.conversation(value, variables, fields)
         if not isinstance(value, str):
             raise RowError(f"prompt is {shown(value)}: use text, or else messages or prompt_token_ids")
-        return self._writer.text([value], "".join, chat, variables)
+        return self._writer.text([value], "".join, chat, variables, fields)
 
     def _row_sampling(self, own: dict[str, Any]) -> SamplingParams:
         sampling = self._own_sampling(own)

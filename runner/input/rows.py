@@ -12,6 +12,7 @@ from ...ops import SetupError
 from ..engine.request import MAX_SAMPLES
 from .digests import DIGEST_BYTES as DIGEST_BYTES  # released under this path
 from .digests import digest, digest_of_values, serialized
+from .nested import ABSENT, field_at, names_along
 from .openai_batch import is_batch_line
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, as_whole, listed, shown
 from .settings import PROMPT_FIELDS, InputSettings
@@ -136,14 +137,14 @@ class Rows:
         has_prompt, has_id = False, settings.id_column is None
         for row in self:
             if wanted := settings.prompt_columns:
-                has_prompt = has_prompt or all(name in row.fields for name in wanted)
+                has_prompt = has_prompt or all(field_at(row.fields, name) is not ABSENT for name in wanted)
             else:
                 has_prompt = has_prompt or any(name in row.fields for name in (*PROMPT_FIELDS, "custom_id"))
             has_id = has_id or settings.id_column in row.fields
             if has_prompt and has_id:
                 return
             if len(found) < _FIELDS_REMEMBERED:
-                found.update(dict.fromkeys(row.fields))
+                found.update(dict.fromkeys(names_along(row.fields, wanted)))
         if not len(self):
             raise SetupError(f"input.path is {settings.path}, which has no rows.")
         if not found and (first := self[0]).error:

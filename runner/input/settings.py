@@ -3,11 +3,12 @@
 import io
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from string import Formatter
 from typing import Any, Literal
 
 from ...ops import SetupError
 from ..engine.request import SamplingParams
+from .records import shown
+from .templates import Pieces, read_template, system_pieces, template_pieces
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 SAMPLING_KEYS = frozenset(key.name for key in fields(SamplingParams))
@@ -34,13 +35,19 @@ class InputSettings:
     sample: int | None = None
     overlong: Literal["error", "truncate"] = "error"
     gold: str | None = None
+    template_file: str | None = None  # its text becomes `template`
 
     def __post_init__(self) -> None:
+        if self.template_file is not None:
+            if self.template not in (None, text := read_template(self.template_file)):
+                raise SetupError("input.template and input.template_file are both set. Keep one.")
+            self.template = text
         if self.path is not None and self.prompt is not None:
             raise SetupError("input.path and input.prompt are both set. Keep one.")
         if self.column is not None and self.template is not None:
             raise SetupError(
-                f"input.column and input.template are both set. Keep the template, with {{{self.column}}} in it."
+                f"input.column and input.template{'_file' * bool(self.template_file)} are both set. "
+                f"Keep the template, with {{{self.column}}} in it."
             )
         if self.system is not None and not self.chat:
             raise SetupError("input.system needs input.chat=true. Without chat, put that text in input.template.")
@@ -50,7 +57,9 @@ class InputSettings:
         if self.header_line is not None and self.header_line < 1:
             raise SetupError(f"input.header_line is {self.header_line}. Lines count from 1; null finds the header.")
         if self.template is not None and not self.prompt_columns:
-            raise SetupError(f"input.template is {self.template!r}, which names no field. Add one, such as {{text}}.")
+            raise SetupError(
+                f"{self.prompt_setting} is {shown(self.template)}, which names no field. Add one, such as {{text}}."
+            )
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
@@ -59,22 +68,31 @@ class InputSettings:
             ) from None
 
     @cached_property
-    def pieces(self) -> list[tuple[str, str | None]]:
-        """The prompt as (literal text, then a field's name or None). Empty where rows bring their own prompts."""
+    def pieces(self) -> Pieces:
+        """The prompt. Empty where rows bring their own prompts."""
         if self.template is None:
             return [] if self.column is None else [("", self.column)]
-        cure = "Write a field as {name}, and a brace that should stay as {{ or }}."
-        try:
-            parsed = list(Formatter().parse(self.template))
-        except ValueError as error:
-            raise SetupError(f"input.template cannot be read: {error}. {cure}") from None
-        if any(name == "" or spec or conversion for _, name, spec, conversion in parsed):
-            raise SetupError(f"input.template is {self.template!r}, where some braces hold no plain name. {cure}")
-        return [(literal, name) for literal, name, _, _ in parsed]
+        return template_pieces(self.template, self.prompt_setting)
+
+    @cached_property
+    def system_pieces(self) -> Pieces:
+        return system_pieces(self.system or "")
+
+    @cached_property
+    def system_fields(self) -> list[str]:
+        """The names in the braces of `system`. Each is a field in the rows that have it."""
+        return list(dict.fromkeys(name for _, name in self.system_pieces if name is not None))
+
+    @property
+    def prompt_setting(self) -> str:
+        """For a message: what names the prompt's fields."""
+        if self.template_file is not None:
+            return f"input.template_file ({self.template_file})"
+        return "input.template" if self.column is None else "input.column"
 
     @cached_property
     def prompt_columns(self) -> list[str]:
-        """The fields that `column` or `template` names. Where there are any, every field but the id is data."""
+        """The paths that `column` or `template` names. Where there are any, every field but the id is data."""
         return list(dict.fromkeys(name for _, name in self.pieces if name is not None))
 
     @cached_property

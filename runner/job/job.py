@@ -21,11 +21,10 @@ from ..input.records import Record, shown
 from ..input.rows import Rows
 from ..input.sample import sampled
 from ..interrupts import interruptible
-from ..output.copies import Table, write_responses
-from ..output.derived import Deriver
-from ..output.folder import Folder, replacing, write_json
+from ..output.copies import write_responses
+from ..output.folder import Folder, replacing
 from ..output.journal import Journal
-from ..output.summary import closing_lines, mean_entropy, summarize
+from ..output.summary import closing_lines, mean_entropy, rows_per_second, summarize
 from ..report.job import job_page
 from ..report.timeline import Timeline
 from ..text.tokenizer import Tokenizer
@@ -35,6 +34,7 @@ from .dry_run import dry_run
 from .loop import answer
 from .manifest import Manifest
 from .outcome import Invocation, Outcome, Status
+from .write_up import WriteUp
 
 _FAILURES_LOGGED = 10
 
@@ -96,6 +96,7 @@ class _Job:
         with self._loading():
             self._checkpoint = config.model.open()
             self._context = config.model.context_length(self._checkpoint)
+        self._write_up = WriteUp(config, self._rows, self._folder, lambda: self._prompter)
 
     def run(self) -> Outcome:
         config, folder = self._config, self._folder
@@ -107,17 +108,17 @@ class _Job:
             earlier = Manifest.read(folder)  # a job.json that is not ours is refused, even with no results
             if resuming:
                 self._manifest.take_over(earlier, folder, self._rows)
+        self._write_up.check()
         if config.dry_run:
             self._launch.check(self._checkpoint)
-            prompter = self._prompter(date.today())
-            return Outcome(dry_run(self._rows, prompter, self._checkpoint, self._context))
+            return Outcome(dry_run(self._rows, self._prompter, self._checkpoint, self._context))
 
         self._log.save_in(folder.log)
         summary = folder.final_summary() if resuming else None
         if summary and summary["rows"] == len(self._rows) and not summary["retryable"]:
             logger.info("This job is already complete. These are the figures of the run that ended it.")
-            if summary.get("derived_with", {}) != config.derived_with:
-                summary = self._derive_again(summary)
+            summary.setdefault("rows_per_second", rows_per_second(summary))  # earlier releases did not store it
+            summary = self._write_up.refresh(summary)
             self._write_copies()
         else:
             summary = self._complete(earlier if resuming else None)
@@ -131,8 +132,7 @@ class _Job:
         return Outcome(Status.ROWS_FAILED if summary["failed"] else Status.DONE, summary)
 
     def _complete(self, earlier: Manifest | None) -> dict[str, Any]:
-        folder, rows = self._folder, self._rows
-        prompter = self._prompter(self._manifest.start.date())
+        folder, rows, prompter = self._folder, self._rows, self._prompter
         logger.info("Loading {} for {:,} {}", self._checkpoint.name, len(rows), "row" if len(rows) == 1 else "rows")
         with self._loading():
             worker = self._resources.enter_context(self._launch())
@@ -159,8 +159,7 @@ class _Job:
             self._answer_missing(worker, prompter, journal)
             with replacing(folder.results) as file:
                 sha256 = journal.copy_in_order(file)
-        deriver = Deriver(prompter, self._config.parses, self._config.input.gold)
-        sha256, checks = deriver.rewrite(rows, folder.results) or (sha256, journal.checks)
+        sha256, checks = self._write_up.deriver.rewrite(rows, folder.results) or (sha256, journal.checks)
         self._write_copies()
         if self._config.logging.profile:
             worker.profiler.write(folder.profile)
@@ -171,27 +170,9 @@ class _Job:
             summary["mean_entropy"] = mean_entropy(folder.results)
         if self._manifest.mixed_bits:
             summary["mixed_bits"] = True
-        summary = self._write_summary(summary)
+        summary = self._write_up.write_summary(summary)
         folder.write_checks(checks)  # last, as lines of the journal may need those that it replaces
         folder.journal.unlink()
-        return summary
-
-    def _derive_again(self, summary: dict[str, Any]) -> dict[str, Any]:
-        """Bring a finished job under another `output.parse`, `output.columns` or `input.gold`."""
-        folder = self._folder
-        deriver = Deriver(self._prompter(self._manifest.start.date()), self._config.parses, self._config.input.gold)
-        for stale in (folder.report, folder.batch_output, *folder.copies.values()):
-            stale.unlink(missing_ok=True)
-        if rewritten := deriver.rewrite(self._rows, folder.results):
-            summary["results_sha256"], checks = rewritten
-            folder.write_checks(checks)
-        return self._write_summary(summary)
-
-    def _write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
-        summary.pop("derived_with", None)
-        if self._config.derived_with:
-            summary["derived_with"] = self._config.derived_with
-        write_json(self._folder.summary, summary)
         return summary
 
     def _as_spelled(self, record: Record) -> Record:
@@ -244,24 +225,23 @@ class _Job:
             model, created = manifest.model, int(manifest.start.timestamp())
             with replacing(folder.batch_output) as file:
                 write_responses(file, rows, folder.results, model, created, self._checkpoint)
-        form = self._config.output.format
-        if form != "jsonl" and not folder.copies[form].exists():
-            table = Table(rows, folder.results)
-            with replacing(folder.copies[form]) as file:
-                (table.write_csv if form == "csv" else table.write_parquet)(file)
+        self._write_up.write_table(self._config.output.format)
 
     def _write_report(self, summary: dict[str, Any]) -> None:
         name, settings, tokenizer = self._checkpoint.name, self._config.input, Tokenizer(self._checkpoint)
+        results, tally = self._folder.results, self._write_up.tally
         with replacing(self._folder.report) as file:
-            file.write(job_page(name, summary, self._rows, self._folder.results, settings, tokenizer, self._timeline))
+            file.write(job_page(name, summary, self._rows, results, settings, tokenizer, self._timeline, tally))
 
     @cached_property
     def _manifest(self) -> Manifest:
         with self._loading():  # a folder's weights are hashed
             return Manifest.of(self._config, self._checkpoint, self._rows)
 
-    def _prompter(self, today: date) -> Prompter:
+    @cached_property
+    def _prompter(self) -> Prompter:
         config, checkpoint = self._config, self._checkpoint
+        today = date.today() if config.dry_run else self._manifest.start.date()
         with self._loading():
             fitter = Fitter(Tokenizer(checkpoint), checkpoint, self._context, config.input.overlong)
             return Prompter(checkpoint, fitter, config.input, config.sampling, today)

@@ -3,13 +3,16 @@
 import json
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..engine.worker import Worker
+from ..input.records import shown
 from .folder import Folder
 from .journal import Totals
+
+_LABELS_SHOWN = 8
 
 
 def summarize(
@@ -31,12 +34,17 @@ def summarize(
         "load_seconds": load_seconds,
         "seconds": seconds,
         "tokens_per_second": engine["generated_tokens"] / seconds,
+        "rows_per_second": rows_per_second(whole_job | {"seconds": seconds}),
         **{key: value for key, value in engine.items() if key not in whole_job},
         "backend": worker.backend_name,
         "exact": worker.exact,
         "peak_memory_bytes": _peak_memory(),
         "results_sha256": sha256,
     }
+
+
+def rows_per_second(summary: Mapping[str, Any]) -> float:
+    return float((summary["rows"] - summary["resumed"]) / summary["seconds"])
 
 
 def mean_entropy(results: Path) -> float | None:
@@ -52,13 +60,15 @@ def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
     resumed = f", {summary['resumed']:,} of them from an earlier run" if summary["resumed"] else ""
     cut_off = f", {summary['cut_off']:,} cut off by a length limit" if summary["cut_off"] else ""
     yield f"Rows     {summary['rows'] - summary['failed']:,} done{resumed}, {summary['failed']:,} failed{cut_off}"
+    if "accuracy" in summary:
+        yield from _accuracy_lines(summary)
     yield (
         f"Tokens   {summary['prompt_tokens']:,} in prompts ({summary['cached_prompt_tokens']:,} from the cache), "
         f"{summary['generated_tokens']:,} generated"
     )
     speed = f"{summary['tokens_per_second']:,.1f} tokens/s"
     if not summary["generated_in_this_run"]:  # scoring and labelling
-        speed = f"{(summary['rows'] - summary['resumed']) / summary['seconds']:,.1f} rows/s"
+        speed = f"{rows_per_second(summary):,.1f} rows/s"
     yield (
         f"Speed    {speed} for {summary['seconds']:,.1f} s on {summary['backend']}, "
         f"after {summary['load_seconds']:,.1f} s of loading"
@@ -76,6 +86,19 @@ def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
     files = [folder.results, folder.batch_output, *folder.copies.values(), folder.profile, folder.report]
     for place, file in enumerate(file for file in files if file.exists()):
         yield f"{'' if place else 'Results':<9}{file}"
+
+
+def _accuracy_lines(summary: dict[str, Any]) -> Iterator[str]:
+    (low, high), labels = summary["accuracy_interval"], summary["labels"]
+    yield (
+        f"Accuracy {summary['accuracy']:.1%} (95% interval {low:.1%} to {high:.1%}), "
+        f"{summary['correct']:,} of {summary['judged']:,} right, macro F1 {summary['macro_f1']:.3f}"
+    )
+    counts = [f"{shown(it['label'])} {it['correct']:,} of {it['gold']:,}" for it in labels if it["gold"]]
+    if len(counts) <= _LABELS_SHOWN:
+        yield f"         by label: {', '.join(counts)}"
+    if summary["without_gold"]:
+        yield f"         rows left out, as they have no right answer: {summary['without_gold']:,}"
 
 
 def _acceptance_lines(summary: dict[str, Any]) -> Iterator[str]:

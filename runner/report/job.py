@@ -1,4 +1,4 @@
-"""`report.html`: one job's speed, lengths and acceptance, and its most and least certain answers."""
+"""`report.html`: one job's accuracy, speed, lengths and acceptance, and some of its answers."""
 
 from bisect import insort
 from collections import Counter
@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 from ..input.rows import Row, Rows
 from ..input.settings import InputSettings
-from ..output.copies import results_by_row
+from ..input.templates import as_prompt_text
+from ..output.accuracy import Tally
+from ..output.derived import results_by_row
+from ..output.gold import gold_of
 from ..text.decoding import Decoder
 from ..text.tokenizer import Tokenizer
+from .accuracy import bands_of, matrix_of
 from .page import Axis, clipped, number, prompt_of, render
 from .timeline import Timeline
 
@@ -36,6 +40,7 @@ class _Survey:
         self.answer_lengths: Counter[int] = Counter()
         self.first: list[Example] = []
         self.failed: list[Example] = []
+        self.wrong: list[Example] = []  # the most certain, or else the first
         self.most_certain: list[Example] = []
         self.least_certain: list[Example] = []
         lines = ((row, result) for row, samples in results_by_row(rows, results) for result in samples)
@@ -47,6 +52,9 @@ class _Survey:
             if "error" not in result:
                 self.prompt_lengths[result["prompt_tokens"]] += 1
                 self.answer_lengths[len(result["token_ids"])] += 1
+                if result.get("correct") is False:
+                    insort(self.wrong, example)
+                    del self.wrong[_EXAMPLES:]
             if doubt is not None:
                 insort(self.most_certain, example)
                 insort(self.least_certain, example, key=lambda it: (-it.doubt, -it.place))
@@ -57,7 +65,8 @@ class _Survey:
         ranked = sorted({it.place: it for it in self.most_certain + self.least_certain}.values())
         half = len(ranked) // 2
         ends = {"Least certain answers": ranked[half:][::-1], "Most certain answers": ranked[:half]}
-        return (ends if half else {"First answers": self.first}) | {"First failures": self.failed}
+        wrong = {"Most certain wrong answers" if ranked else "First wrong answers": self.wrong}
+        return wrong | (ends if half else {"First answers": self.first}) | {"First failures": self.failed}
 
 
 def job_page(
@@ -68,6 +77,7 @@ def job_page(
     settings: InputSettings,
     tokenizer: Tokenizer,
     timeline: Timeline | None,
+    tally: Tally | None = None,
 ) -> bytes:
     """There is no timeline if the job was complete before this run."""
     survey = _Survey(rows, results)
@@ -81,6 +91,9 @@ def job_page(
         "job.html",
         model=model,
         summary=summary,
+        matrix=tally and matrix_of(tally),
+        bands=tally and list(bands_of(tally)),
+        gold_of=lambda row: as_prompt_text(gold_of(row.fields, settings.gold or "")),
         plots=[plot for plot in plots if plot[-1]],
         lists={title: examples for title, examples in survey.lists().items() if examples},
         prompt_of=lambda row: prompt_of(row.fields, settings),

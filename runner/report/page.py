@@ -1,13 +1,14 @@
 """What both pages are made of: the templates, the scale of a plot, and text cut to size."""
 
-import json
 from functools import cache
 from math import ceil, floor, log10
 from typing import Any, NamedTuple
 
 import jinja2
 
+from ..input.nested import ABSENT, field_at
 from ..input.settings import InputSettings
+from ..input.templates import as_prompt_text
 
 _ENOUGH_TICKS = 5
 
@@ -35,7 +36,7 @@ def render(template: str, **values: Any) -> bytes:
 def prompt_of(fields: dict[str, Any], settings: InputSettings) -> str:
     """What a row asks, without the chat template. Of a conversation, the last turn."""
     if settings.prompt_columns:
-        return "".join(literal + _text(fields.get(name or "")) for literal, name in settings.pieces)
+        return "".join(literal + _text(field_at(fields, name) if name else None) for literal, name in settings.pieces)
     source = fields["body"] if isinstance(fields.get("body"), dict) else fields
     return _text(source.get("prompt") or source.get("messages") or source.get("prompt_token_ids"))
 
@@ -53,7 +54,7 @@ def number(value: float) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, list) and value and isinstance(value[-1], dict):
         return _text(value[-1].get("content"))
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is ABSENT else as_prompt_text(value)
 
 
 @cache
@@ -65,6 +66,6 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(clipped=clipped, number=number)
+    environment.filters.update(clipped=clipped, number=number, percent="{:.1%}".format)
     environment.globals.update(Axis=Axis)
     return environment

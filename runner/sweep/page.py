@@ -1,4 +1,4 @@
-"""`sweep.html`: the table, speed against each varied setting, and the answers that differ."""
+"""`sweep.html`: the table, accuracy and speed against each varied setting, and the answers that differ."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -12,13 +12,14 @@ from ..input.readers import read_records
 from ..input.sample import sampled
 from ..output.folder import Folder
 from ..report.page import clipped, prompt_of, render
-from .table import FIGURES, Job, Table, results_of
+from .table import Job, Table, results_of
 
 _MOST_COLUMNS = 6  # of answers
 _MOST_ROWS = 20
 _SHARED_LETTERS = 120  # shown before two answers part
 _OWN_LETTERS = 400
 _FIGURES_SHOWN = ("confidence", "logprob", "mean_entropy")
+_MARKS = {True: " ✓", False: " ✗", None: ""}
 _OF_THE_PROMPT = ("id", "input", "prompt_tokens", "truncated")
 
 _Results = tuple[dict[str, Any], ...]  # one sample, from each job
@@ -79,17 +80,18 @@ def sweep_page(table: Table, name: str) -> bytes:
 
 def _plots(table: Table) -> Iterator[Plot]:
     generating = all(job.summary["generated_tokens"] for job in table.finished)
-    names = ["tokens_per_second" if generating else "rows_per_second"]
+    names = ["accuracy", "tokens_per_second" if generating else "rows_per_second"]
     if len({job.summary.get("mean_entropy") for job in table.finished} - {None}) > 1:
         names.append("mean_entropy")
-    for figure in (figure for figure in FIGURES if figure.name in names):
+    for figure in (figure for figure in table.figures if figure.name in names):
+        scale, heading = (100, f"{figure.heading}, in percent,") if "%" in figure.form else (1, figure.heading)
         for key in table.varied:
             values: dict[str, list[float]] = {}
             for job in table.finished:
                 if (value := figure.of(job.summary)) is not None:
-                    values.setdefault(job.overrides.get(key, ""), []).append(value)
+                    values.setdefault(job.overrides.get(key, ""), []).append(value * scale)
             if len({frozenset(figures) for figures in values.values()}) > 1:  # a speed setting moves no entropy
-                yield Plot(key, figure.heading, {value: values[value] for value in sorted(values, key=_by_size)})
+                yield Plot(key, heading, {value: values[value] for value in sorted(values, key=_by_size)})
 
 
 def _by_size(value: str) -> float:
@@ -103,8 +105,7 @@ def _by_size(value: str) -> float:
 def _one_for_each_result(table: Table) -> list[Job]:
     """Of those that answer the same rows as the first."""
     jobs = [group[0] for group in table.groups.values()]
-    sources = [job.input and (job.input.path, job.input.prompt, job.input.sample) for job in jobs]
-    return [job for job, source in zip(jobs, sources, strict=True) if source == sources[0]]
+    return [job for job in jobs if job.source == jobs[0].source]
 
 
 def _what_sets_apart(job: Job, table: Table) -> list[str]:
@@ -131,7 +132,7 @@ def _in_text(results: _Results) -> tuple[str, list[str]]:
     shared = shared.rstrip(ascii_letters)  # back to the start of the word
     endings = [text[len(shared) :] for text in texts]
     endings = [ending[:_OWN_LETTERS] + "…" * (len(ending) > _OWN_LETTERS) for ending in endings]
-    figures = [_figures(result, ("confidence", "logprob")) for result in results]
+    figures = [_MARKS[it.get("correct")] + _figures(it, ("confidence", "logprob")) for it in results]
     return _last_of(shared), list(map("".join, zip(endings, figures, strict=True)))
 
 

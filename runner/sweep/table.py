@@ -1,4 +1,4 @@
-"""The jobs of a sweep side by side: what varied, which gave identical results, and which of those was fastest."""
+"""The jobs of a sweep side by side: what varied, which is most accurate, and which was fastest for its results."""
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..input.settings import InputSettings
 from ..job.outcome import Outcome
 from ..job.terminal import escaped
+from .ranking import NOISE, Duel, duel
 
 TIE = 1.03  # times the fastest job's seconds
 
@@ -30,9 +31,20 @@ class Job:
         return self.folder.name if self.folder.exists() else ""
 
     @property
+    def source(self) -> object:
+        """Jobs that differ in this answer other rows."""
+        return self.input and (self.input.path, self.input.prompt, self.input.sample)
+
+    @property
+    def head_start(self) -> str:
+        """How it came by results that it did not compute, if it did."""
+        reused = self.summary.get("reused") or self.summary.get("continued")
+        return "reused" if reused else "resumed" if self.summary.get("resumed") else ""
+
+    @property
     def competes(self) -> bool:
         """A resumed job's seconds cover only a part of its rows, and so do those of one whose pool was too small."""
-        return bool(self.summary) and not self.summary["resumed"] and not self.summary["retryable"]
+        return bool(self.summary) and not self.head_start and not self.summary["retryable"]
 
 
 class Figure(NamedTuple):
@@ -57,18 +69,26 @@ def _megabytes(summary: Mapping[str, Any]) -> float:
 FIGURES = (
     _plain("seconds", "seconds", ",.2f"),
     _plain("tokens_per_second", "tokens/s", ",.1f"),
-    Figure("rows_per_second", "rows/s", ",.2f", lambda it: (it["rows"] - it["resumed"]) / it["seconds"]),
+    _plain("rows_per_second", "rows/s", ",.2f"),
     Figure("peak_memory_mb", "MB", ",.0f", _megabytes),
     Figure("acceptance", "accepted", ".0%", _acceptance),
     _plain("preemptions", "evictions", ","),
     _plain("mean_entropy", "entropy", ".3f"),
     _plain("failed", "failed rows", ","),
 )
+ACCURACY_FIGURES = (
+    _plain("accuracy", "accuracy", ".1%"),
+    Figure("accuracy_low", "95% from", ".1%", lambda it: it.get("accuracy_interval", [None])[0]),
+    Figure("accuracy_high", "95% to", ".1%", lambda it: it.get("accuracy_interval", [None])[-1]),
+    _plain("macro_f1", "macro F1", ".3f"),
+)
 
 
 class Table:
     def __init__(self, jobs: Sequence[Job]) -> None:
-        self.jobs = jobs
+        """With `input.gold` the most accurate job comes first, and otherwise they keep their order."""
+        self.jobs = jobs = sorted(jobs, key=lambda job: -job.summary.get("accuracy", -1.0))
+        self.best = next((job for job in jobs if "accuracy" in job.summary), None)
         keys = dict.fromkeys(key for job in jobs for key in job.overrides)
         self.varied = [key for key in keys if len({job.overrides.get(key) for job in jobs}) > 1]
         self.finished = [job for job in jobs if job.summary]
@@ -78,15 +98,57 @@ class Table:
             self.groups.setdefault(job.summary["results_sha256"], []).append(job)
         races = ([job for job in group if job.competes] for group in self.groups.values())
         self.winners = [min(race, key=lambda job: job.summary["seconds"]) for race in races if len(race) > 1]
+        self._all_figures = (*ACCURACY_FIGURES, *FIGURES) if self.best else FIGURES
         self.figures = [
-            figure for figure in FIGURES if any(figure.of(job.summary) is not None for job in self.finished)
+            figure for figure in self._all_figures if any(figure.of(job.summary) is not None for job in self.finished)
         ]
+        self._duels = {results: self._duel(group[0]) for results, group in self.groups.items()}
+
+    def _duel(self, job: Job) -> Duel | None:
+        best = self.best
+        if best is None or "accuracy" not in job.summary or job.source != best.source:
+            return None
+        return duel(best.folder / "results.jsonl", job.folder / "results.jsonl")
+
+    def p_value(self, job: Job) -> float | None:
+        """How likely a lead such as the best job has over this one would be, if the two were as good."""
+        found = self._duel_of(job)
+        return None if found is None or self.standing(job) == "best" else found.p_value
+
+    def standing(self, job: Job) -> str:
+        if self.best is None or "accuracy" not in job.summary:
+            return ""
+        if (found := self._duel_of(job)) is None:
+            return "other rows"
+        if job.summary["accuracy"] == self.best.summary["accuracy"]:
+            return "best"
+        return "worse" if found.p_value < NOISE else "within noise"
+
+    def rank(self, job: Job) -> str:
+        """Its standing, for people."""
+        p = self.p_value(job)
+        return self.standing(job) + ("" if p is None else ", p<0.001" if p < 0.001 else f", p={p:.2g}")
+
+    @property
+    def lead(self) -> str:
+        """What the best job's lead is worth. Jobs that are right on just the same rows are no rivals."""
+        rivals = [(job, found) for job in self.finished if (found := self._duel_of(job)) and any(found)]
+        if not rivals:
+            return ""
+        job, closest = max(rivals, key=lambda rival: rival[1].p_value)
+        counts = f"it does better on {closest.wins:,} rows and worse on {closest.losses:,}"
+        if closest.p_value < NOISE:
+            return f"Its lead is more than noise. Against the closest, {self.label(job)}, {counts}."
+        return f"Its lead over {self.label(job)} is within noise: {counts}. More rows may tell them apart."
+
+    def _duel_of(self, job: Job) -> Duel | None:
+        return self._duels.get(job.summary.get("results_sha256", ""))
 
     def mark(self, job: Job) -> str:
         if not job.summary:
             return "failed"
         if not job.competes:
-            return "resumed" if job.summary["resumed"] else ""
+            return job.head_start
         for winner in self.winners:
             if results_of(winner) == results_of(job) and job.summary["seconds"] <= TIE * winner.summary["seconds"]:
                 return "fastest" if job is winner else "tie"
@@ -110,25 +172,30 @@ class Table:
         return f"{finished} of {len(self.jobs)} jobs finished" + (f", {sameness}." if finished > 1 else ".")
 
     def csv_lines(self) -> Iterator[list[Any]]:
-        yield ["folder", *self.varied, *(figure.name for figure in FIGURES), "results_sha256", "mark", "error"]
+        names = [figure.name for figure in self._all_figures] + (["standing", "p_value"] if self.best else [])
+        yield ["folder", *self.varied, *names, "results_sha256", "mark", "error"]
         for job in self.jobs:
-            figures = [figure.of(job.summary) if job.summary else None for figure in FIGURES]
+            figures = [figure.of(job.summary) if job.summary else None for figure in self._all_figures]
+            figures += [self.standing(job), self.p_value(job)] if self.best else []
             ending = [job.summary.get("results_sha256"), self.mark(job), job.outcome.error]
             yield [job.name, *self.settings(job), *figures, *ending]
 
     def text_lines(self) -> Iterator[str]:
         """A key's section stands above its name, which keeps the table narrow."""
         headings = [("", "folder"), *(key.rpartition(".")[::2] for key in self.varied)]
+        headings += [("", "standing")] if self.best else []
         headings += [figure.heading.rpartition(" ")[::2] for figure in self.figures] + [("", "results"), ("", "")]
         lines = [list(line) for line in zip(*headings, strict=True)]
         for job in self.jobs:
-            settings = map(_cell, self.settings(job))
+            settings = [*map(_cell, self.settings(job)), *([self.rank(job)] if self.best else [])]
             lines.append([job.name, *settings, *self.cells(job), results_of(job), self.mark(job)])
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        sides = "<" * (1 + len(self.varied)) + ">" * len(self.figures) + "<<"
+        sides = "<" * (1 + len(self.varied) + bool(self.best)) + ">" * len(self.figures) + "<<"
         for line in lines:
             yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, sides, widths, strict=True))
         yield f"\n{self.verdict}"
+        if self.best and self.label(self.best):
+            yield from filter(None, (f"Most accurate: {self.label(self.best)}", self.lead))
         for job in self.failed:
             yield f"Failed: {self.label(job)}"
             yield from (f"  {line}" for line in str(job.outcome.error).splitlines())

@@ -1,0 +1,113 @@
+"""What a job makes of its answers without a model: derived fields, accuracy, and the CSV or Parquet copy."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from loguru import logger
+
+from ...ops import SetupError
+from ..input.nested import names_along
+from ..input.prompts import Prompter
+from ..input.records import listed, shown
+from ..input.rows import Rows
+from ..output import accuracy
+from ..output.columns import Columns
+from ..output.copies import Table
+from ..output.derived import Deriver, results_by_row
+from ..output.folder import Folder, replacing, write_json
+from ..output.gold import gold_of, label
+from .config import JobConfig
+
+_NAMES_REMEMBERED = 100
+
+
+class WriteUp:
+    """`make_prompter` loads a tokenizer, which a finished job that asks for nothing new is spared."""
+
+    def __init__(self, config: JobConfig, rows: Rows, folder: Folder, make_prompter: Callable[[], Prompter]) -> None:
+        self._config, self._rows, self._folder = config, rows, folder
+        self._make_prompter = make_prompter
+
+    def check(self) -> None:
+        """Before any weight loads, refuse what would otherwise go wrong only at the end."""
+        output = self._config.output
+        if output.columns is not None:
+            Columns(((row, ()) for row in self._rows), self._prompter.sampling_of, output.columns).chosen()
+            if output.format == "jsonl":
+                logger.warning("output.columns is for a copy of the results. Add output.format=csv or parquet.")
+        if self._config.input.gold is not None:
+            self._check_gold(self._config.input.gold)
+
+    @cached_property
+    def deriver(self) -> Deriver:
+        return Deriver(self._prompter, self._config.parses, self._config.input.gold)
+
+    @cached_property
+    def tally(self) -> accuracy.Tally | None:
+        """Only once the results are final."""
+        if self._config.input.gold is None:
+            return None
+        return accuracy.Tally(results_by_row(self._rows, self._folder.results), self.deriver.verdict)
+
+    def refresh(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Bring a finished job under another `output.parse`, `output.columns` or `input.gold`."""
+        folder = self._folder
+        if summary.get("derived_with", {}) == self._config.derived_with:
+            return summary
+        had = [form for form, copy in folder.copies.items() if copy.exists()]
+        for stale in (folder.report, folder.batch_output, *folder.copies.values()):
+            stale.unlink(missing_ok=True)
+        if rewritten := self.deriver.rewrite(self._rows, folder.results):
+            summary["results_sha256"], checks = rewritten
+            folder.write_checks(checks)
+        summary = self.write_summary(summary)
+        for form in had:
+            self.write_table(form)
+        return summary
+
+    def write_summary(self, summary: dict[str, Any]) -> dict[str, Any]:
+        summary = {key: value for key, value in summary.items() if key not in ("derived_with", *accuracy.FIGURES)}
+        if self.tally is not None:
+            summary |= self.tally.figures()
+            self.tally.warn()
+        if self._config.derived_with:
+            summary["derived_with"] = self._config.derived_with
+        write_json(self._folder.summary, summary)
+        return summary
+
+    def write_table(self, form: str) -> None:
+        """Unless it is there already."""
+        folder, config = self._folder, self._config
+        if form in folder.copies and not folder.copies[form].exists():
+            sampling_of = self._prompter.sampling_of if config.parses else None
+            table = Table(self._rows, folder.results, sampling_of, config.output.columns)
+            with replacing(folder.copies[form]) as file:
+                (table.write_csv if form == "csv" else table.write_parquet)(file)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return self._make_prompter()
+
+    def _check_gold(self, path: str) -> None:
+        has_gold, outside = False, Counter[str]()
+        for row in self._rows:
+            if (gold := gold_of(row.fields, path)) is None:
+                continue
+            has_gold, choices = True, self._prompter.sampling_of(row).choices
+            if choices and (name := label(gold)) not in map(label, choices):
+                outside[name if name in outside or len(outside) < _NAMES_REMEMBERED else "..."] += 1
+        if not has_gold:
+            rows = islice(self._rows, _NAMES_REMEMBERED)
+            found = dict.fromkeys(name for row in rows for name in names_along(row.fields, [path]))
+            raise SetupError(f"input.gold is {shown(path)}, and no row has a value there. Found: {listed(found)}.")
+        if outside:
+            logger.warning(
+                "Rows whose right answer is none of the choices, and which will count as wrong: {:,}. They have {}.",
+                outside.total(),
+                listed(name for name, _ in outside.most_common(5)),
+            )
+        if path in (*self._config.input.prompt_columns, *self._config.input.system_fields):
+            logger.warning("The prompt holds {}, which input.gold names as the right answer.", shown(path))
