@@ -65,6 +65,7 @@ cache:
   num_blocks: null # blocks in the pool; null: from the free memory
   block_ratio: 0.75 # the share of the pool that new prompts may fill; the rest is room to grow
   prefix: true # compute a prefix that rows share only once
+  dtype: auto # of keys and values: that of the model, or int8 or fp8, which halve them and change answers
 
 runner:
   _target_: paddlewheel.runner.engine.load.load_runner # makes the runner from a backend and the sections above

@@ -6,6 +6,7 @@ from typing import Any
 # their gaps from it, and a sweep's folder is named as if a key at this value were absent.
 ADDED_KEYS: dict[str, Any] = {
     "scheduler.overlap": True,
+    "cache.dtype": "auto",
     "input.gold": None,
     "output.parse": False,
     "sampling.logit_bias": {},

@@ -15,6 +15,14 @@ def stored(values, precision):
     return values.astype(ml_dtypes.bfloat16 if precision.dtype == "bfloat16" else np.float32).astype(np.float64)
 
 
+def cached(heads, precision):
+    if not precision.cache:
+        return stored(heads, precision)
+    scales = np.maximum(np.abs(heads).max(axis=-1, keepdims=True), 1e-30) / {"int8": 127, "fp8": 448}[precision.cache]
+    steps = heads / scales
+    return (np.rint(steps) if precision.cache == "int8" else steps.astype(ml_dtypes.float8_e4m3fn)) * scales
+
+
 def log_softmax(x):
     return x - x.max() - np.log(np.exp(x - x.max()).sum())
 
@@ -128,7 +136,7 @@ class Definitions:
                 heads = np.concatenate([pairs.real, pairs.imag, rest], axis=2)
             parts[number] = heads
         if not queries_only:
-            cache.slots[tokens[cache.prefix + "slot"]] = stored(np.stack([parts[1], parts[-1]], 1), cache.precision)
+            cache.slots[tokens[cache.prefix + "slot"]] = cached(np.stack([parts[1], parts[-1]], 1), cache.precision)
         return parts[0].reshape(len(qkv), parts[0].shape[1] * head_dim)
 
     def attend(self, queries, cache, batch, attention):

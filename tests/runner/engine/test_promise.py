@@ -95,6 +95,19 @@ def test_results_have_the_same_bytes_with_overlap_and(name, reference):
     assert bool(runner.statistics.accepted_tokens) == ("drafts" in name)
 
 
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "int8"), ("t5", "fp8"), ("gemma4_text", "fp8"), ("deepseek_v3", "int8")]
+)
+def test_an_8_bit_cache_changes_results_and_then_no_speed_setting_does(family, dtype, tmp_path):
+    folder, rows = tiny_checkpoint(tmp_path, family), workload(family)[1:5]
+    alone = {"max_batch_size": 1, "prefix": False}
+    expected = lines(run(make_runner(folder, cache_dtype=dtype, **alone), rows))
+    assert expected != lines(run(make_runner(folder, **alone), rows))
+    drafts = SpeculationSettings("cascade", models=[str(folder)], adaptive=False)
+    for method, settings in ((None, {"block_size": 64}), (None, SMALL_POOL | {"chunk_size": 17}), (drafts, {})):
+        assert lines(run(make_runner(folder, cpu_backend(2), method, cache_dtype=dtype, **settings), rows)) == expected
+
+
 class RestingDrafter(OracleDrafter):
     """It drafts in some steps, and lets the runner go ahead in others."""
 

@@ -158,6 +158,7 @@ def test_the_same_rows_and_model_may_be_moved_and_saved_another_way(jobs):
         ({"sampling__stop": ["\n"]}, r'sampling.stop was [], and is now ["\n"]'),
         ({"model__dtype": "float32"}, 'model.dtype was "bfloat16", and is now "float32"'),
         ({"model__quantization": "int8"}, "model.quantization was null"),
+        ({"cache__dtype": "int8"}, 'cache.dtype was "auto", and is now "int8"'),
         ({"model__max_length": 100}, "model.max_length was 512, and is now 100"),
         ({"logging__entropy": True}, "logging.entropy was false"),
         ({"input__system": "Be brief."}, "input.system was null"),
