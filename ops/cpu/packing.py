@@ -25,7 +25,7 @@ def pack(kernels: Any, device: Any, memory: HostMemory, precision: Precision, *p
             order = quantized[0].input_order
             device.pack_codes(packed, copy, list(map(_as_bytes, quantized)), [] if order is None else order.tolist())
         else:
-            device.pack(packed, copy, list(map(_as_floats, weights)))
+            device.pack(packed, copy, list(map(as_source, weights)))
     return packed
 
 
@@ -45,7 +45,7 @@ def _as_bytes(matrix: Matrix) -> tuple[np.ndarray | None, ...]:
     return tuple(None if array is None else np.ascontiguousarray(array).view(np.uint8) for array in arrays)
 
 
-def _as_floats(weight: Any) -> np.ndarray:
+def as_source(weight: Any) -> np.ndarray:
     """Contiguous, and float32 or the bits of bfloat16."""
     if weight.dtype == ml_dtypes.bfloat16:
         return np.ascontiguousarray(weight).view(np.uint16)

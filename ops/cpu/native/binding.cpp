@@ -13,6 +13,7 @@
 #include "device.h"
 #include "experts.h"
 #include "roofline.h"
+#include "rounding.h"
 #include "sampling.h"
 #include "scan.h"
 
@@ -195,6 +196,41 @@ void bind_codes(nb::module_& m, nb::class_<Device>& device) {
   });
 }
 
+// These write into the arrays that follow the matrix.
+void bind_rounding(nb::class_<Device>& device) {
+  using Weights = Array<nb::ro, nb::ndim<2>>;
+  using Sums = Array<float, nb::ndim<1>>;
+  using Bytes = Array<uint8_t, nb::ndim<2>>;
+  device
+      .def(
+          "add_squares",
+          [](Device& self, Weights weights, Sums rows, Sums columns) {
+            const Source source = source_of(weights);
+            require(rows.size() == weights.shape(0) && columns.size() == weights.shape(1), "wrong shape");
+            self.exclusively([&](Pool&) { add_squares(source, rows.data(), columns.data()); });
+          },
+          "weights"_a, "rows"_a.noconvert(), "columns"_a.noconvert())
+      .def(
+          "round",
+          [](Device& self, Weights weights, int bits, int group, Array<const float, nb::shape<2, -1>> by_input,
+             Bytes values, Array<uint16_t, nb::ndim<2>> scales, Bytes zeros) {
+            const Source source = source_of(weights);
+            const size_t outputs = source.outputs, inputs = dimension(source.inputs);
+            require((bits == 4 || bits == 8) && 0 < group && group <= kLargestGroup && group % 32 == 0,
+                    "no such scheme");
+            require(by_input.shape(1) == inputs && inputs * bits % 8 == 0 &&
+                        values.size() == outputs * inputs * bits / 8 &&
+                        scales.size() == outputs * ceil_div(inputs, group) && zeros.size() == scales.size(),
+                    "wrong shape");
+            const Rounding round{bits,          group,         by_input.data(), by_input.data() + inputs,
+                                 values.data(), scales.data(), zeros.data()};
+            const nb::gil_scoped_release released;
+            self.exclusively([&](Pool& pool) { round(pool, source); });
+          },
+          "weights"_a, "bits"_a, "group"_a, "by_input"_a, "values"_a.noconvert(), "scales"_a.noconvert(),
+          "zeros"_a.noconvert());
+}
+
 // Each operation from here on runs at once, or joins the recording.
 void bind_dense(nb::class_<Device>& device) {
   device
@@ -308,6 +344,7 @@ PW_DEFINE_MODULE(PW_MODULE, m) {
   nanobind::class_<PW_ISA::Device> device(m, "Device");
   PW_ISA::bind_control(device);
   PW_ISA::bind_codes(m, device);
+  PW_ISA::bind_rounding(device);
   PW_ISA::bind_dense(device);
   PW_ISA::bind_mixers(device);
   PW_ISA::bind_experts(device);
