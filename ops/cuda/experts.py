@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..backend import Gating, Routing
+from . import products, quantized
 from .launch import Launch, covering
-from .products import Groups, Matrices, gated, linear
+from .packing import Packed
+from .products import Groups, Matrices
 from .program import Program
 from .rows import converted
 from .tensors import FLOAT32, INT32, Count, Pointer, Rows
@@ -77,6 +79,7 @@ def route(program: Program, logits: Rows, routing: Routing) -> Routes:
 
 def run_experts(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:
     """The first product gathers its rows from `x`, so the unzipped input is never written out."""
-    gating = weights.gating
-    hidden = gated(program, x, weights.gate_and_up, gating.activation == "gelu_tanh", routes.groups, gating.limit)
-    return linear(program, hidden, weights.down, groups=routes.groups)
+    first, then = (quantized if isinstance(each, Packed) else products for each in (weights.gate_and_up, weights.down))
+    gelu, limit = weights.gating.activation == "gelu_tanh", weights.gating.limit
+    hidden = first.gated(program, x, weights.gate_and_up, gelu, routes.groups, limit)
+    return then.linear(program, hidden, weights.down, groups=routes.groups)

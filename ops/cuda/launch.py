@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .tensors import BFLOAT16, FLOAT32, INT8, INT32, Buffer, Pointer
+from .tensors import BFLOAT16, FLOAT8, FLOAT32, INT8, INT32, Buffer, Pointer
 
-_POINTER_TYPES = {FLOAT32: "*fp32", BFLOAT16: "*bf16", INT8: "*i8", INT32: "*i32"}
+_POINTER_TYPES = {FLOAT32: "*fp32", BFLOAT16: "*bf16", FLOAT8: "*fp8e4nv", INT8: "*i8", INT32: "*i32"}
 
 
 class Extent(int):

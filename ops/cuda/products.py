@@ -173,7 +173,7 @@ def _chosen_tile(program: Program, product: Product, rows: int) -> Tile | None:
     if product.expert_bias or product.clamp is not None:
         return None
     gpu, form = program.memory.gpu, product.form
-    probed, rows = _probed(form, rows)
+    probed, rows = probed_as(form, rows)
     offers = offered(gpu, form) if product.weight.dtype == BFLOAT16 else for_router(form)
     shortlist = likely(gpu, probed, rows) if product.weight.dtype == BFLOAT16 else None
 
@@ -187,7 +187,7 @@ def _chosen_tile(program: Program, product: Product, rows: int) -> Tile | None:
     return choose(program, product.name, shape, candidates, partial(probe, rows), shortlist, proof)
 
 
-def _probed(form: Form, rows: int) -> tuple[Form, int]:
+def probed_as(form: Form, rows: int) -> tuple[Form, int]:
     """A product that behaves like this one, and fits beside the model."""
     outputs = min(form.outputs, _PROBED_OUTPUTS + form.outputs % 16)
     if not form.experts:
@@ -209,7 +209,12 @@ def stand_in(trial: Trial, product: Product, form: Form, rows: int) -> Product:
         product.weight.dtype,
         trial.noise(lines, 1, FLOAT32, seed=3).start if product.weight.bias else None,
     )
-    groups = None
+    return rows_like(trial, replace(product, weight=weight), form, count)
+
+
+def rows_like(trial: Trial, product: Product, form: Form, count: Count) -> Product:
+    """The product of the same weights with rows of noise."""
+    groups, rows = None, count.limit
     if form.experts:
         random = np.random.default_rng(0)
         starts = np.searchsorted(np.sort(random.integers(form.experts, size=rows)), np.arange(form.experts + 1))
@@ -217,7 +222,7 @@ def stand_in(trial: Trial, product: Product, form: Form, rows: int) -> Product:
         groups = Groups(form.experts, count, starts_there, tokens, trial.noise(count, 1, FLOAT32, seed=4).start)
     x = trial.noise(count, form.inputs, product.x.start.dtype, seed=5, size=2)
     out = trial.noise(count, form.outputs, product.out.start.dtype, seed=6)
-    return replace(product, x=x, weight=weight, out=out, groups=groups)
+    return replace(product, x=x, out=out, groups=groups)
 
 
 def _launch(gpu: Gpu, product: Product, tile: Tile | None, rows: int) -> Launch:

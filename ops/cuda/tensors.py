@@ -11,6 +11,7 @@ from ..backend import Precision
 from ..workspace import Lease
 
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
 INT8, INT32 = np.dtype(np.int8), np.dtype(np.int32)
 
 

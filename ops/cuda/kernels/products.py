@@ -116,7 +116,7 @@ def gated(
     if EXPERT_BIAS:
         gate += tl.load(bias + lines, inside, 0.0)[:, None]
         up += tl.load(bias + outputs + lines, inside, 0.0)[:, None]
-    hidden = (_clamped(gate, up, clamp) if CLAMPED else activated(gate, up, gelu)).to(out.dtype.element_ty)
+    hidden = (clamped(gate, up, clamp) if CLAMPED else activated(gate, up, gelu)).to(out.dtype.element_ty)
     tl.store(out + rows[None, :] * outputs + columns[:, None], hidden, inside[:, None] & live[None, :])
 
 
@@ -185,7 +185,7 @@ def activated(gate: tl.tensor, up: tl.tensor, gelu: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """See `Gating`. The card's minimum and maximum would hide a NaN."""
     gate = tl.where(gate > limit, limit, gate)
     up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))

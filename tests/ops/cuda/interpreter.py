@@ -14,6 +14,7 @@ import re
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import ml_dtypes
@@ -29,7 +30,8 @@ from paddlewheel.ops.cuda.compiler import argument_of, kernel_of
 
 # So few multiprocessors that small shapes already reach the wide tiles.
 SMALL_GPU = Gpu("interpreter", capability=90, processors=2, shared_bytes=227 << 10)
-_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "i8": tl.int8, "i32": tl.int32}
+_TYPES = {"fp32": tl.float32, "bf16": tl.bfloat16, "fp8e4nv": tl.float8e4nv, "i8": tl.int8, "i32": tl.int32}
+_NARROW = {tl.bfloat16: ml_dtypes.bfloat16, tl.float8e4nv: ml_dtypes.float8_e4m3fn}  # which it keeps as integers
 _STREAM, _CAPTURING_STREAM = 1, 2
 _builder = interpreter.interpreter_builder
 _regions = []  # the address ranges that the running launch may touch
@@ -128,7 +130,7 @@ def with_copies_of(real, **attributes):
 
 
 def _interpret(launch):
-    arguments = {name: tl.constexpr(value) for name, value in launch.variant.constants}
+    arguments = {name: tl.constexpr(it) if isinstance(it, int) else it for name, it in launch.variant.constants}
     for name, spelling, multiple_of_16 in launch.variant.parameters:
         if spelling.startswith("tensordesc"):
             arguments[name] = _descriptor(launch.values[name], spelling)
@@ -184,6 +186,7 @@ def _interpreting():
         "create_atomic_rmw": checked(_builder.create_atomic_rmw, mask_at=3),
         "create_splat": _splat,
         "create_dot": _dot,
+        "create_inline_asm": _inline_asm,
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "get_bf16": lambda value: _handle(np.array([value]), tl.bfloat16),
@@ -203,17 +206,24 @@ def _call(function, *arguments, **keywords):
 
 
 def _values(handle):
-    return handle.data.view(ml_dtypes.bfloat16).astype(np.float32) if handle.dtype == tl.bfloat16 else handle.data
+    return handle.data.view(_NARROW[handle.dtype]).astype(np.float32) if handle.dtype in _NARROW else handle.data
 
 
 def _handle(values, type_):
-    if type_ == tl.bfloat16:
-        return TensorHandle(values.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16), type_)
+    if type_ in _NARROW:
+        values = values.astype(np.float32).astype(_NARROW[type_]).view(interpreter._get_np_dtype(type_))
     return TensorHandle(values.astype(interpreter._get_np_dtype(type_)), type_)
 
 
 def _cast(source, type_, rounding=None):
     return _handle(_values(source), type_.scalar)
+
+
+def _inline_asm(code, constraints, operands, *options):
+    assert code == "fma.rn.bf16x2 $0, $1, $2, $3;"
+    a, b, c = (np.ascontiguousarray(each.data).view(ml_dtypes.bfloat16).astype(np.float64) for each in operands)
+    result = TensorHandle((a * b + c).astype(ml_dtypes.bfloat16).view(np.int32), tl.int32)
+    return SimpleNamespace(get_result=lambda number: result)
 
 
 def _splat(type_, scalar):
