@@ -76,6 +76,8 @@ def cases() -> Iterator[Case]:
 
 def _defined(operation: str, detail: str, run: Run, precision: Precision, scheme: Scheme) -> Case:
     limit = 1e-5 if operation == "embed" else 1e-4 if precision.dtype == "float32" else 4e-2
+    if limit == 4e-2 and scheme.encoding == "fp8" and operation == "experts":
+        limit = 8e-2  # FP8 tensor cores round the rows to three bits, before each of the two products
 
     def check(backend: Backend, reference: Backend) -> float:
         return expect_close(*run(backend, precision, scheme), limit)

@@ -1,19 +1,22 @@
 """The `Backend` protocol on an NVIDIA GPU."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
 
 from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing
 from ..batch import PICK, TOKEN, Batch
+from ..matrix import Weight
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
-from . import elementwise, fusions, heads
+from . import elementwise, fusions, heads, packing, quantized
 from . import rows as rowwise
 from .attention import Cache
 from .experts import Experts, Routes, route
 from .memory import Memory, fetched, require_triton, stored
+from .packing import Packed
 from .paddle_memory import PaddleMemory
 from .products import Matrices
 from .scan import Delta, State, scan
@@ -38,27 +41,29 @@ class CudaBackend(Steps):
 
     # Loading
 
-    def load_linear(self, weight: np.ndarray, precision: Precision, bias: np.ndarray | None = None) -> Matrices:
-        return Matrices.load(self._memory, [weight], precision, bias)
+    def load_linear(self, weight: Weight, precision: Precision, bias: np.ndarray | None = None) -> Matrices:
+        return packing.load(self._memory, [weight], 1, precision, bias)
 
-    def load_gated(self, gate: np.ndarray, up: np.ndarray, precision: Precision) -> Matrices:
-        return Matrices.load(self._memory, [gate, up], precision)
+    def load_gated(self, gate: Weight, up: Weight, precision: Precision) -> Matrices:
+        return packing.load(self._memory, [gate, up], 2, precision)
 
     def load_experts(
         self,
-        gate: Sequence[np.ndarray],
-        up: Sequence[np.ndarray],
-        down: Sequence[np.ndarray],
+        gate: Sequence[Weight],
+        up: Sequence[Weight],
+        down: Sequence[Weight],
         precision: Precision,
         biases: Sequence[np.ndarray] | None = None,
         gating: Gating | None = None,
     ) -> Experts:
         pairs = [matrix for pair in zip(gate, up, strict=True) for matrix in pair]
         paired_bias, down_bias = (None, None) if biases is None else (np.stack(list(biases[:2]), axis=1), biases[2])
-        first = Matrices.load(self._memory, pairs, precision, paired_bias)
-        return Experts(first, Matrices.load(self._memory, down, precision, down_bias), gating or Gating())
+        first = packing.load(self._memory, pairs, 2, precision, paired_bias)
+        return Experts(first, packing.load(self._memory, down, 1, precision, down_bias), gating or Gating())
 
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Matrices:
+        if precision.quantization == "fp8":  # these are small, and their kernel has no FP8
+            precision = replace(precision, quantization=None)
         return Matrices.load(self._memory, list(weights), precision)
 
     def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
@@ -103,9 +108,10 @@ class CudaBackend(Steps):
     def embed(self, table: Matrices, batch: Batch, scale: float = 1.0) -> Rows:
         twin = self._batches[batch]
         out = self._program.rows(twin.token_count, table.inputs, FLOAT32)
-        return rowwise.gather(
-            self._program, "embed", table.values, out, _field(twin.tokens, TOKEN, "id"), table.scales, scale
-        )
+        ids = _field(twin.tokens, TOKEN, "id")
+        if isinstance(table, Packed):
+            return quantized.embed(self._program, table, out, ids, scale)
+        return rowwise.gather(self._program, "embed", table.values, out, ids, table.scales, scale)
 
     def select(self, x: Rows, batch: Batch) -> Rows:
         twin = self._batches[batch]
@@ -133,9 +139,13 @@ class CudaBackend(Steps):
     def linear(
         self, x: Rows, weight: Matrices, *, scale: float = 1.0, relu: bool = False, add_to: Rows | None = None
     ) -> Rows:
+        if isinstance(weight, Packed):
+            return quantized.linear(self._program, x, weight, scale, relu, add_to)
         return fusions.linear(self._program, x, weight, scale, relu, add_to)
 
     def gated(self, x: Rows, weight: Matrices, activation: Activation = "silu") -> Rows:
+        if isinstance(weight, Packed):
+            return quantized.gated(self._program, x, weight, gelu=activation == "gelu_tanh")
         return fusions.gated(self._program, x, weight, gelu=activation == "gelu_tanh")
 
     def rotate_and_cache(

@@ -6,8 +6,9 @@ A run is the 32, 64 or 128 inputs that are summed before their scale is applied.
     values          [experts, panels, runs, 64 lines, a run's bytes]      so a program reads one contiguous stream
     scales, zeros   [experts, panels, words, 64 lines]                    consecutive groups share a 32-bit word
 
-For FP8 tensor cores the values are plain [experts, lines, inputs]. Other codes are widened in registers, where thread t of a line's four needs
-inputs 8c + 2t and 8c + 2t + 1 for each c. Its words lie together, and one shift and one mask take a pair from a word:
+For FP8 tensor cores the values are plain [experts, lines, inputs]. Other codes are widened in registers, where
+thread t of a line's four needs inputs 8c + 2t and 8c + 2t + 1 for each c. Its words lie together, and one shift and one
+mask take a pair from a word:
 
     4 bits   high half: odd input of c = 3 2 1 0     low half: even input of c = 3 2 1 0
     8 bits   high half: odd input of c = 1 0         low half: even input of c = 1 0

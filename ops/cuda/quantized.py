@@ -61,6 +61,10 @@ class Operands(NamedTuple):
     row_scales: Pointer | None
     gathers: bool
 
+    @property
+    def name(self) -> str:
+        return f"{'expert ' * bool(self.product.groups)}{self.product.kernel}, packed {self.weight.scheme.encoding}"
+
 
 def linear(
     program: Program,
@@ -149,10 +153,6 @@ def multiply(program: Program, operands: Operands) -> Rows:
     return product.out
 
 
-def name_of(operands: Operands) -> str:
-    return f"{'expert ' * bool(operands.product.groups)}{operands.product.kernel}, packed {operands.weight.scheme.encoding}"
-
-
 def offered(gpu: Gpu, operands: Operands, rows: int) -> dict[str, Tile]:
     form, scheme = operands.product.form, operands.weight.scheme
     if operands.weight.dtype != BFLOAT16:
@@ -183,7 +183,7 @@ def _chosen_tile(program: Program, operands: Operands, rows: int) -> Tile | None
 
     proof = partial(probe, min(tiles(PROVING_VALUES, form.outputs), _PROVED_ROWS)) if form.matrices == 2 else None
     shape = (rows, *form, *astuple(operands.weight.scheme), operands.gathers, product.accumulate)
-    return choose(program, name_of(operands), shape, {"default": None, **offers}, partial(probe, rows), likely, proof)
+    return choose(program, operands.name, shape, {"default": None, **offers}, partial(probe, rows), likely, proof)
 
 
 def stand_in(trial: Trial, operands: Operands, form: Form, rows: int) -> Operands:
