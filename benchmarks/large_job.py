@@ -1,24 +1,33 @@
 """Memory and time for each row as a job grows, and how long it takes to resume nine tenths of the way through.
 
     python -m benchmarks.large_job --rows 1000000
+    python -m benchmarks.large_job --rows 1000000 --reuse
 
 The model is tiny and the pool is fixed, so what grows is the job's own bookkeeping. Processor time stands beside
 the clock's, since other work on the machine disturbs it less. It includes the start and the loading.
+
+With --reuse, it times a job whose rows lie in 100 shards and are all reused. To spare the wait for the earlier job,
+its rows repeat a thousand prompts, and its folder is written from a real job's greedy answers to those.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
+from array import array
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from paddlewheel.runner.input.digests import digest_of_values
+from paddlewheel.runner.input.settings import InputSettings
 from tests.checkpoints import tiny_checkpoint
 
 MAIN = Path(__file__).parent.parent / "main.py"
@@ -26,6 +35,7 @@ SETTINGS = [
     *("device=cpu", "device.threads=1", "speculation=none", "logging=quiet", "input.chat=false"),
     *("sampling.max_tokens=2", "scheduler.max_batch_size=256", "cache.num_blocks=1024"),
 ]
+SHARDS, PROMPTS = 100, 1000
 
 
 def start(folder: Path, rows: int) -> "subprocess.Popen[bytes]":
@@ -67,17 +77,69 @@ def resume(folder: Path, rows: int, done: int) -> tuple[float, float, dict[str, 
     return seconds, used.user + used.system, finish(job, out)
 
 
+def earlier_job(folder: Path, rows: int) -> str:
+    """Write shards, and the folder of a job on them. Returns the SHA-256 of its results."""
+    real, old, shards = folder / str(PROMPTS), folder / f"old-{rows}", folder / f"shards-{rows}"
+    answers = [line.partition(b",")[2] for line in (real / "results.jsonl").read_bytes().splitlines(keepends=True)]
+    digests, checks, sha256, settings = bytearray(), array("I"), hashlib.sha256(), InputSettings()
+    old.mkdir()
+    shards.mkdir()
+    with (old / "results.jsonl").open("wb") as results:
+        for shard in range(SHARDS):
+            with (shards / f"part-{shard}.jsonl").open("w") as file:
+                for n in range(rows * shard // SHARDS, rows * (shard + 1) // SHARDS):
+                    row = {"id": f"row-{n}", "prompt": str(n % PROMPTS), "tag": n % PROMPTS % 7}
+                    line = b'{"id": "row-%d",%s' % (n, answers[n % PROMPTS])
+                    print(json.dumps(row), file=file)
+                    results.write(line)
+                    sha256.update(line)
+                    checks.append(zlib.crc32(line))
+                    digests += digest_of_values(row, settings)
+    manifest = json.loads((real / "job.json").read_text())
+    manifest |= {"rows": rows, "rows_sha256": hashlib.sha256(digests).hexdigest()}
+    (old / "job.json").write_text(json.dumps(manifest))
+    (old / "rows.digests").write_bytes(digests)
+    (old / "results.checks").write_bytes(checks)
+    return sha256.hexdigest()
+
+
+def reuse(folder: Path, sizes: list[int]) -> None:
+    whole_run(folder, PROMPTS)
+    print(f"{'rows':>10}{'reused':>10}{'seconds':>10}{'µs a row':>10}{'peak MB':>10}  bytes")
+    for rows in sizes:
+        sha256, out = earlier_job(folder, rows), folder / f"new-{rows}"
+        paths = {
+            "model.path": "model",
+            "input.path": f"shards-{rows}",
+            "output.reuse": f"old-{rows}",
+            "output.dir": out,
+        }
+        command = [sys.executable, str(MAIN), *(f"{key}={folder / path}" for key, path in paths.items()), *SETTINGS]
+        began = time.perf_counter()
+        # By way of a shell, as a direct child's peak memory would start at that of this process.
+        summary = finish(subprocess.Popen(["sh", "-c", '"$@"; exit $?', "sh", *command]), out)
+        seconds, peak = time.perf_counter() - began, summary["peak_memory_bytes"] / 1e6
+        same = "the same" if summary["results_sha256"] == sha256 else "OTHER"
+        each = 1e6 * summary["seconds"] / rows
+        print(f"{rows:>10,}{summary['reused']:>10,}{seconds:>10.1f}{each:>10.0f}{peak:>10.0f}  {same}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000, help="the large job's rows")
     parser.add_argument("--baseline", type=int, default=10_000, help="the small job's rows")
+    parser.add_argument("--reuse", action="store_true", help="time output.reuse, against a job of a thousand rows")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         tiny_checkpoint(folder / "model", num_hidden_layers=1)
         with (folder / "rows.jsonl").open("w") as file:
-            file.writelines(f'{{"id": "row-{n}", "prompt": "{n}", "tag": {n % 7}}}\n' for n in range(options.rows))
+            count = PROMPTS if options.reuse else options.rows
+            file.writelines(f'{{"id": "row-{n}", "prompt": "{n}", "tag": {n % 7}}}\n' for n in range(count))
+        if options.reuse:
+            reuse(folder, sorted({PROMPTS, options.rows}))
+            return
 
         print(f"{'rows':>10}{'seconds':>10}{'µs a row':>10}{'processor s':>13}{'peak MB':>10}")
         for rows in sorted({options.baseline, options.rows // 10, options.rows}):

@@ -10,9 +10,9 @@ defaults:
   - override hydra/hydra_logging: none
 
 input:
-  path: null # a file of rows, or - for standard input; with neither this nor prompt, the example prompts
+  path: null # a file, glob, folder or URL of rows, a job's folder, or - for standard input; with neither this nor prompt, the example prompts
   prompt: null # one prompt, whose answer is printed
-  format: auto # jsonl, json, csv, tsv, parquet or text; auto goes by the file's name, or else by how it starts
+  format: auto # jsonl, json, csv, tsv, parquet, arrow or text; auto goes by the file's name, or else by how it starts
   header_line: null # the line of a table's header, from 1; null: the first that names the prompt's columns
   column: null # the field that holds the prompt
   template: null # the prompt, with fields in braces: "Summarise: {text}"
@@ -52,6 +52,7 @@ sampling:
 output:
   dir: null # the job's folder, where the same command resumes; null: a new dated one under outputs/
   overwrite: false # start again, and replace what the folder holds
+  reuse: null # a job's folder, which may be this one: keep each result that would be the same, and compute the rest
   format: jsonl # csv or parquet adds a copy beside results.jsonl
   report: false # write report.html: speed, lengths, acceptance, and the most and least certain answers
   parse: false # under a JSON schema, results gain parsed, and a copy gets its fields as columns

@@ -127,7 +127,7 @@ def invocation(composed: DictConfig) -> Invocation:
     records = {"config": composed, "hydra": HydraConfig.instance().cfg, "overrides": settings.overrides.task}
     files = {f".hydra/{name}.yaml": OmegaConf.to_yaml(record) for name, record in records.items()}
     top = Path(settings.sweep.dir).absolute() if in_sweep() else folder
-    return Invocation(near(folder), _resume_command(near(top)), files)
+    return Invocation(near(folder), _command(near(top), "dir"), files, _command(near(top), "dir", "reuse"))
 
 
 def _outcome_of(job: Callable[[DictConfig], Outcome], composed: DictConfig) -> Outcome:
@@ -183,11 +183,12 @@ def _unescape(value: Any, letters: str) -> Any:
     return re.sub(rf"\\(\\(?=[{letters}])|[{letters}])", lambda match: _ESCAPES[match[1]], value)
 
 
-def _resume_command(folder: Path) -> str:
-    words = [word for word in sys.argv[1:] if not re.match(r"\+*output\.(dir|overwrite)=", word)]
+def _command(folder: Path, *keys: str) -> str:
+    """The user's command, with these keys of `output` set to the folder."""
+    words = [word for word in sys.argv[1:] if not re.match(rf"\+*output\.(overwrite|{'|'.join(keys)})=", word)]
     plain = re.fullmatch(r"[\w/.-]*[A-Za-z/][\w/.-]*", str(folder), re.ASCII)
     escaped = str(folder).replace('"', '\\"').replace("${", "\\${")
-    words.append(f"output.dir={folder}" if plain else f'output.dir="{escaped}"')
+    words += [f"output.{key}={folder}" if plain else f'output.{key}="{escaped}"' for key in keys]
     return shlex.join(program() + words)
 
 

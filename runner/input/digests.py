@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Any
 
+from .nested import outer_names
 from .records import as_whole
 from .settings import InputSettings
 
@@ -29,7 +30,9 @@ def digest(content: bytes) -> bytes:
 def digest_of_values(fields: dict[str, Any], settings: InputSettings) -> bytes:
     """The same whatever the order of the keys, and for 12 and 12.0."""
     conversation = settings.column is not None and isinstance(fields.get(settings.column), list)
-    quoted = () if conversation else settings.prompt_columns  # these enter the prompt as JSON text
+    paths = settings.system_fields if conversation else settings.prompt_columns + settings.system_fields
+    # These enter the prompt as JSON text, in whole or in part.
+    quoted = [name for path in paths for name in ([path] if path in fields else outer_names(path))]
     values = {name: value if name in quoted else _canonical(name, value) for name, value in sorted(fields.items())}
     return digest(serialized(values).encode())
 

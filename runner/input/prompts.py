@@ -1,5 +1,6 @@
 """Turns a row into a request: its prompt's tokens, and its own sampling settings."""
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -36,12 +37,18 @@ class Prompter:
     def task(self, row: Row, samples: Sequence[int]) -> Task:
         if row.error is not None:
             return Task(row, samples, row.error, {})
-        data = self._data(row)
+        data = self.data_of(row)
         try:
             request, truncated = self._request(row, list(samples))
         except ValueError as error:
             return Task(row, samples, str(error), data)
         return Task(row, samples, request, data, truncated)
+
+    def with_max_tokens(self, max_tokens: int) -> "Prompter":
+        """That of a job which differs in nothing else."""
+        other = copy.copy(self)
+        other._sampling = replace(self._sampling, max_tokens=max_tokens)
+        return other
 
     def sampling_of(self, row: Row) -> SamplingParams:
         """The row's settings, without the work of making its prompt. The job's, if the row's are no good."""
@@ -52,7 +59,7 @@ class Prompter:
                 return self._row_sampling(row_settings(row.fields))
         return self._sampling
 
-    def _data(self, row: Row) -> dict[str, Any]:
+    def data_of(self, row: Row) -> dict[str, Any]:
         """What comes back under `input`."""
         settings = self._settings
         if is_batch_line := openai_batch.is_batch_line(row.fields, settings):

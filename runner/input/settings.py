@@ -22,7 +22,7 @@ class InputSettings:
 
     path: str | None = None
     prompt: str | None = None
-    format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "text"] = "auto"
+    format: Literal["auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] = "auto"
     header_line: int | None = None
     column: str | None = None
     template: str | None = None

@@ -13,6 +13,7 @@ from loguru import logger
 
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
+from ..engine.request import Request
 from ..engine.worker import Worker
 from ..input.fitting import Fitter
 from ..input.prompts import Prompter
@@ -31,9 +32,12 @@ from ..text.tokenizer import Tokenizer
 from .config import JobConfig
 from .console import JobLog, Pace, progress, show_answers
 from .dry_run import dry_run
+from .idle import Idle
+from .launch import Launch
 from .loop import answer
 from .manifest import Manifest
 from .outcome import Invocation, Outcome, Status
+from .reuse import Reuse, folders_to_draw_on, reused_folders
 from .write_up import WriteUp
 
 _FAILURES_LOGGED = 10
@@ -85,17 +89,20 @@ class _Job:
         self._folder = Folder(invocation.folder)
         self._folder.refuse_to_hold(config.input.path)
         self._folder.path.mkdir(parents=True, exist_ok=True)
+        self._reused = reused_folders(config, self._folder)
         spool = resources.enter_context(tempfile.TemporaryFile(dir=self._folder.path))  # noqa: SIM115
         with closing(read_records(config.input)) as records:
             with self._loading():  # drawing a sample reads the whole input, which says nothing of the job's speed
                 chosen = sampled(records, config.input)
             self._keys_as_spelled = False
-            if not config.output.overwrite and Manifest.reads_keys_as_spelled(self._folder):
+            starts_anew = config.output.overwrite or self._folder in self._reused
+            if not starts_anew and Manifest.reads_keys_as_spelled(self._folder):
                 chosen = map(self._as_spelled, chosen)
             self._rows = Rows(chosen, config.input, config.sampling.n, spool)
         with self._loading():
             self._checkpoint = config.model.open()
             self._context = config.model.context_length(self._checkpoint)
+        self._reuse = Reuse(config, self._rows, resources)
         self._write_up = WriteUp(config, self._rows, self._folder, lambda: self._prompter)
 
     def run(self) -> Outcome:
@@ -106,8 +113,12 @@ class _Job:
         earlier = None
         if resuming or (folder.manifest.exists() and not config.output.overwrite):
             earlier = Manifest.read(folder)  # a job.json that is not ours is refused, even with no results
+            if resuming and folder in self._reused:
+                resuming = not self._manifest.differences(earlier, folder, self._rows)
             if resuming:
-                self._manifest.take_over(earlier, folder, self._rows)
+                self._manifest.take_over(earlier, folder, self._rows, self._invocation.reuse_command)
+        for source in folders_to_draw_on(self._reused, folder, resuming, config.output.overwrite):
+            self._reuse.draw_on(source, self._manifest, has_date=resuming)
         self._write_up.check()
         if config.dry_run:
             self._launch.check(self._checkpoint)
@@ -132,33 +143,21 @@ class _Job:
         return Outcome(Status.ROWS_FAILED if summary["failed"] else Status.DONE, summary)
 
     def _complete(self, earlier: Manifest | None) -> dict[str, Any]:
-        folder, rows, prompter = self._folder, self._rows, self._prompter
-        logger.info("Loading {} for {:,} {}", self._checkpoint.name, len(rows), "row" if len(rows) == 1 else "rows")
-        with self._loading():
-            worker = self._resources.enter_context(self._launch())
+        folder, rows, prompter, reuse = self._folder, self._rows, self._prompter, self._reuse
+        worker = self._first_worker()
         # Only now is the folder changed, so that a job that cannot start loses nothing.
-        unchecked = earlier is not None and earlier.format_version == 1
-        if unchecked:
-            logger.info("This job began under 0.1. If docs/upgrading.md lists a fault that it has met, start it again.")
-        if unchecked and not folder.journal.exists() and folder.final_summary() is None:
-            logger.warning(
-                "{} is not as the job wrote it, and is too old to have check values. Its whole lines are kept as they"
-                " are. To compute them again, use output.overwrite=true.",
-                folder.results,
-            )
-        folder.reopen(keep_results=earlier is not None)
-        with closing(Journal(folder.journal, rows, None if unchecked else folder.read_checks())) as journal:
-            if unchecked:  # before job.json says that there are check values
-                folder.write_checks(journal.checks)
-            self._claim_folder(worker)
-            if journal.damaged:
-                logger.warning("Damaged results, which will be computed again: {:,}", journal.damaged)
+        with self._claimed(earlier, worker) as journal:
             resumed = len(rows) - sum(1 for _ in journal.missing()) if journal.totals.results else 0
             if resumed:
                 logger.info("Going on from {:,} rows that are done", resumed)
+            reuse.copy(prompter, journal)
+            requests = (prompter.task(rows[number], samples).request for number, samples in journal.missing())
+            if isinstance(worker, Idle) and any(isinstance(request, Request) for request in requests):
+                worker = self._loaded()
             self._answer_missing(worker, prompter, journal)
             with replacing(folder.results) as file:
                 sha256 = journal.copy_in_order(file)
+        folder.drop_earlier()
         sha256, checks = self._write_up.deriver.rewrite(rows, folder.results) or (sha256, journal.checks)
         self._write_copies()
         if self._config.logging.profile:
@@ -166,6 +165,7 @@ class _Job:
             logger.info("{}\n", worker.profiler.table())
         seconds = perf_counter() - self._start - self._load_seconds
         summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256)
+        summary |= {"reused": reuse.copied, "continued": reuse.continued}
         if self._config.logging.entropy:
             summary["mean_entropy"] = mean_entropy(folder.results)
         if self._manifest.mixed_bits:
@@ -174,6 +174,27 @@ class _Job:
         folder.write_checks(checks)  # last, as lines of the journal may need those that it replaces
         folder.journal.unlink()
         return summary
+
+    def _first_worker(self) -> Worker:
+        """While all might be reused, only the backend is needed. On Ray, it takes a worker to tell which that is."""
+        launch, reuse = self._launch, self._reuse
+        if reuse.sources and isinstance(launch, Launch) and self._config.cluster.kind == "none":
+            with self._loading():
+                launch.check(self._checkpoint)
+                backend = launch.make_backend()
+            self._launch = launch.on(lambda: backend)
+            reuse.require(backend.name, backend.exact)
+            if reuse.sources:
+                return Idle(backend)
+        worker = self._loaded()
+        reuse.require(worker.backend_name, worker.exact)
+        return worker
+
+    def _loaded(self) -> Worker:
+        count = len(self._rows)
+        logger.info("Loading {} for {:,} {}", self._checkpoint.name, count, "row" if count == 1 else "rows")
+        with self._loading():
+            return self._resources.enter_context(self._launch())
 
     def _as_spelled(self, record: Record) -> Record:
         """A job goes on reading its rows as it began to, or its results would no longer be theirs."""
@@ -187,18 +208,42 @@ class _Job:
             )
         return spelled
 
-    def _claim_folder(self, worker: Worker) -> None:
-        self._manifest.note_backend(worker.backend_name, worker.exact)
-        self._manifest.keys_as_spelled = self._keys_as_spelled
-        self._manifest.write(self._folder, self._rows)
-        for name, text in self._invocation.files.items():
-            (self._folder.path / name).parent.mkdir(exist_ok=True)
-            (self._folder.path / name).write_text(text, "utf-8")
+    @contextmanager
+    def _claimed(self, earlier: Manifest | None, worker: Worker) -> Iterator[Journal]:
+        """Results that are not this job's leave before its manifest comes."""
+        folder, manifest = self._folder, self._manifest
+        unchecked = earlier is not None and earlier.format_version == 1
+        if unchecked:
+            logger.info("This job began under 0.1. If docs/upgrading.md lists a fault that it has met, start it again.")
+        if unchecked and not folder.journal.exists() and folder.final_summary() is None:
+            logger.warning(
+                "{} is not as the job wrote it, and is too old to have check values. Its whole lines are kept as they"
+                " are. To compute them again, use output.overwrite=true.",
+                folder.results,
+            )
+        if self._config.output.overwrite:
+            folder.drop_earlier()
+        elif earlier is None and folder in self._reused:
+            folder.set_aside()
+        folder.reopen(keep_results=earlier is not None)
+        with closing(Journal(folder.journal, self._rows, None if unchecked else folder.read_checks())) as journal:
+            if unchecked:  # before job.json says that there are check values
+                folder.write_checks(journal.checks)
+            manifest.note_backend(worker.backend_name, worker.exact)
+            manifest.keys_as_spelled = self._keys_as_spelled
+            manifest.write(folder, self._rows)
+            for name, text in self._invocation.files.items():
+                (folder.path / name).parent.mkdir(exist_ok=True)
+                (folder.path / name).write_text(text, "utf-8")
+            if journal.damaged:
+                logger.warning("Damaged results, which will be computed again: {:,}", journal.damaged)
+            yield journal
 
     def _answer_missing(self, worker: Worker, prompter: Prompter, journal: Journal) -> None:
         rows, totals = self._rows, journal.totals
         pace = Pace(totals.results, rows.first_slots[-1])
-        tasks = (pace.watch(prompter.task(rows[number], samples)) for number, samples in journal.missing())
+        tasks = (prompter.task(rows[number], samples) for number, samples in journal.missing())
+        tasks = (pace.watch(self._reuse.begun(prompter, task)) for task in tasks)
         shown_failures: set[int] = set()
         timeline = self._timeline = Timeline()
         with (

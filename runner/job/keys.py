@@ -9,6 +9,7 @@ ADDED_KEYS: dict[str, Any] = {
     "cache.dtype": "auto",
     "input.gold": None,
     "output.parse": False,
+    "output.reuse": None,
     "sampling.logit_bias": {},
 }
 

@@ -20,8 +20,11 @@ from ..output.folder import Folder, replacing, write_json
 from ..output.journal import json_line
 from .config import JobConfig
 from .keys import ADDED_KEYS
+from .outcome import Invocation
 
 FORMAT_VERSION = 2  # 1 had no check values, and its digests followed the order of each row's keys
+# Results can be reused across these alone. Any other setting, known or not, is taken to change every answer.
+_HARMLESS_TO_REUSE = ("sampling.n", "sampling.max_tokens")
 _CURE = "Put that back to go on, choose another output.dir, or start again with output.overwrite=true."
 
 
@@ -85,24 +88,45 @@ class Manifest:
     def start(self) -> datetime:
         return datetime.fromisoformat(self.started)
 
-    def take_over(self, earlier: "Manifest", folder: Folder, rows: Rows) -> None:
+    def take_over(
+        self, earlier: "Manifest", folder: Folder, rows: Rows, reuse_command: str = Invocation.reuse_command
+    ) -> None:
         """Go on from an earlier run, or refuse with what differs."""
-        differences = []
+        if differences := self.differences(earlier, folder, rows):
+            listing = "".join(f"  {difference}\n" for difference in differences)
+            reuse = f"To keep the results that are still right, and compute only the rest, run:\n  {reuse_command}"
+            if self.obstacles_to_reuse(earlier):
+                reuse = "With such a change, output.reuse could keep none of them."
+            raise SetupError(f"{folder.path} holds the results of another job:\n{listing}{_CURE}\n{reuse}")
+        self.started, self.backends, self.arithmetic = earlier.started, earlier.backends, earlier.arithmetic
+
+    def differences(self, earlier: "Manifest", folder: Folder, rows: Rows) -> list[str]:
+        """What keeps this job from being that one, with more rows at most."""
         added = {key: value for key, value in ADDED_KEYS.items() if key in self.settings}
-        for key, then in (added | earlier.settings).items():
-            if (now := self.settings.get(key, then)) == then:
-                continue
-            if key == "model.revision":
-                differences.append(f"the model was {earlier.model} ({then}), and is now {self.model} ({now})")
-            else:
-                differences.append(f"{key} was {shown(then)}, and is now {shown(now)}")
+        changed = [key for key, then in (added | earlier.settings).items() if self._setting(key, then) != then]
+        differences = [self._change(key, earlier) for key in changed]
         digests = rows.digests if earlier.format_version > 1 else rows.literal_digests()
         if hashlib.sha256(digests[: earlier.rows * DIGEST_BYTES]).hexdigest() != earlier.rows_sha256:
             differences.append(_changed_rows(earlier.rows, folder, rows, digests))
-        if differences:
-            listing = "".join(f"  {difference}\n" for difference in differences)
-            raise SetupError(f"{folder.path} holds the results of another job:\n{listing}{_CURE}")
-        self.started, self.backends, self.arithmetic = earlier.started, earlier.backends, earlier.arithmetic
+        return differences
+
+    def obstacles_to_reuse(self, earlier: "Manifest") -> list[str]:
+        """Settings are compared as text, since a template tells true from 1, and shows the order of keys."""
+        keys = (key for key in earlier.settings | self.settings if key not in _HARMLESS_TO_REUSE)
+        return [
+            self._change(key, earlier)
+            for key in keys
+            if json_line(self._setting(key, "absent")) != json_line(earlier._setting(key, "absent"))
+        ]
+
+    def _setting(self, key: str, otherwise: Any) -> Any:
+        return self.settings.get(key, ADDED_KEYS.get(key, otherwise))
+
+    def _change(self, key: str, earlier: "Manifest") -> str:
+        then, now = earlier._setting(key, "absent"), self._setting(key, "absent")
+        if key == "model.revision":
+            return f"the model was {earlier.model} ({then}), and is now {self.model} ({now})"
+        return f"{key} was {shown(then)}, and is now {shown(now)}"
 
     def note_backend(self, name: str, exact: bool) -> None:
         if self.backends and self.backends[-1] != name:

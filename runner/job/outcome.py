@@ -22,6 +22,7 @@ class Invocation:
     folder: Path
     resume_command: str = "the same command"
     files: Mapping[str, str] = field(default_factory=dict)  # to keep in the folder, once the job is known to own it
+    reuse_command: str = "the same command, with output.reuse set to its output.dir"
 
 
 @dataclass(frozen=True)

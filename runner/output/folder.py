@@ -6,6 +6,7 @@ While the journal exists the job is unfinished, whatever else is there. It is re
 import hashlib
 import json
 import os
+import shutil
 import sys
 from array import array
 from collections.abc import Iterator
@@ -36,6 +37,7 @@ class Folder:
         self.copies = {"csv": path / "results.csv", "parquet": path / "results.parquet"}
         self._derived = [self.summary, self.batch_output, self.profile, self.report, *self.copies.values()]
         self._lock = path / ".lock"
+        self._aside = path / ".earlier"
 
     def refuse_to_hold(self, input_path: str | None) -> None:
         """Refuse an input that is, under any name, a file that the job may write."""
@@ -115,6 +117,34 @@ class Folder:
             self.results.replace(self.journal)
         for file in [self.results, *self._derived] + ([] if keep_results else [self.journal, self.checks]):
             file.unlink(missing_ok=True)
+
+    def set_aside(self) -> None:
+        """Make room for another job, which can draw on these results until it ends.
+
+        They leave in one rename, to where a copy of their manifest awaits them, and before the new manifest comes.
+        So no kill can lose them, or leave them under a manifest that is not theirs.
+        """
+        self.reopen(keep_results=True)
+        if self.has_results:
+            aside = self._aside / str(sum(1 for _ in self._aside.glob("*")))
+            aside.mkdir(parents=True, exist_ok=True)
+            for file in filter(Path.exists, (self.digests, self.checks, self.manifest)):
+                with replacing(aside / file.name) as copy:
+                    copy.write(file.read_bytes())
+            _sync_names(self._aside)
+            self.journal.replace(aside / self.journal.name)
+            _sync_names(aside)
+            _sync_names(self.path)
+
+    def earlier(self) -> list["Folder"]:
+        """The jobs that were set aside."""
+        return [Folder(journal.parent) for journal in sorted(self._aside.glob(f"*/{self.journal.name}"))]
+
+    def drop_earlier(self) -> None:
+        for folder in self.earlier():  # first, so that none is ever seen without its manifest
+            folder.journal.unlink()
+        if self._aside.exists():
+            shutil.rmtree(self._aside)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ class OutputSettings:
     report: bool = False
     parse: bool = False
     columns: list[str] | None = None
+    reuse: str | None = None
 
     def __post_init__(self) -> None:
         if self.columns is not None and not 0 < len(self.columns) == len(set(self.columns)):

@@ -62,6 +62,8 @@ def closing_lines(summary: dict[str, Any], folder: Folder) -> Iterator[str]:
     yield f"Rows     {summary['rows'] - summary['failed']:,} done{resumed}, {summary['failed']:,} failed{cut_off}"
     if "accuracy" in summary:
         yield from _accuracy_lines(summary)
+    if summary.get("reused") or summary.get("continued"):
+        yield f"Reused   {summary['reused']:,} results whole, and the tokens of {summary['continued']:,} more"
     yield (
         f"Tokens   {summary['prompt_tokens']:,} in prompts ({summary['cached_prompt_tokens']:,} from the cache), "
         f"{summary['generated_tokens']:,} generated"

@@ -1,0 +1,81 @@
+"""One earlier job that `output.reuse` draws on: whether it can serve, and which of its rows are still the same."""
+
+import hashlib
+from array import array
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...ops import ARITHMETIC, SetupError
+from ..input.digests import DIGEST_BYTES
+from ..input.rows import Row, Rows, own_id
+from ..input.settings import InputSettings
+from ..output.folder import Folder
+from ..output.stored import StoredResults
+from .manifest import Manifest
+
+_NOWHERE = -1
+
+
+class Source:
+    """Its results stay open, so they can be read even once their folder has been taken over."""
+
+    def __init__(self, folder: Folder, rows: Rows, settings: InputSettings, resources: ExitStack) -> None:
+        self.path = folder.path
+        self._rows, self._settings = rows, settings
+        try:
+            self.manifest = Manifest.read(folder)
+            self._file = resources.enter_context(
+                (folder.journal if folder.journal.exists() else folder.results).open("rb")
+            )
+            self._digests = folder.digests.read_bytes()[: self.manifest.rows * DIGEST_BYTES]
+            self._checks = folder.read_checks() if self.manifest.format_version > 1 else None
+            unchanged = Manifest.read(folder) == self.manifest
+        except OSError as error:
+            raise SetupError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        if not unchanged:
+            raise SetupError(f"Another job is starting in {self.path}.")
+        if hashlib.sha256(self._digests).hexdigest() != self.manifest.rows_sha256:
+            raise SetupError(f"{folder.digests} is damaged, so nothing tells which rows have changed.")
+
+    def other_bits(self, backend: str, exact: bool) -> str | None:
+        """Why its results may not be what this backend would compute."""
+        backends, arithmetic = self.manifest.backends, self.manifest.arithmetic
+        if not exact:
+            return f"the {backend} backend is not exact, so it would not give the same bytes again"
+        if backends != [backend]:
+            return f"it ran on {' and '.join(backends)}, and this job runs on {backend}"
+        if arithmetic != [ARITHMETIC]:
+            return f"its kernels rounded differently (arithmetic {arithmetic}, now {ARITHMETIC})"
+        return None
+
+    def has(self, number: int) -> bool:
+        return self._places[number] != _NOWHERE
+
+    def answer(self, row: Row, sample: int) -> dict[str, Any] | None:
+        """The line that it stored for a row with the same fields, under the id that the row had there.
+
+        A digest covers the row's own id, so equal digests mean equal ids. A row without one went by its place.
+        """
+        if (place := self._places[row.number]) == _NOWHERE:
+            return None
+        return self._results.answer(place if own_id(row.fields, self._settings) is None else row.id, sample)
+
+    @cached_property
+    def _results(self) -> StoredResults:
+        return StoredResults(self._file, self._checks)
+
+    @cached_property
+    def _places(self) -> "array[int]":
+        """For each row, its place in that job. Among rows that are alike, each keeps its own if it can."""
+        rows = self._rows
+        now = np.frombuffer(rows.digests if self.manifest.format_version > 1 else rows.literal_digests(), np.uint64)
+        then = np.frombuffer(self._digests, np.uint64)
+        order = np.argsort(then, kind="stable")
+        places = order[np.searchsorted(then, now, sorter=order).clip(max=len(then) - 1)]
+        places[then[places] != now] = _NOWHERE
+        unmoved = np.flatnonzero(then[: len(now)] == now[: len(then)])
+        places[unmoved] = unmoved
+        return array("q", places.tobytes())

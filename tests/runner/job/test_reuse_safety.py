@@ -1,0 +1,149 @@
+"""No kill and no change of a setting makes `output.reuse` give a stale answer."""
+
+import os
+import random
+import shutil
+from dataclasses import fields, is_dataclass
+from typing import Literal, get_args, get_origin, get_type_hints
+
+import pytest
+
+from paddlewheel.ops import SetupError
+from paddlewheel.runner.job.config import JobConfig
+from paddlewheel.runner.output.journal import Journal
+from tests.checkpoints import tiny_checkpoint
+from tests.jobs import prompts, read_lines, write_rows
+from tests.reruns import SAMPLED, edited, fresh, missing_tokens
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    """Hundreds of jobs run here, and none needs to outlast a power cut."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+def test_a_rerun_in_its_own_folder_killed_at_any_write_loses_nothing_and_revives_nothing(jobs, monkeypatch):
+    """A kill leaves the folder as it is at that moment, so copies of it stand for kills, without any clean-up."""
+    jobs.run(prompts(6), **SAMPLED)
+    rows, changed = edited(prompts(6), 1)
+    original, kept = jobs.bytes(), [result for result in jobs.results() if result["id"] not in changed]
+    settings = SAMPLED | {"sampling__n": 3, "sampling__max_tokens": 9}
+    expected = fresh(jobs, rows, **settings)
+    final = jobs.results(jobs.folder / "fresh")
+    states = {}
+
+    def noting(function):
+        def noted(*arguments, **keywords):
+            value = function(*arguments, **keywords)
+            files = (file for file in jobs.out.rglob("*") if file.is_file() and file.name != "job.log")
+            states[frozenset((file.relative_to(jobs.out), file.read_bytes()) for file in files)] = None
+            return value
+
+        return noted
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "rename", "unlink", "rmdir", "mkdir", "fsync"):
+            patch.setattr(os, name, noting(getattr(os, name)))
+        patch.setattr(Journal, "append", noting(Journal.append))
+        jobs.run(output__reuse=jobs.out, **settings)
+    assert len(states) > 20
+
+    def restore(state):
+        shutil.rmtree(jobs.out)
+        for name, content in state:
+            (jobs.out / name).parent.mkdir(parents=True, exist_ok=True)
+            (jobs.out / name).write_bytes(content)
+
+    for state in states:
+        restore(state)
+        known = kept + [line for line in _journal(jobs.out) if line in final]
+        summary = jobs.run(rows, output__reuse=jobs.out, **settings).summary
+        assert jobs.bytes() == expected
+        assert summary["generated_in_this_run"] <= missing_tokens(final, known) or _was_complete(state)
+        restore(state)  # or the user thinks better of it
+        jobs.run(prompts(6), output__reuse=jobs.out, **SAMPLED)
+        assert jobs.bytes() == original
+
+
+def _journal(folder):
+    journal = folder / "results.partial.jsonl"
+    lines = read_lines(journal) if journal.exists() else []
+    return [{name: value for name, value in line.items() if name != "check"} for line in lines]
+
+
+def _was_complete(state):
+    """Then the summary is that of the run that was killed."""
+    files = {str(name): content for name, content in state}
+    return (
+        b'"continued": 0' not in files.get("summary.json", b'"continued": 0') and "results.partial.jsonl" not in files
+    )
+
+
+def _keys():
+    """Each key of a job's config, with its type and its default, so that a new key is tested from its first day."""
+    for section, kind in get_type_hints(JobConfig).items():
+        if is_dataclass(kind) and section != "cluster":
+            hints = get_type_hints(kind)
+            yield from ((f"{section}__{key.name}", hints[key.name], key.default) for key in fields(kind) if key.init)
+
+
+def _values(hint, rng):
+    """Values of a type, in the hope that one suits the key."""
+    if get_origin(hint) is Literal:
+        return list(get_args(hint))
+    by_type = {
+        bool: [True, False],
+        int: [rng.randint(3, 5), 32],
+        float: [rng.uniform(0.3, 0.7)],
+        str: ["tag", "{tag}"],
+        list: [["a", "e"], [rng.randint(40, 99), *range(100, 200)]],
+        dict: [{"style": "terse"}, {70: 9.0}],
+    }
+    return by_type.get(get_origin(hint) or hint) or [it for inner in get_args(hint) for it in _values(inner, rng)]
+
+
+# For keys whose values cannot be guessed from their types.
+_GIVEN = {
+    "model__dtype": ["float32"],
+    "model__quantization": ["int8"],
+    "model__max_length": [40],
+    "sampling__json_schema": [{"type": "integer"}],
+    "cache__num_blocks": [64],
+    "input__encoding": ["cp1252"],
+    "input__format": ["text"],
+}
+_OWN = ("model__revision", "input__prompt", "output__dir", "output__reuse", "output__overwrite")  # of these tests
+
+
+def test_whichever_one_setting_changes_the_results_are_those_of_a_fresh_job(jobs, monkeypatch):
+    monkeypatch.chdir(jobs.folder)
+    rng, old = random.Random(0), jobs.folder / "old"
+    (jobs.model / "chat_template.jinja").write_text("{{ style }}{% for it in messages %}{{ it.content }}{% endfor %}")
+    rows = [row | {"tag": f"é{row['id']}"} for row in [*prompts(5), {"id": "long", "prompt": "x" * 508}]]
+    (jobs.folder / "tag").write_text("About {tag}")
+    given = _GIVEN | {
+        "model__path": [tiny_checkpoint(jobs.folder / "other", seed=1)],
+        "input__path": [write_rows(jobs.folder / "other.jsonl", [row | {"prompt": "other"} for row in rows])],
+    }
+    jobs.run(rows, out=old, **SAMPLED)
+    changed_results, untried = set(), []
+    for key, hint, default in _keys():
+        for value in () if key in _OWN else given.get(key) or _values(hint, rng):
+            settings = SAMPLED | {key: value}
+            shutil.rmtree(jobs.out, ignore_errors=True)
+            if value != SAMPLED.get(key, default) and _runs(jobs, output__reuse=old, **settings):
+                assert jobs.bytes() == fresh(jobs, **settings), f"{key}={value}"
+                if jobs.bytes() != jobs.bytes(old):
+                    changed_results.add(key)
+                break
+        else:
+            untried += [] if key in _OWN else [key]
+    assert not untried, "Give these keys a value in _GIVEN."
+    assert {"sampling__seed", "sampling__top_k", "input__template_args", "model__path"} <= changed_results
+
+
+def _runs(jobs, **settings):
+    try:
+        return bool(jobs.run(**settings).summary)
+    except SetupError:
+        return False
