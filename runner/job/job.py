@@ -157,7 +157,8 @@ class _Job:
             self._answer_missing(worker, prompter, journal)
             with replacing(folder.results) as file:
                 sha256 = journal.copy_in_order(file)
-        folder.drop_earlier()
+        if not journal.totals.retryable:  # or the next run may need their tokens
+            folder.drop_earlier()
         sha256, checks = self._write_up.deriver.rewrite(rows, folder.results) or (sha256, journal.checks)
         self._write_copies()
         if self._config.logging.profile:

@@ -55,6 +55,8 @@ class Manifest:
             "logging.entropy_of": config.logging.entropy_of if config.logging.entropy else None,
             **{f"input.{key}": getattr(config.input, key) for key in SHAPING_KEYS},
         }
+        if config.input.system_fields:  # earlier releases left these as text, so their results cannot be reused
+            settings["input.system_fields"] = config.input.system_fields
         settings = json.loads(json_line(settings))  # as they will be read back
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         return cls(checkpoint.name, started, settings, len(rows), hashlib.sha256(rows.digests).hexdigest())
