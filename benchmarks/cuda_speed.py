@@ -14,6 +14,7 @@ from benchmarks.cuda_models import Session, same_bits
 from paddlewheel.models import families
 from paddlewheel.models.config import Config
 from paddlewheel.models.loader import Loader
+from paddlewheel.models.weights import Weights
 
 
 class Workload(NamedTuple):
@@ -45,10 +46,11 @@ TINY = Workload("A tiny shape (its times mean nothing)", 1, 32, 48, 2, 1, 64, 5,
 _DATASHEET = {"H100 80GB HBM3": (3.35e12, 989e12), "H200": (4.8e12, 989e12)}  # bytes, and dense bfloat16 FLOP, a second
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """Stands in for a checkpoint's tensors. Drawing eight billion values would take minutes, so a pool repeats."""
 
     def __init__(self, width):
+        super().__init__("random weights", [], "")  # it holds no tensor, so experts are read one by one
         self._random, self._period = np.random.default_rng(0), 1_000_003
         self._pool = (self._random.standard_normal(self._period, np.float32) / width**0.5).astype(ml_dtypes.bfloat16)
 
@@ -59,15 +61,6 @@ class RandomWeights:
         if len(self._pool) < start + size:
             self._pool = np.tile(self._pool[: self._period], size // self._period + 2)
         return self._pool[start : start + size].reshape(shape)
-
-    def find(self, *names):
-        return names[0]
-
-    def __contains__(self, name):
-        return False  # so experts are read one by one
-
-    def ignore(self, pattern):
-        pass
 
 
 def measure(backend, memory, work: Workload, precision) -> bool:

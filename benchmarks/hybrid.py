@@ -20,6 +20,7 @@ from paddlewheel.models import families
 from paddlewheel.models.config import Config
 from paddlewheel.models.loader import Loader
 from paddlewheel.models.model import Model
+from paddlewheel.models.weights import Weights
 from paddlewheel.ops import NO_TOKEN, Batch, Capacity, Recurrence, Span
 from paddlewheel.ops.cpu import CpuBackend
 
@@ -45,21 +46,13 @@ CONFIG = {
 LAST_TOKEN_ONLY = ("embed_tokens", f"layers.{LAYERS - 1}.mlp", f"layers.{LAYERS - 1}.self_attn.o_proj")
 
 
-class RandomWeights:
+class RandomWeights(Weights):
     """Stands in for a checkpoint's tensors, and notes each matrix's size. To be quick, one draw repeats."""
 
     def __init__(self) -> None:
+        super().__init__("random weights", [], "")
         self.sizes: dict[str, int] = {}
         self._draw = (normal(1_000_003) / WIDTH**0.5).astype(ml_dtypes.bfloat16)
-
-    def __contains__(self, name: str) -> bool:
-        return False  # nothing that is optional
-
-    def find(self, *names: str) -> str:
-        return names[0]
-
-    def ignore(self, pattern: str) -> None:
-        pass
 
     def read(self, name: str, *shape: int) -> np.ndarray:
         if len(shape) == 2:

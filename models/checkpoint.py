@@ -11,6 +11,7 @@ from ..ops import SetupError
 from ..ops.host import usable_cores
 from . import families, hub
 from .config import Config
+from .formats import GPTQ_FILE, stored_format
 from .marks import NO_MARKS, Marks
 from .presets import pinned_revision
 
@@ -24,6 +25,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     _INDEX,
+    GPTQ_FILE,
 )
 _HASHED_BYTES = 4 << 20  # by one thread at a time
 
@@ -39,8 +41,7 @@ class Checkpoint:
             raise SetupError(f"{name} has no config.json. Name a checkpoint in Hugging Face's format.")
         self.config = Config.read(folder / "config.json")
         levels = (self.config, self.config.section("text_config"))
-        for config in levels:
-            _refuse_quantized(config)
+        self.format = stored_format(self.config, folder)
         self.architecture = families.describe(self.config)
         self.skipped: tuple[str, ...] = getattr(self.architecture, "skipped", ())
         self.marks: Marks = getattr(self.architecture, "marks", NO_MARKS)
@@ -142,19 +143,6 @@ class Checkpoint:
         if missing:
             raise SetupError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again.")
         return [self.folder / name for name in names]
-
-
-def _refuse_quantized(config: Config) -> None:
-    cure = "Use the unquantized checkpoint, with model.quantization=int8."
-    if settings := config.section("quantization_config"):
-        if settings.get("quant_method") == "mxfp4":  # gpt-oss is published in no other form
-            cure = (
-                "Make an unquantized copy: load it in transformers with "
-                "quantization_config=Mxfp4Config(dequantize=True), and save it and its tokenizer with save_pretrained."
-            )
-        if "quant_method" in settings:
-            settings.refuse("quant_method", cure)
-        config.refuse("quantization_config", cure)
 
 
 def _is_whole_model(folder: Path) -> bool:

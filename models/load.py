@@ -2,6 +2,7 @@
 
 from ..ops import Backend, Precision
 from .checkpoint import Checkpoint
+from .formats.weights import QuantizedWeights
 from .loader import Loader
 from .model import Model
 from .settings import ModelSettings
@@ -17,7 +18,8 @@ def load_model(
 ) -> Model:
     """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
     architecture = checkpoint.architecture
-    weights = Weights(checkpoint.name, checkpoint.weight_files(), architecture.advice)
+    source = checkpoint.name, checkpoint.weight_files(), architecture.advice
+    weights = QuantizedWeights(*source, checkpoint.format) if checkpoint.format else Weights(*source)
     for pattern in checkpoint.skipped:
         weights.ignore(pattern)
     model = architecture.load(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Protocol
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from ..ops import Backend, Precision
 from ..ops.backend import Gated, Linear, Norm
-from ..ops.matrix import Weight, alike, concatenated, stacked
+from ..ops.matrix import Weight, alike, as_floats, concatenated, stacked
 from .model import Model
 from .products import Apart
 from .weights import OnDemand, Weights
@@ -46,6 +47,17 @@ class Loader:
         """One for each expert, from a tensor that stacks them. A `transposed` one has its inputs first."""
         stack = self.weights.matrices(tensor, count, outputs, inputs, transposed)
         return OnDemand(range(count), lambda expert: self._prepared(tensor, stack[expert]))
+
+    def each(self, experts: Sequence[str], parts: Sequence[str], outputs: int, inputs: int) -> list[OnDemand]:
+        """For each part, such as `up_proj`, every expert's matrix. If one product cannot serve all, they are floats."""
+        forms = [{self.weights.form(f"{expert}.{part}") for part in parts} for expert in experts]
+        fit = all(len(own) == 1 for own in forms) and len({scheme for own in forms for scheme, _ in own}) == 1
+
+        def read(part: str, expert: int) -> Weight:
+            weight = self.weights.matrix(name := f"{experts[expert]}.{part}", outputs, inputs)
+            return self._prepared(name, weight if fit else as_floats(weight))
+
+        return [OnDemand(range(len(experts)), partial(read, part)) for part in parts]
 
     def _prepared(self, name: str, weight: Weight) -> Weight:
         """Every matrix passes through here, whole and under its own name, before a layer rearranges it."""

@@ -1,8 +1,9 @@
 """Named tensors in safetensors files, read one at a time, so that loading needs little memory beyond the model's."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -13,7 +14,9 @@ from safetensors import SafetensorError, safe_open
 from ..ops import SetupError
 from ..ops.matrix import Weight
 
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FLOATS = ("F32", "F16", "BF16")
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I64": "int64", "I32": "int32", "I8": "int8"}
+_DTYPES |= dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), "uint8")  # their codes
 # How multimodal checkpoints begin the names of their text model's tensors, and how it would itself.
 _PREFIXES = {
     "model.language_model.": "model.",
@@ -62,7 +65,7 @@ class Weights:
         for file in files:
             tensors = _contents(file)
             if twice := tensors.keys() & self._tensors.keys():
-                self._refuse(f"has the tensor {min(twice)} in two files")
+                self.refuse(f"has the tensor {min(twice)} in two files")
             self._tensors |= tensors
         self._unread = set(self._tensors)
 
@@ -73,11 +76,22 @@ class Weights:
         """The first of a tensor's names that the files use, or else the first."""
         return next((tensor for tensor in spellings if tensor in self), spellings[0])
 
+    def holds(self, weight: str) -> bool:
+        """Whether the files have this tensor, or others that stand for it."""
+        return weight in self
+
+    def find_weight(self, *spellings: str) -> str:
+        return next(filter(self.holds, spellings), spellings[0])
+
     def has_matrix(self, module: str) -> bool:
-        return f"{module}.weight" in self
+        return self.holds(f"{module}.weight")
 
     def find_matrix(self, *modules: str) -> str:
         return next(filter(self.has_matrix, modules), modules[0])
+
+    def form(self, module: str) -> tuple[Hashable, Hashable]:
+        """Tokens for comparing matrices without reading them: how this one is quantized, and its inputs' order."""
+        return None, None
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         return self.read(f"{module}.weight", outputs, inputs)
@@ -88,21 +102,32 @@ class Weights:
         return list(self.read(tensor, count, outputs, inputs))
 
     def read(self, tensor: str, *shape: int) -> np.ndarray:
-        """A map of this tensor alone, which is undone when the array is dropped.
+        self.ignore_tensor(tensor)
+        return self.peek(tensor, FLOATS, shape)
+
+    def describe(self, tensor: str) -> tuple[str, list[int]]:
+        """Its type, as safetensors names it, and its shape."""
+        if tensor not in self:
+            self.refuse(f"lacks the tensor {tensor}")
+        return self._tensors[tensor].dtype, self._tensors[tensor].shape
+
+    def peek(self, tensor: str, dtypes: Sequence[str], shape: Sequence[int]) -> np.ndarray:
+        """A map of this tensor alone, which is undone when the array is dropped. It does not count as read.
 
         A map of the whole file would count as our memory until the end, and a copy costs more than packing does.
         """
-        if tensor not in self:
-            self._refuse(f"lacks the tensor {tensor}")
+        dtype, found = self.describe(tensor)
+        if dtype not in dtypes:
+            self.refuse(f"stores {tensor} as {dtype}, where one of {', '.join(dtypes)} is needed")
+        if found != list(shape):
+            self.refuse(f"has {tensor} of shape {found}, where config.json implies {list(shape)}")
         stored = self._tensors[tensor]
-        if stored.dtype not in _DTYPES:
-            self._refuse(f"stores {tensor} as {stored.dtype}, where one of {', '.join(_DTYPES)} is needed")
-        if stored.shape != list(shape):
-            self._refuse(f"has {tensor} of shape {stored.shape}, where config.json implies {list(shape)}")
-        self._unread.discard(tensor)
-        mapped = np.asarray(np.memmap(stored.file, _DTYPES[stored.dtype], "c", stored.offset, shape))
+        mapped = np.asarray(np.memmap(stored.file, _DTYPES[dtype], "c", stored.offset, tuple(shape)))
         # A backend may keep a vector as it is, and older files do not align their tensors.
-        return mapped if mapped.flags.aligned and mapped.size > shape[-1] else mapped.copy()
+        return mapped if mapped.flags.aligned and math.prod(shape[:-1]) > 1 else mapped.copy()
+
+    def ignore_tensor(self, tensor: str) -> None:
+        self._unread.discard(tensor)
 
     def ignore(self, pattern: str) -> None:
         """Allow the tensors whose names contain this regular expression to stay unread."""
@@ -112,9 +137,9 @@ class Weights:
         """A left-over tensor means that the checkpoint computes something that this model would not."""
         if unread := sorted(self._unread):
             more = f" and {len(unread) - 3} more" if len(unread) > 3 else ""
-            self._refuse(f"has tensors that its config.json gives no use for: {', '.join(unread[:3])}{more}")
+            self.refuse(f"has tensors that its config.json gives no use for: {', '.join(unread[:3])}{more}")
 
-    def _refuse(self, fault: str) -> NoReturn:
+    def refuse(self, fault: str) -> NoReturn:
         raise SetupError(f"{self._name} {fault}. {self._advice}")
 
 
@@ -135,3 +160,8 @@ def _contents(file: Path) -> dict[str, _Stored]:
 
 def _unwrapped(name: str) -> str:
     return next((own + name.removeprefix(outer) for outer, own in _PREFIXES.items() if name.startswith(outer)), name)
+
+
+def spellings(name: str) -> list[str]:
+    """A name, and what it may be in a multimodal checkpoint."""
+    return [name, *(outer + name.removeprefix(own) for outer, own in _PREFIXES.items() if name.startswith(own))]

@@ -40,13 +40,24 @@ class ClampedMixture(Mixture):
     limit: float = 7.0
 
     def _experts(self, loader: Loader, name: str, width: int) -> Experts:
+        apart = loader.weights.has_matrix(f"{name}.experts.0.gate_proj")  # as quantizers rewrite them
+        (gate, up, down), biases = (self._one_by_one if apart else self._stacked)(loader, name, width)
+        return loader.backend.load_experts(gate, up, down, loader.precision, biases, Gating(limit=self.limit))
+
+    def _stacked(self, loader: Loader, name: str, width: int) -> tuple[list[OnDemand], list[np.ndarray]]:
         read, count, inner = loader.weights.read, self.count, self.inner
         inward = loader.matrices(f"{name}.experts.gate_up_proj", count, 2 * inner, width, transposed=True)
         down = loader.matrices(f"{name}.experts.down_proj", count, width, inner, transposed=True)
         offsets = read(f"{name}.experts.gate_up_proj_bias", count, 2 * inner)
         biases = [offsets[:, ::2], offsets[:, 1::2], read(f"{name}.experts.down_proj_bias", count, width)]
-        gate, up = inward.rows(np.s_[::2]), inward.rows(np.s_[1::2])
-        return loader.backend.load_experts(gate, up, down, loader.precision, biases, Gating(limit=self.limit))
+        return [inward.rows(np.s_[::2]), inward.rows(np.s_[1::2]), down], biases
+
+    def _one_by_one(self, loader: Loader, name: str, width: int) -> tuple[list[OnDemand], list[np.ndarray]]:
+        biases = [
+            np.stack([loader.weights.read(f"{name}.experts.{n}.{part}_proj.bias", size) for n in range(self.count)])
+            for part, size in (("gate", self.inner), ("up", self.inner), ("down", width))
+        ]
+        return self._matrices(loader, name, width), biases
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -114,13 +114,13 @@ class Mixture:
     def _matrices(self, loader: Loader, name: str, width: int) -> list[OnDemand]:
         """Each expert's gate, up and down. Files hold them one by one, or stacked with gate and up together."""
         weights, count, inner = loader.weights, self.count, self.inner
-        inward = weights.find(f"{name}.input_linear.weight", f"{name}.experts.gate_up_proj")
-        outward = weights.find(f"{name}.output_linear.weight", f"{name}.experts.down_proj")
-        if inward in weights or outward in weights:
+        inward, outward = (
+            weights.find_weight(f"{name}.{old}.weight", f"{name}.experts.{new}", f"{name}.experts.{new}.weight")
+            for old, new in (("input_linear", "gate_up_proj"), ("output_linear", "down_proj"))
+        )
+        if weights.holds(inward) or weights.holds(outward):
             both = loader.matrices(inward, count, 2 * inner, width)
             return [both.rows(np.s_[:inner]), both.rows(np.s_[inner:]), loader.matrices(outward, count, width, inner)]
-
-        def each(part: str, *shape: int) -> OnDemand:
-            return OnDemand(range(count), lambda n: loader.matrix(f"{name}.experts.{n}.{part}_proj", *shape))
-
-        return [each("gate", inner, width), each("up", inner, width), each("down", width, inner)]
+        experts = [f"{name}.experts.{number}" for number in range(count)]
+        gate, up = loader.each(experts, ["gate_proj", "up_proj"], inner, width)
+        return [gate, up, *loader.each(experts, ["down_proj"], width, inner)]

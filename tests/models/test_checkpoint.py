@@ -20,7 +20,6 @@ def rewrite_config(folder, dropped=(), **changes):
     [
         ("llama", {"model_type": "gpt2"}, 'model_type = "gpt2".*ernie4_5, .*qwen3_moe, .*t5'),
         ("llama", {"model_type": "..config"}, "model_type"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq.*int8"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.*"dynamic".*llama3, yarn'),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters.*no short_factor"),
         ("llama", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "full_attention"),
@@ -41,7 +40,6 @@ def rewrite_config(folder, dropped=(), **changes):
         ("llama", {"is_causal": False}, "is_causal = false"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
-        ("gpt_oss", {"quantization_config": {"skip": ["x" * 300], "quant_method": "mxfp4"}}, "mxfp4.*dequantize=True"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha = 1.0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = true"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50"),

@@ -66,8 +66,8 @@ def test_only_the_text_model_of_a_multimodal_checkpoint_is_fetched_and_read(
 def test_end_tokens_and_quantization_count_at_both_levels(tmp_path):
     wrap(tiny_checkpoint(tmp_path, "gemma3_text", eos_token_id=7), eos_token_id=[END, 9])
     assert Checkpoint.open(tmp_path).end_tokens == (END, 7, 9)
-    wrap(tiny_checkpoint(tmp_path, "gemma3_text", quantization_config={"quant_method": "fp8"}))
-    with pytest.raises(SetupError, match=r"text_config.*fp8"):
+    wrap(tiny_checkpoint(tmp_path, "gemma3_text", quantization_config={"quant_method": "hqq"}))
+    with pytest.raises(SetupError, match=r"text_config.*hqq"):
         Checkpoint.open(tmp_path)
 
 
