@@ -266,3 +266,11 @@ def test_a_job_without_a_cluster_never_imports_ray(alone, tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     assert "hydra" in imported
     assert "ray" not in imported
+
+
+def test_workers_go_on_from_the_tokens_of_a_reused_job(driver, alone):
+    settings = {key.replace(".", "__"): value for key, value in (SETTINGS | {"sampling.max_tokens": 5}).items()}
+    earlier = alone.run(out=driver.out, **settings).summary
+    driver.start("cluster.workers=1", f"output.reuse={driver.out}").ends_with(0)
+    assert alone.bytes(driver.out) == alone.bytes()
+    assert driver.summary["generated_in_this_run"] == driver.summary["generated_tokens"] - earlier["generated_tokens"]

@@ -109,6 +109,10 @@ _GIVEN = {
     "model__max_length": [40],
     "sampling__json_schema": [{"type": "integer"}],
     "cache__num_blocks": [64],
+    "cache__dtype": ["int8"],
+    "logging__level": ["ERROR"],
+    "logging__entropy_of": ["model"],
+    "output__columns": [["id", "text"]],
     "input__encoding": ["cp1252"],
     "input__format": ["text"],
 }
@@ -125,25 +129,31 @@ def test_whichever_one_setting_changes_the_results_are_those_of_a_fresh_job(jobs
         "model__path": [tiny_checkpoint(jobs.folder / "other", seed=1)],
         "input__path": [write_rows(jobs.folder / "other.jsonl", [row | {"prompt": "other"} for row in rows])],
     }
-    jobs.run(rows, out=old, **SAMPLED)
-    changed_results, untried = set(), []
-    for key, hint, default in _keys():
-        for value in () if key in _OWN else given.get(key) or _values(hint, rng):
-            settings = SAMPLED | {key: value}
+    base = SAMPLED | {"logging__entropy": True, "sampling__temperature": 0.9}
+    jobs.run(rows, out=old, **base)
+    drew_on_it, changed_results, untried = set(), set(), []
+    for key, hint, default in (key for key in _keys() if key[0] not in _OWN):
+        others = (value for value in given.get(key) or _values(hint, rng) if value != base.get(key, default))
+        for settings in (base | {key: value} for value in others):
             shutil.rmtree(jobs.out, ignore_errors=True)
-            if value != SAMPLED.get(key, default) and _runs(jobs, output__reuse=old, **settings):
-                assert jobs.bytes() == fresh(jobs, **settings), f"{key}={value}"
-                if jobs.bytes() != jobs.bytes(old):
-                    changed_results.add(key)
+            if summary := _summary(jobs, output__reuse=old, **settings):
                 break
         else:
-            untried += [] if key in _OWN else [key]
+            untried.append(key)
+            continue
+        if summary["generated_in_this_run"] != summary["generated_tokens"] or summary["reused"]:
+            drew_on_it.add(key)
+            assert jobs.bytes() == fresh(jobs, **settings), key
+        if jobs.bytes() != jobs.bytes(old):
+            changed_results.add(key)
     assert not untried, "Give these keys a value in _GIVEN."
-    assert {"sampling__seed", "sampling__top_k", "input__template_args", "model__path"} <= changed_results
+    assert {"sampling__n", "sampling__max_tokens", "cache__block_size", "input__gold"} <= drew_on_it
+    assert {"sampling__seed", "logging__entropy_of", "input__template_args", "model__path"} <= changed_results
 
 
-def _runs(jobs, **settings):
+def _summary(jobs, **settings):
+    """Empty if the settings are refused."""
     try:
-        return bool(jobs.run(**settings).summary)
+        return jobs.run(**settings).summary
     except SetupError:
-        return False
+        return {}
