@@ -52,7 +52,7 @@ def find_shards(path: str) -> list[Shard]:
     if not is_remote(path):
         local = Path(path).expanduser()
         if not local.is_dir() and (local.exists() or not _WILDCARD.search(path)):  # it may be a pipe
-            return [Shard(path, None, partial(local.open, "rb"))]
+            return [Shard(path, None, lambda: local.open("rb"))]
     import fsspec
 
     with remote_faults(path):
