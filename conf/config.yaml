@@ -29,6 +29,7 @@ input:
 sampling:
   max_tokens: 512 # the most tokens in an answer
   min_tokens: 0 # hold back end tokens and stop strings for this many tokens
+  reasoning_tokens: null # the most tokens of thinking, which count towards max_tokens; implies output.parse
   temperature: 0.0 # 0 is greedy
   top_k: 0 # sample among the k likeliest tokens; 0: all
   top_p: 1.0 # sample among the likeliest tokens that hold this share of the probability

@@ -4,6 +4,18 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Thinking:
+    """A turn that thinks reads: opening, thoughts, pause, closing, gap, answer."""
+
+    opening: str
+    closing: str
+    gap: str = "\n\n"
+    pause: str = "\n"
+    channels_after: str = ""  # if set, a turn starts so, and each of its parts has a header
+    opened: bool = False  # by the prompt
+
+
+@dataclass(frozen=True)
 class Marks:
     shown: tuple[str, ...] = ()  # stay in a result's text, as `<think>` does: without them its parts would run together
     ends: tuple[str, ...] = ()  # end an answer, whatever the configuration lists
@@ -11,6 +23,7 @@ class Marks:
     turn_opening: str = ""  # a chat prompt that ends so lets reasoning come before the answer,
     answer_opening: str = ""  # unless this follows
     start: str = ""  # begins plain text, whether or not the tokenizer adds it
+    thinking: Thinking | None = None  # None: the chat template tells
 
     def answering(self, prompt: str) -> str:
         """A chat prompt after which the answer itself begins."""

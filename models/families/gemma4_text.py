@@ -10,7 +10,7 @@ from ..layers.expert_variants import MixtureBesideMlp
 from ..layers.experts import Mixture
 from ..layers.layer_inputs import LayerInputs
 from ..layers.mlp import GatedMlp
-from ..marks import Marks
+from ..marks import Marks, Thinking
 from . import gemma2
 
 _ROTATIONS = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
@@ -18,6 +18,7 @@ _MARKS = Marks(
     shown=("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
     handover="<|tool_response>",
     start="<bos>",
+    thinking=Thinking("<|channel>thought\n", "<channel|>", gap=""),
 )
 
 

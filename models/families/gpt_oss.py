@@ -6,17 +6,19 @@ from ..config import Config
 from ..decoder import Decoder
 from ..layers.attention import sliding_windows
 from ..layers.expert_variants import ClampedMixture
-from ..marks import Marks
+from ..marks import Marks, Thinking
 from . import llama
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 # In the harmony format a turn is several messages, each on a channel: `analysis` reasons, and `final` answers.
+_TURN, _FINAL = "<|start|>assistant", "<|channel|>final<|message|>"
 _HARMONY = Marks(
     shown=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     ends=("<|return|>", "<|call|>"),
     handover="<|call|>",
-    turn_opening="<|start|>assistant",
-    answer_opening="<|channel|>final<|message|>",
+    turn_opening=_TURN,
+    answer_opening=_FINAL,
+    thinking=Thinking("<|channel|>analysis<|message|>", "<|end|>", gap=_TURN + _FINAL, pause="", channels_after=_TURN),
 )
 
 

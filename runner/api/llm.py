@@ -70,10 +70,11 @@ class LLM:
         sampling = keywords.section(SamplingParams, "sampling")
         shaping = build(InputSettings, keywords.take((*SHAPING_KEYS, "gold")), "input")
         parse = build(OutputSettings, keywords.take(["parse"]), "output").parse
+        parse |= sampling.reasoning_tokens is not None
         keywords.refuse_the_rest()
         settle(sampling)
         fitter = Fitter(self.tokenizer, self.checkpoint, self.context_length, shaping.overlong)
-        prompter = Prompter(self.checkpoint, fitter, shaping, sampling, date.today())
+        prompter = Prompter(self.checkpoint, fitter, shaping, sampling, date.today(), parse)
 
         def tasks() -> Iterator[Task]:
             for number, given in enumerate(source):

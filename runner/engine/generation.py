@@ -18,8 +18,8 @@ class Generation(Sequence):
         self.next_row = self.known - 1
         self.least_positions = self.next_row + stopping.fewest_tokens  # the last token is never computed
         self.most_positions = self.next_row + stopping.max_tokens
-        self.horizon = 0 if stopping.grammar else self.most_positions  # a mask needs the token before it
-        if not (stopping.grammar or stopping.strings or self.records.wanted):
+        self._set_horizon()
+        if not (stopping.grammar or stopping.strings or stopping.thought or self.records.wanted):
             self.quiet_until, self.stoppers = self.most_positions, {NO_TOKEN, *stopping.end_tokens}
         self.finished = stopping.max_tokens == 0
 
@@ -41,11 +41,9 @@ class Generation(Sequence):
         return self.most_positions + 1 - self.known
 
     def span(self, end: int, draft: abc.Sequence[int] = ()) -> Span:
-        """Under a grammar the span carries masks, and loses the draft from its first illegal token on."""
-        stopping = self.stopping
-        if stopping.grammar is None or end < self.known:
+        """Where the span carries masks, it may lose the draft from its first illegal token on."""
+        if end < self.known or (masks := self.stopping.masks(draft)) is None:
             return super().span(end, draft)
-        masks = stopping.grammar.masks(draft, held=stopping.min_tokens - stopping.count)
         span = super().span(end, draft[: len(masks) - 1])
         span.masks = masks
         return span
@@ -74,3 +72,10 @@ class Generation(Sequence):
             self.finished = self.stopping.push(token)
         except ValueError as error:
             self.fail(str(error))
+        if self.stopping.thought:
+            self._set_horizon()
+
+    def _set_horizon(self) -> None:
+        """A mask needs the token before it."""
+        free = self.stopping.free_tokens
+        self.horizon = min(self._first - 1 + free, self.most_positions) if free else 0

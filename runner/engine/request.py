@@ -6,6 +6,7 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from ...models.marks import Thinking
 from ...ops import MAX_BIASES, MAX_HELD_TOKENS, MAX_TOP_LOGPROBS
 from ..text.grammar_limits import MAX_NESTING
 
@@ -13,6 +14,7 @@ MAX_SAMPLES = 10_000
 MAX_CHOICES = 1_000
 MAX_STOPS = MAX_HELD_TOKENS // 2  # strings, and likewise tokens: the rest is left for the model's own end tokens
 MAX_GRAMMAR_BYTES = 256 * 1024
+CONSTRAINTS = ("json_schema", "regex", "choices")
 
 _MAX_COUNT = 2**31 - 1
 _MAX_BIAS = 1_000_000
@@ -59,6 +61,7 @@ class SamplingParams:
     regex: str | None = None
     choices: list[str] | None = None
     logit_bias: dict[Any, Any] = field(default_factory=dict)  # JSON can give an id only as text
+    reasoning_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -75,6 +78,9 @@ class SamplingParams:
             self._require(is_number and least <= value <= most, key, f"a number from {least} to {most}")
         for key in ("ignore_eos", "logprobs", "prompt_logprobs"):
             self._require(isinstance(getattr(self, key), bool), key, "true or false")
+        cap = self.reasoning_tokens
+        valid = cap is None or (type(cap) is int and 0 <= cap <= _MAX_COUNT)
+        self._require(valid, "reasoning_tokens", f"a whole number from 0 to {_MAX_COUNT}, or null for no limit")
         self._require(self.min_tokens <= self.max_tokens, "min_tokens", f"at most max_tokens, {self.max_tokens}")
         self._require(_are_texts(self.stop, MAX_STOPS), "stop", f"a list of up to {MAX_STOPS} non-empty strings")
         ids = self.stop_token_ids
@@ -82,6 +88,10 @@ class SamplingParams:
         self._require(valid, "stop_token_ids", f"a list of up to {MAX_STOPS} token ids")
         self._check_constraint()
         self._check_biases()
+
+    @property
+    def constrained(self) -> bool:
+        return any(getattr(self, key) is not None for key in CONSTRAINTS)
 
     @property
     def biases(self) -> dict[int, float]:
@@ -96,7 +106,7 @@ class SamplingParams:
         return json.dumps(self.json_schema, ensure_ascii=False, allow_nan=False)
 
     def _check_constraint(self) -> None:
-        given = [key for key in ("json_schema", "regex", "choices") if getattr(self, key) is not None]
+        given = [key for key in CONSTRAINTS if getattr(self, key) is not None]
         if len(given) > 1:
             raise ValueError(f"sampling.{given[0]} and sampling.{given[1]} are both set: set one of them to null.")
         size = f"of up to {MAX_GRAMMAR_BYTES // 1024} KiB"
@@ -166,6 +176,7 @@ class Request:
     continuation: list[int] | None = None  # score these tokens after the prompt, and generate nothing
     samples: list[int] | None = None  # which of 0 to n − 1 to make; None makes them all
     begun: dict[int, Beginning] = field(default_factory=dict)  # by sample: what is known, and need not be picked again
+    thinking: Thinking | None = None  # if given, constraints and stop strings wait for its end, and the cap holds
 
 
 class TopLogprob(NamedTuple):

@@ -10,7 +10,6 @@ from ...ops import Entropy, Sampler
 from ..text.decoding import decode_after, opens_text
 from ..text.grammar import Grammar
 from ..text.spelling import Speller
-from ..text.stops import StopStrings
 from .choices import choose, closing_token, shares
 from .generation import Generation
 from .language import Language
@@ -19,6 +18,7 @@ from .scoring import Scoring
 from .sequence import Sequence
 from .statistics import Statistics
 from .stopping import Stopping
+from .thought import Thought
 
 
 def samples_of(request: Request) -> list[int]:
@@ -34,13 +34,16 @@ def noise_key(request: Request, sample: int) -> int:
 class Row:
     """Generates each sample, or scores a continuation or the choices. What is scored serves all samples."""
 
-    def __init__(self, request: Request, language: Language, entropy: Entropy, statistics: Statistics) -> None:
-        """Raises ValueError if the request cannot run."""
+    def __init__(
+        self, request: Request, language: Language, entropy: Entropy, statistics: Statistics, until_answer: bool = False
+    ) -> None:
+        """Raises ValueError if the request cannot run. With `until_answer`, a sample is only the model's thinking."""
         language.check(request)
         self._request = request
         self._language = language
         self._entropy = entropy
         self._statistics = statistics
+        self._until_answer = until_answer
         self._context, self._source = language.split(request.prompt)
         self._prompt_score = (
             Scoring(request.prompt[:1], request.prompt[1:]) if request.sampling.prompt_logprobs else None
@@ -94,11 +97,7 @@ class Row:
 
     def _generation(self, sample: int) -> Generation:
         sampling, language, length = self._request.sampling, self._language, len(self._context)
-        stopping = Stopping(min(sampling.max_tokens, language.max_length - length), sampling.min_tokens)
-        stopping.grammar = self._grammar()
-        if stopping.grammar is None:
-            stopping.end_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else language.end_tokens)}
-            stopping.strings = StopStrings(language.tokenizer, self._context, sampling.stop) if sampling.stop else None
+        stopping = self._stopping()
         sampler = Sampler(
             temperature=float(sampling.temperature),
             top_k=max(sampling.top_k, 0),
@@ -118,6 +117,18 @@ class Row:
             held = tuple(sorted(token for token in stopping.end_tokens if token < language.token_rows))
             sampler = replace(sampler, held_tokens=held, held_until=length + sampling.min_tokens)
         return Generation(self._context, self._source, sampler, stopping)
+
+    def _stopping(self) -> Stopping:
+        sampling, language, grammar = self._request.sampling, self._language, self._grammar()
+        limit = min(sampling.max_tokens, language.max_length - len(self._context))
+        if binds := bool(grammar or self._until_answer):
+            stopping = Stopping(limit, sampling.min_tokens, grammar=grammar, until_answer=self._until_answer)
+        else:
+            stopping = Stopping.by_text(sampling, limit, language.tokenizer, self._context, language.end_tokens)
+        if thinking := self._request.thinking:
+            ends = {*language.end_tokens, *sampling.stop_token_ids}
+            stopping.thought = Thought(thinking, sampling.reasoning_tokens, binds, ends, language)
+        return stopping
 
     def _grammar(self) -> Grammar | None:
         sampling, grammars = self._request.sampling, self._language.grammars
@@ -149,11 +160,7 @@ class Row:
         self._describe_tokens(result, generation)
         stopping = generation.stopping
         result.finish_reason = "stop" if stopping.stopped else "length"
-        if stopping.text is None:
-            shown = result.token_ids[:-1] if stopping.by_token else result.token_ids
-            result.text = decode_after(self._language.tokenizer, self._context, shown)
-        else:
-            result.text = stopping.text
+        result.text = stopping.text_of(result.token_ids, self._language.tokenizer, self._context)
         if self._entropy:
             result.entropy = entropies = generation.records.entropies
             result.mean_entropy = fsum(entropies) / len(entropies) if entropies else None

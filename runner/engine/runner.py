@@ -8,6 +8,7 @@ from typing import NamedTuple
 from loguru import logger
 
 from ...ops import Backend, Entropy, Pending, Picks
+from .deliberation import Deliberation
 from .drafting import Drafter
 from .executor import Executor
 from .language import Language
@@ -51,8 +52,8 @@ class Runner:
         self._overlap = overlap and executor.queues
         self.seats = scheduler.budget.sequences * (1 + self._overlap)  # the most sequences that it can have under way
         self._flight: _Flight | None = None
-        self._arrivals: deque[tuple[Row, Iterator[Sequence]]] = deque()  # rows with sequences not yet queued
-        self._row_of: dict[Sequence, Row] = {}
+        self._arrivals: deque[tuple[Row | Deliberation, Iterator[Sequence]]] = deque()  # not yet all queued
+        self._row_of: dict[Sequence, Row | Deliberation] = {}
         self._results: list[Result] = []
 
     @property
@@ -68,7 +69,7 @@ class Runner:
     def add(self, request: Request) -> None:
         """Queue a request. One that cannot run comes back from `step` as error results."""
         try:
-            row = Row(request, self._language, self._entropy, self.statistics)
+            row = self._row(request)
         except ValueError as error:
             self._results += _refusals(request, str(error))
         else:
@@ -94,6 +95,11 @@ class Runner:
         self._arrivals.clear()
         self._row_of.clear()
         self._results.clear()
+
+    def _row(self, request: Request) -> Row | Deliberation:
+        if request.thinking and request.sampling.choices and request.continuation is None:
+            return Deliberation(request, self._language, self.statistics)
+        return Row(request, self._language, self._entropy, self.statistics)
 
     def _run_batch(self) -> list[Sequence]:
         """Returns the sequences that have finished."""
@@ -149,7 +155,11 @@ class Runner:
                 self._finish(sequence)
 
     def _finish(self, sequence: Sequence) -> None:
-        for result in self._row_of.pop(sequence).finish(sequence):
+        row = self._row_of.pop(sequence)
+        results = row.finish(sequence)
+        if isinstance(row, Deliberation):  # its choices go first, while its thoughts are still cached
+            self._arrivals.appendleft((row, iter(row.take_sequences())))
+        for result in results:
             self._results.append(result)
             if result.mean_entropy is not None:
                 id = str(result.id)

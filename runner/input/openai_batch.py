@@ -15,7 +15,7 @@ _IGNORED = {
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_salt", "request_id", "priority"),
 }
 # A row may ask for these, but a response has no place for what they give.
-_ROWS_ONLY: dict[str, tuple[Any, ...]] = {"tools": ([],), "prompt_logprobs": (False,), "continuation": ()}
+_ROWS_ONLY: dict[str, tuple[Any, ...]] = {"prompt_logprobs": (False,), "continuation": ()}
 _SCHEMA_LABELS = {"type", "name", "description", "strict"}
 
 

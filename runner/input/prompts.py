@@ -5,44 +5,80 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from ...models.checkpoint import Checkpoint
-from ..engine.request import Request, SamplingParams
+from ...models.marks import Thinking
+from ...ops import SetupError
+from ..engine.request import CONSTRAINTS, Request, SamplingParams
+from ..text.thinking import thinking_after, thinking_of
 from . import openai_batch
 from .fitting import Fitter
 from .near_misses import NearMisses
+from .reading import Reading, implies_parse, own_settings
 from .records import RowError, as_whole, listed, shown
 from .row_settings import TEMPLATE_FIELDS, row_data, row_settings
 from .rows import Row
 from .settings import PROMPT_FIELDS, SAMPLING_KEYS, InputSettings
 from .task import Task
+from .tools import ToolUse
 from .wording import Fill, Writer
 from .wording import Wording as Wording  # released under this path
-
-_CONSTRAINTS = ("json_schema", "regex", "choices")
 
 
 class Prompter:
     def __init__(
-        self, checkpoint: Checkpoint, fitter: Fitter, settings: InputSettings, sampling: SamplingParams, today: date
+        self,
+        checkpoint: Checkpoint,
+        fitter: Fitter,
+        settings: InputSettings,
+        sampling: SamplingParams,
+        today: date,
+        parse: bool = False,
     ) -> None:
+        """With `parse`, a model may think before a constraint binds it or a stop string stops it."""
         self.fitter = fitter
         self._settings = settings
         self._sampling = sampling
-        self._marks = checkpoint.marks
+        self._checkpoint = checkpoint
+        self._parse = parse
         self._writer = Writer(checkpoint, settings, today)
         self._near_misses = NearMisses()
+        if sampling.reasoning_tokens is not None and self.thinking is None:
+            raise SetupError(self._cannot_think(sampling))
+
+    @cached_property
+    def thinking(self) -> Thinking | None:
+        return thinking_of(self._checkpoint, self.fitter.tokenizer)
 
     def task(self, row: Row, samples: Sequence[int]) -> Task:
         if row.error is not None:
             return Task(row, samples, row.error, {})
         data = self.data_of(row)
         try:
-            request, truncated = self._request(row, list(samples))
+            source, own = self._read(row.fields)
+            request, truncated = self._request(row, source, own, list(samples))
         except ValueError as error:
-            return Task(row, samples, str(error), data)
-        return Task(row, samples, request, data, truncated)
+            return Task(row, samples, str(error), data, parses=self.implies_parse(row))
+        return Task(row, samples, request, data, truncated, parses=implies_parse(row, own, self._settings))
+
+    def implies_parse(self, row: Row) -> bool:
+        return implies_parse(row, own_settings(row, self._settings), self._settings)
+
+    def tools_of(self, row: Row) -> ToolUse | None:
+        with suppress(ValueError):
+            return self._tools(own_settings(row, self._settings))
+        return None
+
+    def reading_of(self, row: Row) -> Reading | None:
+        """What it takes to find the parts of the row's answers. None if the row is no good."""
+        with suppress(ValueError):
+            source, own = self._read(row.fields)
+            request, _ = self._request(row, source, own, [])
+            thinking = request.thinking if request.sampling.constrained else self._thinking_after(request, source)
+            return Reading(request, thinking, self._tools(own), self._checkpoint.end_tokens)
+        return None
 
     def with_max_tokens(self, max_tokens: int) -> "Prompter":
         """That of a job which differs in nothing else."""
@@ -53,10 +89,7 @@ class Prompter:
     def sampling_of(self, row: Row) -> SamplingParams:
         """The row's settings, without the work of making its prompt. The job's, if the row's are no good."""
         with suppress(ValueError):
-            if openai_batch.is_batch_line(row.fields, self._settings):
-                return self._row_sampling(openai_batch.row_fields(row.fields)[0])
-            if not self._settings.prompt_columns:
-                return self._row_sampling(row_settings(row.fields))
+            return self._row_sampling(own_settings(row, self._settings))
         return self._sampling
 
     def data_of(self, row: Row) -> dict[str, Any]:
@@ -72,24 +105,62 @@ class Prompter:
         self._near_misses.notice(data, row.line, is_batch_line)
         return data
 
-    def _request(self, row: Row, samples: list[int]) -> tuple[Request, bool]:
-        source, own = self._read(row.fields)
-        sampling = self._row_sampling(own)
-        continuation = own.get("continuation")
+    def _request(
+        self, row: Row, source: Wording | list[int], own: dict[str, Any], samples: list[int]
+    ) -> tuple[Request, bool]:
+        sampling, continuation = self._calling(self._row_sampling(own), own), own.get("continuation")
         if continuation is not None:
             continuation = continuation if isinstance(continuation, str) else _token_ids("continuation", continuation)
+        thinks = continuation is None and self._thinks_first(row, own, sampling)
+        room = replace(sampling, choices=None) if thinks else sampling  # thinking takes up to max_tokens
         if isinstance(source, Wording):
-            constrained = any(getattr(sampling, name) is not None for name in _CONSTRAINTS)
-            render = self._answering(source) if constrained or continuation is not None else source.render
-            fitted = self.fitter.fit_text(source.parts, render, not source.templated, continuation, sampling)
+            at_once = (sampling.constrained and not thinks) or continuation is not None
+            render = self._answering(source) if at_once else source.render
+            fitted = self.fitter.fit_text(source.parts, render, not source.templated, continuation, room)
         else:
-            fitted = self.fitter.fit_tokens(source, continuation, sampling)
+            fitted = self.fitter.fit_tokens(source, continuation, room)
         request = Request(row.id, fitted.prompt, sampling, "seed" in own, fitted.continuation, samples)
+        if thinks and (thinking := self._thinking_after(request, source)):
+            may_call = thinking.channels_after and not sampling.constrained and self._tools(own)  # on another channel
+            request.thinking = replace(thinking, gap=thinking.channels_after) if may_call else thinking
         return request, fitted.truncated
 
+    def _thinks_first(self, row: Row, own: dict[str, Any], sampling: SamplingParams) -> bool:
+        """Whether the engine has to tell the thinking from the answer."""
+        if sampling.reasoning_tokens is not None:
+            if self.thinking is None:
+                raise RowError(self._cannot_think(sampling))
+            return True
+        parses = self._parse or implies_parse(row, own, self._settings)
+        return parses and bool(sampling.constrained or sampling.stop) and self.thinking is not None
+
+    def _thinking_after(self, request: Request, source: Wording | list[int]) -> Thinking | None:
+        if self.thinking is None:
+            return None
+        started = source.started if isinstance(source, Wording) else None
+        return thinking_after(request.prompt, started, self.thinking, self.fitter.tokenizer)
+
+    def _cannot_think(self, sampling: SamplingParams) -> str:
+        return (
+            f"sampling.reasoning_tokens is {sampling.reasoning_tokens}, but {self._checkpoint.name} has no marks for"
+            " thinking in its chat template or its vocabulary: leave it null, or use a model that thinks."
+        )
+
+    def _tools(self, own: dict[str, Any]) -> ToolUse | None:
+        return ToolUse.of({**self._settings.template_args, **own.get("chat_template_kwargs", {}), **own})
+
+    def _calling(self, sampling: SamplingParams, own: dict[str, Any]) -> SamplingParams:
+        """A call that the row demands takes the place of the config's constraint."""
+        if "tool_choice" not in own or not (tools := self._tools(own)) or not tools.required:
+            return sampling
+        if rivals := own.keys() & {*CONSTRAINTS, "response_format", "continuation"}:
+            raise RowError(f"tool_choice demands a call, and {min(rivals)} another answer: keep one")
+        return replace(sampling, json_schema=tools.schema, regex=None, choices=None)
+
     def _answering(self, wording: Wording) -> Fill:
-        """A constraint or a continuation is about the answer, and leaves no room for a header or for reasoning."""
-        return (lambda parts: self._marks.answering(wording.render(parts))) if wording.templated else wording.render
+        """For a constraint or a continuation that leaves no room for a header or for reasoning."""
+        answering = self._checkpoint.marks.answering
+        return (lambda parts: answering(wording.render(parts))) if wording.templated else wording.render
 
     def _read(self, fields: dict[str, Any]) -> tuple[Wording | list[int], dict[str, Any]]:
         """A row's prompt, and what the row sets for itself."""
@@ -139,8 +210,8 @@ class Prompter:
             if "json_schema" in own:
                 raise RowError("the row has both json_schema and response_format: keep one")
             own["json_schema"] = openai_batch.response_schema(given["response_format"])
-        if not own.keys().isdisjoint(_CONSTRAINTS):  # the row's constraint takes the place of the config's
-            own = dict.fromkeys(_CONSTRAINTS) | own
+        if not own.keys().isdisjoint(CONSTRAINTS):  # the row's constraint takes the place of the config's
+            own = dict.fromkeys(CONSTRAINTS) | own
         sampling = self._sampling
         if own:
             sampling = replace(sampling, **own)
@@ -155,7 +226,8 @@ class Prompter:
 
 def _template_variables(own: dict[str, Any]) -> dict[str, Any]:
     flags = {name: own[name] for name in ("add_generation_prompt", "continue_final_message") if name in own}
-    return {**own.get("chat_template_kwargs", {}), **flags, **({"tools": own["tools"]} if own.get("tools") else {})}
+    tools = {"tools": None if own.get("tool_choice") == "none" else own["tools"]} if own.get("tools") else {}
+    return {**own.get("chat_template_kwargs", {}), **flags, **tools}
 
 
 def _token_ids(name: str, value: Any) -> list[int]:

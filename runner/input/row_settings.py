@@ -20,6 +20,7 @@ _KINDS = {list: "a list of JSON objects", dict: "a JSON object", bool: "true or 
 _RENAMED = {
     **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens"), "max_tokens"),
     "min_new_tokens": "min_tokens",
+    "thinking_token_budget": "reasoning_tokens",
     "stop_sequences": "stop",
     "stop_strings": "stop",
     "guided_json": "json_schema",
@@ -62,7 +63,7 @@ _SWITCHED_OFF: dict[str, tuple[Any, ...]] = {
     # Settings wrapped in an object
     **dict.fromkeys(("sampling_params", "generation_config", "generation_kwargs", "extra_body"), ({},)),
 }
-_AGAINST_TOOLS = {"tool_choice": "none", "parallel_tool_calls": False}
+TOOL_STEERING = frozenset({"tool_choice", "parallel_tool_calls"})  # beside tools, these work
 # In a row these are data, as they are ordinary names for a column. Those that might be meant otherwise get a warning.
 DOUBTFUL = frozenset({"echo", "suffix", "functions", "max_length"})
 _ORDINARY = DOUBTFUL | {"stream", "modalities", "verbosity"}
@@ -93,19 +94,26 @@ def asks_nothing(name: str, value: Any) -> bool:
 
 def in_our_words(given: dict[str, Any], prefix: str) -> dict[str, Any]:
     """Settings under our own names. A message puts `prefix` before the name that it refuses."""
-    ours: dict[str, Any] = {}
+    ours = _tool_steering(given)
     origins: dict[str, str] = {}
     for key, value in given.items():
         if key == "max_tokens" and "max_completion_tokens" in given:  # at OpenAI, the newer name wins
+            continue
+        if key in TOOL_STEERING and key in ours:
             continue
         for name, setting in _meaning(key, value, prefix).items():
             if origins.setdefault(name, key) != key and ours[name] != setting:
                 raise RowError(f"{prefix}{origins[name]} and {prefix}{key} are one setting, but differ: keep one")
             ours[name] = setting
-    for key, value in _AGAINST_TOOLS.items() if ours.get("tools") else ():
-        if given.get(key) == value:
-            raise cannot_honour(f"{prefix}{key}", value)
     return ours
+
+
+def _tool_steering(given: dict[str, Any]) -> dict[str, Any]:
+    """Those that ask for something."""
+    steering = {"parallel_tool_calls": False} if given.get("parallel_tool_calls") is False else {}
+    if given.get("tool_choice", "auto") != "auto":
+        steering["tool_choice"] = given["tool_choice"]
+    return steering if given.get("tools") else {}
 
 
 def cannot_honour(name: str, value: Any, cure: str = "remove it") -> RowError:
@@ -138,7 +146,7 @@ def _decoded(name: str, value: Any) -> Any:
     if not text:
         return None
     is_bare = ours == "regex" or (ours == "stop" and not text.startswith("["))
-    is_ambiguous = ours in ("max_tokens", "min_tokens") and re.fullmatch(r"\d+\.\d{3}", text)  # one, or a thousand
+    is_ambiguous = str(ours).endswith("_tokens") and re.fullmatch(r"\d+\.\d{3}", text)  # one, or a thousand
     if not is_bare and not is_ambiguous:
         with suppress(ValueError, RecursionError):
             return json.loads(text.lower() if text.isalpha() else text)  # spreadsheets write TRUE

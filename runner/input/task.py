@@ -18,3 +18,4 @@ class Task:
     data: dict[str, Any]  # the row's other fields
     truncated: bool = False
     answered: int = 0
+    parses: bool = False  # the row itself implies output.parse

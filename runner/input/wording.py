@@ -25,6 +25,7 @@ class Wording(NamedTuple):
     parts: list[str]
     render: Fill
     templated: bool  # by the chat template, which brings its own special tokens
+    started: str | None = None  # the last turn's text, if the answer goes on with it
 
 
 class Writer:
@@ -119,7 +120,8 @@ class Writer:
         turns = all_turns(parts)
         if len(turns) > 1 or turns[0]["role"] != "user" or variables.get("tools"):  # most rows are spared the cost
             template.refuse_omissions(turns, variables, self._today)
-        return Wording(parts, render, templated=True)
+        started = turns[-1]["content"] if variables.get("continue_final_message") else None
+        return Wording(parts, render, templated=True, started=started)
 
     def _system_texts(self, fields: dict[str, Any]) -> dict[str, str]:
         texts = {}

@@ -51,7 +51,7 @@ class JobConfig:
 
     @property
     def parses(self) -> bool:
-        return self.output.parse or self.output.columns is not None
+        return self.output.parse or self.output.columns is not None or self.sampling.reasoning_tokens is not None
 
     @property
     def derived_with(self) -> dict[str, Any]:

@@ -290,7 +290,7 @@ class _Job:
         today = date.today() if config.dry_run else self._manifest.start.date()
         with self._loading():
             fitter = Fitter(Tokenizer(checkpoint), checkpoint, self._context, config.input.overlong)
-            return Prompter(checkpoint, fitter, config.input, config.sampling, today)
+            return Prompter(checkpoint, fitter, config.input, config.sampling, today, config.parses)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

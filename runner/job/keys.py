@@ -11,6 +11,7 @@ ADDED_KEYS: dict[str, Any] = {
     "output.parse": False,
     "output.reuse": None,
     "sampling.logit_bias": {},
+    "sampling.reasoning_tokens": None,
 }
 
 # Speed settings whose default has become null. Left at it, they name a sweep's folder as their first default did.

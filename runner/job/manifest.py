@@ -13,11 +13,14 @@ from loguru import logger
 from ...models.checkpoint import Checkpoint
 from ...ops import ARITHMETIC, SetupError
 from ..input.digests import DIGEST_BYTES
+from ..input.reading import waits_for_thinking
 from ..input.records import shown
 from ..input.rows import Rows
 from ..input.settings import SHAPING_KEYS
 from ..output.folder import Folder, replacing, write_json
 from ..output.journal import json_line
+from ..text.thinking import thinking_of
+from ..text.tokenizer import Tokenizer
 from .config import JobConfig
 from .keys import ADDED_KEYS
 from .outcome import Invocation
@@ -54,6 +57,7 @@ class Manifest:
             "logging.entropy": config.logging.entropy,
             "logging.entropy_of": config.logging.entropy_of if config.logging.entropy else None,
             **{f"input.{key}": getattr(config.input, key) for key in SHAPING_KEYS},
+            "output.parse": _parse_changes_answers(config, checkpoint, rows),
         }
         if config.input.system_fields:  # earlier releases left these as text, so their results cannot be reused
             settings["input.system_fields"] = config.input.system_fields
@@ -159,6 +163,14 @@ class Manifest:
         with replacing(folder.digests) as file:
             file.write(rows.digests)
         write_json(folder.manifest, {"format_version": self.format_version} | asdict(self))
+
+
+def _parse_changes_answers(config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> bool:
+    """Elsewhere it only says what is made of the answers, and may change at any time. A cap is a setting of its own."""
+    if not config.parses or config.sampling.reasoning_tokens is not None:
+        return False
+    thinks = thinking_of(checkpoint, Tokenizer(checkpoint)) is not None
+    return thinks and waits_for_thinking(rows, config.sampling, config.input)
 
 
 def _changed_rows(count: int, folder: Folder, rows: Rows, digests: bytearray) -> str:

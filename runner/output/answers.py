@@ -41,6 +41,8 @@ def answer_of(task: Task, result: Result, derive: Callable[[Row, Line], Line] | 
             line[name] = value
     if result.top_logprobs is not None:
         line["top_logprobs"] = [[entry._asdict() for entry in top] for top in result.top_logprobs]
+    if task.parses:
+        line["reasoning"] = None  # tells the pass that derives fields, which most jobs are spared, to come here
     if task.truncated:
         line["truncated"] = True
     if result.error is not None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..text.spelling import Spelling
+from .parts import is_split
 
 Spell = Callable[[int, bool], Spelling]
 
@@ -49,7 +50,7 @@ def _positions(result: dict[str, Any], spell: Spell, opens: bool) -> list[_Posit
     """
     ids, text = result["token_ids"], result["text"]
     spaced = "".join(spelling.text for id in ids if not (spelling := spell(id, False)).special)
-    opens = opens or (bool(text.strip(" ")) and _indent(spaced) > _indent(text))
+    opens = opens or (not is_split(result) and bool(text.strip(" ")) and _indent(spaced) > _indent(text))
 
     positions, joined = [], ""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -64,6 +65,8 @@ def _positions(result: dict[str, Any], spell: Spell, opens: bool) -> list[_Posit
         opens = opens and spelling.special
     if result["finish_reason"] != "stop":
         return positions
+    if is_split(result):  # they cover the reasoning and the calls too
+        return positions[:-1]
     if not (joined + decoder.decode(b"", final=True)).startswith(text):  # as when a tokenizer normalized a choice
         return positions[:-1]
     return positions[: bisect_left(positions, len(text), key=lambda position: position.offset)]

@@ -1,7 +1,8 @@
 """The fields of a line that follow from its answer and its row, and that no model is needed for.
 
 A job adds them last, to all its lines at once and in place of any that were there. So `output.parse` and `input.gold`
-may change at any time, and `results.jsonl` never mixes two of their values.
+may change at any time, and `results.jsonl` never mixes two of their values. Where `output.parse` makes a constraint
+wait for a model's thinking, the manifest holds it too.
 """
 
 import hashlib
@@ -21,8 +22,9 @@ from .answers import Line
 from .folder import replacing
 from .gold import Verdict, judge
 from .journal import json_line
+from .parts import PARTS, Splitter
 
-DERIVED_FIELDS = ("parsed", "correct")
+DERIVED_FIELDS = (*PARTS, "parsed", "correct")
 _MAY_BE_DERIVED = re.compile(f'"(?:{"|".join(DERIVED_FIELDS)})": '.encode())
 
 
@@ -31,14 +33,15 @@ class Deriver:
         self._prompter = prompter
         self._parse = parse
         self._gold = gold
+        self._splitter = Splitter(prompter)
 
     def __call__(self, row: Row, line: Line) -> Line:
         """The line under these settings, whichever it was made under."""
-        raw = self._raw(row, line)
-        if not self._parse and self._gold is None:
-            return raw
-        parsed = self._parsed(row, raw)
-        line = parsed if self._parse else raw
+        parses = self._parses(row, line)
+        if not parses and self._gold is None:
+            return self._raw(row, line)
+        parsed = self._parsed(row, line)
+        line = parsed if parses else self._raw(row, line)
         if self._gold is None:
             return line
         verdict = judge(row.fields, self._gold, parsed)
@@ -48,7 +51,7 @@ class Deriver:
         """The two labels that `correct` compares."""
         if self._gold is None:
             return None
-        return judge(row.fields, self._gold, line if self._parse else self._parsed(row, self._raw(row, line)))
+        return judge(row.fields, self._gold, line if self._parse else self._parsed(row, line))
 
     def rewrite(self, rows: Rows, results: Path) -> tuple[str, "array[int]"] | None:
         """Bring a file of results under these settings. Gives its SHA-256 and check values, unless it needs nothing."""
@@ -65,12 +68,17 @@ class Deriver:
                     target.write(line)
         return digest.hexdigest(), checks
 
+    def _parses(self, row: Row, line: Line) -> bool:
+        return self._parse or (not line.keys().isdisjoint(PARTS) and self._prompter.implies_parse(row))
+
     def _raw(self, row: Row, line: Line) -> Line:
-        """As `answer_of` made it. This undoes `_parsed`."""
-        return {name: value for name, value in line.items() if name not in DERIVED_FIELDS}
+        """This undoes `_parsed`."""
+        return _bare(line) | {"text": self._splitter.whole_text(row, line)}
 
     def _parsed(self, row: Row, line: Line) -> Line:
-        """A raw line as `output.parse` has it."""
+        """The line as `output.parse` has it."""
+        parts = self._splitter.parts(row, line)
+        line = _with(_bare(line) | {"text": parts.pop("text")}, **parts)
         if self._prompter.sampling_of(row).json_schema is None:
             return line
         value = None
@@ -84,6 +92,10 @@ def results_by_row(rows: Rows, results: Path) -> Iterator[tuple[Row, list[Line]]
     with results.open("rb") as file:
         for row in rows:
             yield row, [json.loads(line) for line in islice(file, len(rows.slots(row.number)))]
+
+
+def _bare(line: Line) -> Line:
+    return {name: value for name, value in line.items() if name not in DERIVED_FIELDS}
 
 
 def _with(line: Line, **fields: Any) -> Line:

@@ -7,6 +7,7 @@ from typing import Any
 from ..input.openai_batch import COMPLETIONS_URL
 from ..text.spelling import Speller, Spelling
 from .batch_logprobs import Spell, chat_logprobs, completion_logprobs
+from .parts import PARTS
 
 
 def response_line(
@@ -44,9 +45,13 @@ def response_line(
 
 
 def _choice(result: dict[str, Any], chat: bool, spell: Spell, opens: bool) -> dict[str, Any]:
-    answer = {"message": {"role": "assistant", "content": result["text"]}} if chat else {"text": result["text"]}
+    parts = {name: result[name] for name in PARTS if result.get(name)}
+    text, reason = result["text"], result["finish_reason"]
+    if "tool_calls" in parts:
+        text, reason = text or None, "tool_calls" if reason == "stop" else reason
+    answer = {"message": {"role": "assistant", "content": text, **parts}} if chat else {"text": text, **parts}
     logprobs = (chat_logprobs if chat else completion_logprobs)(result, spell, opens) if "logprobs" in result else None
-    return {"index": result["sample"], **answer, "logprobs": logprobs, "finish_reason": result["finish_reason"]}
+    return {"index": result["sample"], **answer, "logprobs": logprobs, "finish_reason": reason}
 
 
 def _spelling(spell: Speller | Callable[[int], str], token: int, opens: bool) -> Spelling:

@@ -13,6 +13,7 @@ class StopStrings:
         self._tokenizer = tokenizer
         self._decoder = Decoder(tokenizer, prompt)
         self._stops = stops
+        self._forgotten = ""
         self._shown = ""
         self._spelled = ""
         self._specials: list[tuple[int, int]] = []  # where each special token starts and ends in `_spelled`
@@ -28,7 +29,12 @@ class StopStrings:
         cuts = self._new_matches(self._shown, len(piece))
         if self._specials:
             cuts += map(self._shown_before, self._new_matches(self._spelled, len(piece + special)))
-        return self._shown[: min(cuts)] if cuts else None
+        return self._forgotten + self._shown[: min(cuts)] if cuts else None
+
+    def forget(self) -> None:
+        """No stop string may start in the text so far."""
+        self._forgotten += self._shown
+        self._shown, self._spelled, self._specials = "", "", []
 
     def _special_spelling(self, token: int) -> str:
         if self._tokenizer.decode([token], skip_special_tokens=True):

@@ -15,8 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ...models.checkpoint import Checkpoint
 from ...models.config import Config
 from ...ops import SetupError
+from .turns import describes, with_parsed_arguments, with_tools, with_written_calls
 from .turns import plain_turns as plain_turns  # released under this path
-from .turns import with_parsed_arguments
 
 _PROBE = "<the user's text>"
 _MARK = "7305186492"  # shows where a turn's text went. Digits pass through every filter as they are.
@@ -33,6 +33,7 @@ class ChatTemplate:
         self._environment.filters["tojson"] = _to_json
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, "raise_exception": _raise}
         self._environment.globals |= {**defaults, **special_tokens}
+        self.source = source
         self._template = self._compile(source)
         self._tool_source = tool_source
 
@@ -83,8 +84,9 @@ class ChatTemplate:
                 return self._render(turns, variables, today) == text
             return False
 
-        if variables.get("tools") and is_same_with(marked, {**variables, "tools": None}):
-            raise _omission("tools", "describe them in a turn's text")
+        tools = variables.get("tools")
+        if tools and not describes(turns[0], tools) and is_same_with(marked, {**variables, "tools": None}):
+            raise _omission("tools", "describe each by its name in a system turn")
         if any(turn.get("tool_calls") for turn in turns):
             without = [{key: value for key, value in turn.items() if key != "tool_calls"} for turn in marked]
             if is_same_with(without, variables):
@@ -111,6 +113,10 @@ class ChatTemplate:
             template = self._tool_template if variables.get("tools") else self._template
             if any(turn.get("tool_calls") for turn in turns) and not _takes_arguments_as_text(template):
                 turns = list(map(with_parsed_arguments, turns))
+                if not self._tool_source and "tool_calls" not in self.source:
+                    turns = [with_written_calls(turn, self.source) for turn in turns]
+            if variables.get("tools") and "<|/tool|>" in self.source:
+                turns = with_tools(turns, variables["tools"])
             return template.render({**variables, "messages": turns, "strftime_now": today.strftime})
         except Exception as error:  # a template is a program, and may fail in any way on what it did not expect
             raise ValueError(f"the model's chat template refused the messages: {error}") from error

@@ -56,3 +56,40 @@ def _parsed_call(call: Any) -> Any:
                 if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
                     return call | {"arguments": arguments}
     return call
+
+
+def with_written_calls(turn: dict[str, Any], template: str) -> dict[str, Any]:
+    """SmolLM3's and Granite 3's templates tell the model how to write a call, and expect past ones as text."""
+    functions = [call.get("function", call) for call in turn.get("tool_calls") or ()]
+    calls = [_json({key: function.get(key) for key in ("name", "arguments")}) for function in functions]
+    if calls and "<|tool_call|>" in template:
+        written = [f"<|tool_call|>[{', '.join(calls)}]"]
+    elif calls and "<tool_call>" in template:
+        written = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    else:
+        return turn
+    return turn | {"content": "\n".join(filter(None, [turn["content"], *written]))}
+
+
+def with_tools(turns: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Phi-4-mini's template takes the tools as text in the system turn."""
+    if turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": ""}, *turns]
+    return [{"tools": _json([tool.get("function", tool) for tool in tools])} | turns[0], *turns[1:]]
+
+
+def describes(turn: dict[str, Any], tools: Any) -> bool:
+    """Whether it is a system turn that names every tool, as some models want in place of a template's list."""
+    words = set(re.findall(r"\w+(?:[.-]\w+)*", turn["content"])) if turn["role"] == "system" else ()
+    return bool(words) and isinstance(tools, list) and all(_name(tool) in words for tool in tools)
+
+
+def _name(tool: Any) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
+from paddlewheel.models.marks import Thinking
 from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.queued import QueuedBackend
@@ -22,6 +23,14 @@ SAMPLING = [
     {"temperature": 1.0, "json_schema": SCHEMA, "logit_bias": {52: 2.5}},
     {"regex": "[a-f]{20,30}-[0-9]+", "min_tokens": 33},
     {"temperature": 2.0, "choices": ["yes", "no", "not sure at all, really"], "n": 2},
+]
+# The marks are letters, which a bias makes the model write now and then.
+THINKING = [
+    ({"reasoning_tokens": 12, "temperature": 1.0, "stop": ["e", "a"], "n": 2}, True),
+    ({"reasoning_tokens": 9, "temperature": 1.0, "logit_bias": {3 + ord("("): 6}, "n": 3}, False),
+    ({"temperature": 1.0, "logit_bias": {3 + ord(")"): 4, 3 + ord("("): 3}, "regex": "[a-f]{9}", "n": 3}, False),
+    ({"reasoning_tokens": 0, "json_schema": SCHEMA}, True),
+    ({"reasoning_tokens": 20, "temperature": 1.0, "choices": ["yes", "no"], "n": 2}, True),
 ]
 SMALL_POOL = {"num_blocks": 11, "block_ratio": 1.0}
 FOR_EVERY_FAMILY = {
@@ -51,6 +60,9 @@ def workload(family):
     rows.append(request("scored", stem[:40], continuation=random_prompt(50, seed=99), logprobs=True))
     if family != "t5":
         rows.append(request("echo", stem + stem[:9], max_tokens=20, prompt_logprobs=True, n=2, temperature=1.0))
+        for number, (sampling, opened) in enumerate(THINKING):
+            rows.append(request(f"thinks {number}", stem[: 30 + number], max_tokens=40, logprobs=True, **sampling))
+            rows[-1].thinking = Thinking("(", ")", opened=opened)
     return rows
 
 

@@ -42,7 +42,7 @@ def test_responses_are_of_openais_own_types_and_hold_the_results(jobs):
     assert (text.usage.prompt_tokens, text.usage.completion_tokens) == (2, 16)  # never templated; OpenAI's default
 
     assert lines[2]["response"] is None
-    assert "line 3: body.tools" in BatchError.model_validate(lines[2]["error"], strict=True).message
+    assert "leaves out tools" in BatchError.model_validate(lines[2]["error"], strict=True).message
 
 
 def test_a_body_without_a_temperature_samples_at_1(jobs):
@@ -119,7 +119,6 @@ def test_a_response_format_without_a_schema_allows_any_text_or_object():
         (chat(stream=True), "body.stream"),
         (chat(bad_words=["no"]), "body.bad_words"),
         (chat(temprature=1), "body.temprature"),
-        (chat(tools=[{"type": "function"}], tool_choice="auto"), "body.tools"),
         (chat(tool_choice="required"), "body.tool_choice"),
         (chat(reasoning_effort="low"), "body.reasoning_effort"),
         (chat(prompt_logprobs=1), "body.prompt_logprobs"),

@@ -114,8 +114,7 @@ def test_a_rows_tools_and_variables_reach_the_template(llama):
         fields = prompt | {"tools": TOOLS, "chat_template_kwargs": {"mood": "calm"}}
         task = llama.task(fields, template_args={"mood": "wild", "tone": "!"})
         assert (llama.text(task.request.prompt), task.data) == (json.dumps(TOOLS) + "calm!" + chat("hi"), {})
-    assert "tool_choice" in llama.task(fields | {"tool_choice": "none"}).request
-    assert "parallel_tool_calls" in llama.task(fields | {"parallel_tool_calls": False}).request
+    assert llama.prompt(fields | {"tool_choice": "none"}) == llama.prompt(fields | {"tools": []})
 
 
 def test_tools_that_the_template_would_ignore_fail_their_row(llama):

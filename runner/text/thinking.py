@@ -1,0 +1,90 @@
+"""How a model sets its thinking apart, whether a prompt leaves room for any, and which part of a text it is."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+
+from ...models.checkpoint import Checkpoint
+from ...models.marks import Thinking
+from ...ops import SetupError
+from .template import ChatTemplate
+from .tokenizer import Tokenizer
+
+# These go with a model's training and not with its architecture, so its template or its vocabulary tells.
+_TAGS = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]", gap=""))
+_TAIL = 48  # tokens that hold a prompt's last marks, even if each is a byte
+_MESSAGE = re.compile(
+    r"(?:<\|start\|>assistant)?(?P<header>.*?)(?:<\|message\|>(?P<body>.*?)(?:<\|end\|>|\Z)|\Z)", re.S
+)
+_RESPONSE = re.compile(r"<response>\s*(.*?)\s*(?:</response>\s*|\Z)", re.S)  # ERNIE wraps its answer too
+
+
+def thinking_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Thinking | None:
+    """None for a model that cannot think."""
+    if checkpoint.marks.thinking:
+        return checkpoint.marks.thinking
+    template = None
+    with suppress(SetupError):  # it is reported where a prompt needs it
+        template = ChatTemplate.of(checkpoint)
+    source = template.source if template else ""
+    for tags in _TAGS:
+        if tags.opening in source or tags.closing in source or len(tokenizer.encode(tags.closing, False)) == 1:
+            return _spaced_as_in(template, tags) if template else tags
+    return None
+
+
+def _spaced_as_in(template: ChatTemplate, tags: Thinking) -> Thinking:
+    """A template that can switch thinking off shows which white space the model expects around it."""
+    with suppress(ValueError):
+        turns = [{"role": "user", "content": "?"}]
+        on, off = (template.render(turns, {"enable_thinking": wanted}, date.min) for wanted in (True, False))
+        before, found, gap = off.rpartition(tags.closing)
+        if found and not gap.strip():
+            before = before.rpartition(tags.opening)[0]
+            lead = "\n" * (before.endswith("\n") and on.endswith(before[-5:-1]))
+            return replace(tags, opening=lead + tags.opening, gap=gap)
+    return tags
+
+
+def thinking_after(
+    prompt: Sequence[int], started: str | None, thinking: Thinking, tokenizer: Tokenizer
+) -> Thinking | None:
+    """None if the prompt has closed the thinking. `started` is the last turn's text, if the prompt ends inside it."""
+    opening = thinking.opening.strip()
+    known = [token for token in prompt[-_TAIL:] if 0 <= token < tokenizer.size]  # a row's own ids are checked later
+    tail = tokenizer.decode(known, skip_special_tokens=False).rstrip()
+    if tail.endswith(opening) or (started and started.rfind(opening) > started.rfind(thinking.closing)):
+        return replace(thinking, opened=True)
+    if started or tail.endswith(thinking.closing) or not tail.endswith(thinking.channels_after):
+        return None
+    return thinking
+
+
+def split(text: str, thinking: Thinking, constrained: bool) -> tuple[str | None, str]:
+    """The reasoning, if there is any, and the answer. An answer under a constraint keeps its own white space."""
+    opening = thinking.opening.strip()
+    if thinking.channels_after and not constrained:
+        return _split_channels(opening * thinking.opened + text)
+    if not thinking.opened and not text.lstrip().startswith(opening):
+        return ("", "") if thinking.channels_after else (None, text)  # the header is forced, and so was cut off
+    reasoning, _, answer = text.lstrip().removeprefix(opening).partition(thinking.closing)
+    if constrained:
+        answer = "" if thinking.gap.startswith(answer) else answer.removeprefix(thinking.gap)
+    elif wrapped := _RESPONSE.match(answer := answer.lstrip()):
+        answer = wrapped[1] + answer[wrapped.end() :]
+    return reasoning.strip(), answer
+
+
+def _split_channels(text: str) -> tuple[str | None, str]:
+    """A message to a tool stays in the answer, with its header."""
+    if "<|channel|>" not in text:
+        return None, text
+    thoughts, answers = [], []
+    for message in _MESSAGE.finditer(text):
+        if "to=" in message["header"]:
+            answers.append(message[0])
+        elif message["body"]:
+            (thoughts if "analysis" in message["header"] else answers).append(message["body"])
+    return "\n".join(thoughts).strip(), "\n".join(answers)

@@ -1,0 +1,181 @@
+"""Finds the tool calls in an answer, in any family's syntax. One that is malformed, or names no tool, stays text.
+
+The syntaxes cannot be mistaken for each other, so there is no parser to choose, and a fine-tune may use any of them.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+# Special tokens that a result's text may leave out, but that a call is known by.
+MARKS = (
+    *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "<function_calls>", "</function_calls>"),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")),
+)
+_CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END = MARKS[-5:]
+_NAME = r"(?P<name>[\w.-]+)"
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+Tools = Mapping[str, Any]  # the schema of each function's parameters, by name
+_Read = tuple[list[tuple[Any, Any]], int]  # each call's name and arguments, and where the last one ends
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+def split_calls(text: str, tools: Tools) -> tuple[list[Call], str]:
+    """The calls, and the text around them."""
+    openings = [(found, syntax) for syntax in _SYNTAXES for found in re.finditer(rf"(?:{syntax.opening})\s*", text)]
+    calls: list[Call] = []
+    rest, done = "", 0
+    for opening, syntax in sorted(openings, key=lambda pair: pair[0].start()):
+        if opening.start() < done:
+            continue
+        with suppress(ValueError, SyntaxError, RecursionError):
+            read, end = syntax.read(opening, tools)
+            if read and (closing := re.compile(rf"\s*(?:{syntax.closing})").match(text, end)):
+                calls += [_call(name, arguments, tools) for name, arguments in read]
+                rest, done = rest + text[done : opening.start()], closing.end()
+    return calls, (rest + text[done:]).strip() if calls else text
+
+
+def _call(name: Any, arguments: Any, tools: Tools) -> Call:
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not (isinstance(name, str) and name in tools and isinstance(arguments, dict)):
+        raise ValueError
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    text.encode()  # JSON can spell half of a surrogate pair
+    return Call(name, text)
+
+
+_json_at = json.JSONDecoder(strict=False).raw_decode  # models write line breaks in strings as they are
+
+
+def _json_calls(opening: re.Match[str], tools: Tools) -> _Read:
+    """Objects with a name and arguments: one, a list, or several with semicolons between."""
+    text, at, items = opening.string, opening.end(), []
+    while True:
+        value, at = _json_at(text, at)
+        items += value if isinstance(value, list) else [value]
+        if not (more := re.compile(r"\s*;\s*(?=\{)").match(text, at)):
+            break
+        at = more.end()
+    if not all(
+        isinstance(item, dict) and item.keys() <= {"name", "arguments", "parameters", "id", "type"} for item in items
+    ):
+        raise ValueError
+    return [(item.get("name"), item.get("arguments", item.get("parameters", {}))) for item in items], at
+
+
+def _json_arguments(opening: re.Match[str], tools: Tools) -> _Read:
+    arguments, end = _json_at(opening.string, opening.end())
+    return [(opening["name"], arguments)], end
+
+
+def _tagged_arguments(pair: str, opening: re.Match[str], tools: Tools) -> _Read:
+    """Strings stand bare here, so only a parameter's schema tells 7 from "7"."""
+    arguments, at, schema = {}, opening.end(), tools.get(opening["name"])
+    while found := re.compile(pair + r"\s*", re.S).match(opening.string, at):
+        key, text, at = found[1].strip(), found[2], found.end()
+        kinds = set(_kinds(_member(_member(schema, "properties"), key)))
+        arguments[key] = text
+        if "string" not in kinds or ("null" in kinds and text in ("null", "None")):
+            with suppress(ValueError):
+                arguments[key] = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+    return [(opening["name"], arguments)], at
+
+
+def _member(schema: Any, key: str) -> Any:
+    return schema.get(key) if isinstance(schema, dict) else None
+
+
+def _kinds(schema: Any) -> Iterator[str]:
+    """The JSON types that a schema names."""
+    for keyword in ("type", "enum", "anyOf", "oneOf"):
+        given = _member(schema, keyword)
+        for item in given if isinstance(given, list) else [given]:
+            if isinstance(item, str):
+                yield item if keyword == "type" else "string"
+            yield from _kinds(item) if isinstance(item, dict) else ()
+
+
+def _gemma_arguments(opening: re.Match[str], tools: Tools) -> _Read:
+    """JSON with bare keys, and with strings between two marks instead of quotes."""
+    end = opening.string.index("<tool_call|>", opening.end())
+    pieces = opening.string[opening.end() : end].split('<|"|>')
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    for place in range(0, len(pieces), 2):
+        keyed = re.sub(r"(?<=[{,])([^{}\[\],:]+):", lambda key: json.dumps(key[1].strip()) + ":", pieces[place])
+        pieces[place] = re.sub(r"\bNone(?=\s*[,}\]])", "null", keyed)
+    return [(opening["name"], json.loads("".join(pieces)))], end
+
+
+def _python_calls(opening: re.Match[str], tools: Tools) -> _Read:
+    """A call on each line, with keywords whose values are Python's or JSON's literals. Nothing is run."""
+    end = opening.string.index("</function_calls>", opening.end())
+    calls = []
+    for statement in ast.parse(opening.string[opening.end() : end]).body:
+        match statement:
+            case ast.Expr(ast.Call(function, [], keywords)) if all(keyword.arg for keyword in keywords):
+                calls.append((ast.unparse(function), {keyword.arg: _literal(keyword.value) for keyword in keywords}))
+            case _:
+                raise ValueError
+    return calls, end
+
+
+def _literal(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Name(word) if word in _JSON_WORDS:
+            return _JSON_WORDS[word]
+        case ast.List(items) | ast.Tuple(items):
+            return list(map(_literal, items))
+        case ast.Dict(keys, values):
+            return {str(_literal(key)): _literal(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Constant(str() | int() | float() | None) | ast.UnaryOp(ast.USub(), ast.Constant(int() | float())):
+            return ast.literal_eval(node)
+    raise ValueError
+
+
+class _Syntax(NamedTuple):
+    opening: str  # a pattern, like `closing`
+    read: Callable[[re.Match[str], Tools], _Read]
+    closing: str = ""
+
+
+_QWEN_PAIR = r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>"
+_GLM_PAIR = r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"
+_SYNTAXES = (
+    # Hermes' (Qwen2.5, Qwen3, SmolLM3, ERNIE), or a list (SmolLM2, Granite, Phi, older Mistral), or Llama's
+    _Syntax(r"<tool_call>|<\|tool_call\|>|\[TOOL_CALLS\]|<\|python_tag\|>|functools", _json_calls, "</tool_call>|"),
+    _Syntax(r"\A", _json_calls, r"\Z"),
+    # Qwen3.5, GLM
+    _Syntax(
+        rf"<tool_call>\s*<function={_NAME}>", partial(_tagged_arguments, _QWEN_PAIR), r"</function>\s*</tool_call>"
+    ),
+    _Syntax(rf"<tool_call>\s*{_NAME}", partial(_tagged_arguments, _GLM_PAIR), "</tool_call>"),
+    # Mistral
+    _Syntax(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", _json_arguments),
+    # DeepSeek-V3 and V3.1
+    _Syntax(
+        rf"(?:{_CALLS_BEGIN})?{_CALL_BEGIN}(?:function{_SEPARATOR})?{_NAME}(?:{_SEPARATOR}|\s*```json)",
+        _json_arguments,
+        rf"(?:```)?{_CALL_END}\s*(?:{_CALLS_END})?",
+    ),
+    # gpt-oss, whose header names the tool before or after the channel
+    _Syntax(
+        rf"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.{_NAME}[\w <|>]*?<\|message\|>",
+        _json_arguments,
+        r"<\|end\|>|\Z",
+    ),
+    # Gemma 4, OLMo 3
+    _Syntax(rf"<\|tool_call>call:{_NAME}", _gemma_arguments, r"<tool_call\|>"),
+    _Syntax("<function_calls>", _python_calls, "</function_calls>"),
+)
