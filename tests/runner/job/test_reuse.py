@@ -14,6 +14,7 @@ from paddlewheel.runner.sweep import process
 from tests.jobs import prompts, read_lines, write_rows
 from tests.reruns import SAMPLED, edited, fresh, missing_tokens
 from tests.runners import cpu_backend
+from tests.thinkers import CLOSE, thinker
 
 STORED = Path(__file__).parent
 FIGURES = {"sampling__logprobs": True, "sampling__top_logprobs": 2, "logging__entropy": True}
@@ -295,3 +296,25 @@ def test_a_nested_value_that_a_prompt_prints_counts_to_the_letter(jobs, settings
     jobs.run([{"prompt": "hi", "a": {"b": {"x": 1, "y": 2}}}], **settings)
     assert rerun(jobs, [{"prompt": "hi", "a": {"b": {"y": 2, "x": 1}}}], **settings)["reused"] == 0
     assert not jobs.requests[0].begun
+
+
+@pytest.mark.parametrize("constraint", [{"sampling__regex": "[ab]{4}"}, {"sampling__choices": ["yes", "no"]}])
+def test_thinking_goes_on_through_its_cap_and_into_the_answer(jobs, constraint):
+    model = thinker(jobs.folder / "thinker", "opened")
+    settings = {"model__path": model, "sampling__reasoning_tokens": 7, "sampling__temperature": 1.0} | constraint
+    jobs.run(prompts(3), **settings, sampling__max_tokens=4)
+    for limit in (8, 30, 9):
+        summary = rerun(jobs, **settings, sampling__max_tokens=limit)
+        assert summary["continued"]
+    assert summary["generated_in_this_run"] == 0
+
+
+def test_parsing_may_be_turned_on_and_off_over_reused_thoughts_unless_it_changes_the_answers(jobs):
+    model = thinker(jobs.folder / "thinker", "opened")
+    settings = {"model__path": model, "sampling__temperature": 1.0, "sampling__logit_bias": {CLOSE: 4}}
+    jobs.run(prompts(5), **settings)
+    assert rerun(jobs, prompts(4), **settings, output__parse=True)["reused"] == 4
+    assert any(result["reasoning"] for result in jobs.results())
+    assert rerun(jobs, prompts(3), **settings)["reused"] == 3
+    jobs.run(**settings, sampling__regex="ab", output__overwrite=True)
+    assert rerun(jobs, **settings, sampling__regex="ab", output__parse=True)["reused"] == 0

@@ -14,6 +14,7 @@ from paddlewheel.runner.output.journal import Journal
 from tests.checkpoints import tiny_checkpoint
 from tests.jobs import prompts, read_lines, write_rows
 from tests.reruns import SAMPLED, edited, fresh, missing_tokens
+from tests.thinkers import thinker
 
 
 @pytest.fixture(autouse=True)
@@ -121,7 +122,7 @@ _OWN = ("model__revision", "input__prompt", "output__dir", "output__reuse", "out
 
 def test_whichever_one_setting_changes_the_results_are_those_of_a_fresh_job(jobs, monkeypatch):
     monkeypatch.chdir(jobs.folder)
-    rng, old = random.Random(0), jobs.folder / "old"
+    rng, old, jobs.model = random.Random(0), jobs.folder / "old", thinker(jobs.folder / "thinker")
     (jobs.model / "chat_template.jinja").write_text("{{ style }}{% for it in messages %}{{ it.content }}{% endfor %}")
     rows = [row | {"tag": f"é{row['id']}"} for row in [*prompts(5), {"id": "long", "prompt": "x" * 508}]]
     (jobs.folder / "tag").write_text("About {tag}")
