@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ..backend import Backend
 from ..errors import SetupError
-from . import attention, caches, dense, experts, fusions, rounded_caches, routing, rowwise, sampling, scan
+from . import attention, caches, dense, experts, fusions, quantized, rounded_caches, routing, rowwise, sampling, scan
 from .case import Case
 from .variants import with_variants
 
@@ -23,7 +23,7 @@ that batching changes no bit, and on a GPU that no kernel which the card may cho
 
 def cases() -> list[Case]:
     """Every check. One marked `promise` is for exact backends only."""
-    modules = (dense, rowwise, attention, caches, rounded_caches, scan, experts, fusions, routing, sampling)
+    modules = (dense, rowwise, attention, caches, rounded_caches, scan, experts, fusions, quantized, routing, sampling)
     return [case for module in modules for case in module.cases()]
 
 

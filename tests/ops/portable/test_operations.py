@@ -3,11 +3,11 @@ from functools import partial
 import pytest
 
 from paddlewheel.ops.check import case as checks
-from paddlewheel.ops.check import cases, quantized
+from paddlewheel.ops.check import cases
 from paddlewheel.ops.portable import Buckets, PortableBackend
 from tests.ops.definitions import Definitions
 
-CASES = [case for case in (*cases(), *quantized.cases()) if not case.promise]
+CASES = [case for case in cases() if not case.promise]
 SPLITS = [case for case in cases() if case.promise and case.operation not in ("linear", "sample")]
 
 

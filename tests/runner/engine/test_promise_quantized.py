@@ -1,0 +1,36 @@
+"""The promise on checkpoints that are stored quantized, whose products round each row of activations by itself."""
+
+import pytest
+
+from paddlewheel.runner.speculation import SpeculationSettings
+from tests.checkpoints import tiny_checkpoint
+from tests.models.formats.tools import WRITERS, Mxfp4, quantized_checkpoint
+from tests.queued import QueuedBackend
+from tests.runner.engine.test_promise import SMALL_POOL, lines, workload
+from tests.runners import cpu_backend, make_runner, run
+
+MODELS = {
+    "llama": (WRITERS["compressed mixed"], False),
+    "granitemoe": (WRITERS["gptq zeros, activation order"], False),
+    "glm4_moe": (WRITERS["fp8 ragged blocks"], False),
+    "gpt_oss": (Mxfp4(), True),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("family", MODELS)
+def test_results_have_the_same_bytes_under_every_speed_setting(family, dtype, tmp_path):
+    (writer, stacked), rows = MODELS[family], workload(family)[1:5]
+    source = tiny_checkpoint(tmp_path / "source", family)
+    folder, _ = quantized_checkpoint(source, tmp_path, writer, stacked=stacked)
+    results = run(make_runner(folder, dtype=dtype, max_batch_size=1, prefix=False), rows)
+    assert [result.error for result in results if result.error] == []
+    drafts = SpeculationSettings("cascade", models=[str(folder)], adaptive=False)
+    for backend, method, settings in (
+        (cpu_backend(2), None, {"block_size": 64, "moe_subbatch_rows": 5}),
+        (QueuedBackend(), None, SMALL_POOL | {"chunk_size": 17}),
+        (cpu_backend(), drafts, {}),
+    ):
+        runner = make_runner(folder, backend, method, dtype=dtype, **settings)
+        assert lines(run(runner, rows)) == lines(results)
+        assert bool(runner.statistics.accepted_tokens) == bool(method)
