@@ -19,7 +19,6 @@ MARKS = (
 )
 _CALLS_BEGIN, _CALL_BEGIN, _SEPARATOR, _CALL_END, _CALLS_END = MARKS[-5:]
 _NAME = r"(?P<name>[\w.-]+)"
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 Tools = Mapping[str, Any]  # the schema of each function's parameters, by name
@@ -39,7 +38,7 @@ def split_calls(text: str, tools: Tools) -> tuple[list[Call], str]:
     for opening, syntax in sorted(openings, key=lambda pair: pair[0].start()):
         if opening.start() < done:
             continue
-        with suppress(ValueError, SyntaxError, RecursionError):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # the last, from Python's parser
             read, end = syntax.read(opening, tools)
             if read and (closing := re.compile(rf"\s*(?:{syntax.closing})").match(text, end)):
                 calls += [_call(name, arguments, tools) for name, arguments in read]
@@ -88,9 +87,17 @@ def _tagged_arguments(pair: str, opening: re.Match[str], tools: Tools) -> _Read:
         kinds = set(_kinds(_member(_member(schema, "properties"), key)))
         arguments[key] = text
         if "string" not in kinds or ("null" in kinds and text in ("null", "None")):
-            with suppress(ValueError):
-                arguments[key] = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+            arguments[key] = _value(text)
     return [(opening["name"], arguments)], at
+
+
+def _value(text: str) -> Any:
+    """Templates write one as JSON, or as Python prints it."""
+    with suppress(ValueError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError):
+        return _literal(ast.parse(text.strip(), mode="eval").body)
+    return text
 
 
 def _member(schema: Any, key: str) -> Any:

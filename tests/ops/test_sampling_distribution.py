@@ -136,3 +136,14 @@ def test_entropy_under_a_mask_is_that_of_the_tokens_left(backend):
     picks = sample(backend, LOGITS, [span])
     assert picks.tokens[0] in (32, 33, 34)
     assert picks.entropies[0] == pytest.approx(stats.entropy(special.softmax(LOGITS[32:35].astype(float))), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_threads_that_share_one_wide_row_give_the_bits_of_one_thread_with(name):
+    from paddlewheel.ops.cpu import CpuBackend
+
+    logits = np.round(2 * np.random.default_rng(2).standard_normal(40_000), 1).astype(np.float32)
+    spans = after_history(replace(SAMPLERS[name], logprobs=True, entropy=Entropy.SAMPLING), keys=4)
+    alone, team = sample(CpuBackend(threads=1), logits, spans), CpuBackend(threads=3)
+    for row, span in enumerate(spans):
+        assert [figures[0] for figures in sample(team, logits, [span])[:4]] == [figures[row] for figures in alone[:4]]

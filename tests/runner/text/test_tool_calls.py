@@ -103,6 +103,7 @@ def test_a_string_may_hold_the_marks_of_a_call():
         ({"type": ["string", "null"]}, "7", "7"),
         ({"type": "number"}, "7", 7),
         ({}, "Oslo", "Oslo"),
+        ({"type": "array"}, "['a', None]", ["a", None]),
     ],
 )
 def test_a_bare_value_gets_the_type_of_its_parameter(schema, text, value):
