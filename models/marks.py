@@ -12,6 +12,7 @@ class Thinking:
     gap: str = "\n\n"
     pause: str = "\n"
     channels_after: str = ""  # if set, a turn starts so, and each of its parts has a header
+    wraps_answer: bool = False  # in <response> tags, as ERNIE does
     opened: bool = False  # by the prompt
 
 

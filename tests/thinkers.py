@@ -22,7 +22,8 @@ STYLES = {
         False,
         CHAT_TEMPLATE + "A:{{ '\n<think></think>' if enable_thinking is false }}",
     ),
-    "opened": ("qwen3_5_text", TAGS, False, CHAT_TEMPLATE + "{{ '<think>\n' }}"),  # and DeepSeek-R1, ERNIE
+    "opened": ("qwen3_5_text", TAGS, False, CHAT_TEMPLATE + "{{ '<think>\n' }}"),  # and DeepSeek-R1
+    "wrapped": ("llama", TAGS, False, CHAT_TEMPLATE + "{# <response> #}{{ '<think>\n' }}"),  # ERNIE
     "spelled out": ("llama", [], False, CHAT_TEMPLATE + "<think>"),  # OLMo 3
     "gemma": ("gemma4_text", ["<|channel>", "<channel|>"], True, CHAT_TEMPLATE),
     "harmony": ("gpt_oss", ["<|channel|>", "<|message|>", "<|return|>"], True, _HARMONY),

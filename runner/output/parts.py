@@ -52,7 +52,8 @@ class Splitter:
 
     def _split(self, line: Line, reading: Reading) -> tuple[str | None, list[tool_calls.Call], str]:
         request, thinking, tools = reading.request, reading.thinking, reading.tools
-        constrained, reasoning, calls = request.sampling.constrained, None, []
+        constrained, reasoning = request.sampling.constrained, None
+        calls: list[tool_calls.Call] = []
         if request.continuation is not None:
             return None, [], line["text"]
         text = _with_marks(line["text"], line["token_ids"], self._hidden, Decoder(self._tokenizer, request.prompt))
@@ -89,13 +90,13 @@ def is_split(line: Line) -> bool:
 def _with_marks(text: str, tokens: Sequence[int], marks: Mapping[int, str], decoder: Decoder) -> str:
     if marks.keys().isdisjoint(tokens):
         return text
-    pieces, done, reached = [], 0, 0
+    marked, done, reached = "", 0, 0
     for token in tokens:
         reached += len(decoder.push(token))
         if token in marks and reached <= len(text):
-            pieces += text[done:reached], marks[token]
+            marked += text[done:reached] + marks[token]
             done = reached
-    return "".join(pieces) + text[done:]
+    return marked + text[done:]
 
 
 def _call_id(line: Line, place: int) -> str:

@@ -18,7 +18,7 @@ _TAIL = 48  # tokens that hold a prompt's last marks, even if each is a byte
 _MESSAGE = re.compile(
     r"(?:<\|start\|>assistant)?(?P<header>.*?)(?:<\|message\|>(?P<body>.*?)(?:<\|end\|>|\Z)|\Z)", re.S
 )
-_RESPONSE = re.compile(r"<response>\s*(.*?)\s*(?:</response>\s*|\Z)", re.S)  # ERNIE wraps its answer too
+_RESPONSE = re.compile(r"<response>\s*(.*?)\s*(?:</response>\s*|\Z)", re.S)
 
 
 def thinking_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Thinking | None:
@@ -31,7 +31,7 @@ def thinking_of(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Thinking | None
     source = template.source if template else ""
     for tags in _TAGS:
         if tags.opening in source or tags.closing in source or len(tokenizer.encode(tags.closing, False)) == 1:
-            return _spaced_as_in(template, tags) if template else tags
+            return replace(_spaced_as_in(template, tags), wraps_answer="<response>" in source) if template else tags
     return None
 
 
@@ -71,8 +71,9 @@ def split(text: str, thinking: Thinking, constrained: bool) -> tuple[str | None,
         return ("", "") if thinking.channels_after else (None, text)  # the header is forced, and so was cut off
     reasoning, _, answer = text.lstrip().removeprefix(opening).partition(thinking.closing)
     if constrained:
-        answer = "" if thinking.gap.startswith(answer) else answer.removeprefix(thinking.gap)
-    elif wrapped := _RESPONSE.match(answer := answer.lstrip()):
+        return reasoning.strip(), "" if thinking.gap.startswith(answer) else answer.removeprefix(thinking.gap)
+    answer = answer.lstrip()
+    if thinking.wraps_answer and (wrapped := _RESPONSE.match(answer)):
         answer = wrapped[1] + answer[wrapped.end() :]
     return reasoning.strip(), answer
 
@@ -81,7 +82,8 @@ def _split_channels(text: str) -> tuple[str | None, str]:
     """A message to a tool stays in the answer, with its header."""
     if "<|channel|>" not in text:
         return None, text
-    thoughts, answers = [], []
+    thoughts: list[str] = []
+    answers: list[str] = []
     for message in _MESSAGE.finditer(text):
         if "to=" in message["header"]:
             answers.append(message[0])
