@@ -3,9 +3,11 @@
     python -m benchmarks.peers.install
     python -m benchmarks.compare
     python -m benchmarks.compare --workloads single --precisions int8 --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m benchmarks.compare --workloads single chat --precisions int4 --model HuggingFaceTB/SmolLM2-1.7B-Instruct
 
 All get the same prompt tokens and threads, and decode greedily, past end tokens and without speculation. Speed is
-generated tokens over the whole job's time, without loading. The peers get an untimed warm-up as well.
+generated tokens over the whole job's time, without loading. The peers get an untimed warm-up as well. Beside int4 stand
+OpenVINO's int4 and the faster of llama.cpp's Q4_0 and Q4_K_M. `benchmarks/workload.py` sets int4 against our own int8.
 """
 
 import argparse
@@ -22,13 +24,13 @@ from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.ops import SetupError
 from paddlewheel.ops.host import usable_cores
 
-from .contest import OURS, Speeds, race, table
+from .contest import LEAST_AGREEMENT, LEAST_AGREEMENT_AT_4_BITS, OURS, Speeds, race, table
 from .peers.peer import PEERS, Peer
 from .peers.timing import Run
 from .workload import MAIN, output_of
 from .workloads import BATCHES, Workload
 
-QUANTIZATIONS = {"bfloat16": "null", "int8": "int8"}
+QUANTIZATIONS = {"bfloat16": "null", "int8": "int8", "int4": "int4"}
 
 
 def ours(checkpoint: Checkpoint, precision: str, workload: Workload, threads: int) -> Run:
@@ -51,7 +53,7 @@ def ours(checkpoint: Checkpoint, precision: str, workload: Workload, threads: in
 def at_its_best(
     peer: Peer, checkpoint: Checkpoint, precision: str, workload: Workload, threads: int
 ) -> Callable[[], Run]:
-    """Which 16-bit format is faster depends on the processor and the batch, so a few steps of each decide."""
+    """Which of its formats is faster depends on the processor and the batch, so a few steps of each decide."""
     models = {format: peer.converted(checkpoint, format) for format in peer.formats[precision]}
     best = next(iter(models))
     if len(models) > 1:
@@ -79,7 +81,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a hub name or a folder")
     parser.add_argument("--workloads", nargs="+", choices=BATCHES, default=list(BATCHES))
-    parser.add_argument("--precisions", nargs="+", choices=QUANTIZATIONS, default=list(QUANTIZATIONS))
+    parser.add_argument("--precisions", nargs="+", choices=QUANTIZATIONS, default=["bfloat16", "int8"])
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--rows", type=positive, help="at most so many of each workload, for a quicker look")
     parser.add_argument("--new-tokens", type=positive, help="at most so many for each row, likewise")
@@ -98,7 +100,8 @@ def main() -> None:
                 task = checkpoint, precision, workload, threads
                 engines = {OURS: partial(ours, *task)} | {peer.name: at_its_best(peer, *task) for peer in PEERS}
                 title = f"`{workload.name}`, {precision}"
-                results[title] = race(title, workload, engines, options.rounds)
+                least = LEAST_AGREEMENT_AT_4_BITS if precision == "int4" else LEAST_AGREEMENT
+                results[title] = race(title, workload, engines, options.rounds, least)
     finally:  # a failure or Ctrl-C still shows what was finished
         if results:
             print(f"\n{processor()}; threads: {threads}; rounds: {options.rounds}; {versions}.")

@@ -9,6 +9,7 @@ from .workloads import Workload
 OURS = "paddlewheel"
 FAR_BEHIND = 1.25  # the faster peer's speed over the other's
 LEAST_AGREEMENT = 0.6  # two engines' int8 can fall to 0.8 on near ties; a wrong rotary layout gave 0
+LEAST_AGREEMENT_AT_4_BITS = 0.2  # each engine then changes many picks, and a workload may have only three rows
 
 Speeds = dict[str, list[float]]  # each engine's tokens per second, by round
 
@@ -19,7 +20,13 @@ def agreement(ours: Tokens, theirs: Tokens) -> float:
     return equal / (equal + sum(one != other for one, other in zip(ours, theirs, strict=True)))
 
 
-def race(title: str, workload: Workload, engines: Mapping[str, Callable[[], Run]], rounds: int) -> Speeds:
+def race(
+    title: str,
+    workload: Workload,
+    engines: Mapping[str, Callable[[], Run]],
+    rounds: int,
+    least_agreement: float = LEAST_AGREEMENT,
+) -> Speeds:
     """The engines take turns, ours first. A peer that is far behind the other after one round sits out the rest."""
     speeds: Speeds = {name: [] for name in engines}
     for number in range(1, rounds + 1):
@@ -34,7 +41,7 @@ def race(title: str, workload: Workload, engines: Mapping[str, Callable[[], Run]
             print(
                 f"{title}, round {number}: {name} {run.speed:.1f} tokens/s in {run.seconds:.1f} s{beside}", flush=True
             )
-            if agreed < LEAST_AGREEMENT:
+            if agreed < least_agreement:
                 raise SystemExit(f"Rounding does not explain so many other picks. Check {name}'s converted model.")
             speeds[name].append(run.speed)
         best = max(each[0] for name, each in speeds.items() if name != OURS)

@@ -42,12 +42,25 @@ class Context:
                 answer.append(pick)
         return answers
 
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        """Of each token after the first."""
+        llama.llama_memory_clear(self._cache, False)
+        rows = self._logits({0: tokens[:-1]}, of_all=True)
+        return [
+            float(row[token] - row.max() - np.log(np.exp(row - row.max()).sum()))
+            for row, token in zip(rows, tokens[1:], strict=True)
+        ]
+
     def _extend(self, rows: dict[int, list[int]]) -> list[int]:
-        """Append tokens to sequences, in one call, and return the likeliest next token of each."""
+        """The likeliest next token of each sequence."""
+        return [int(logits.argmax()) for logits in self._logits(rows)]
+
+    def _logits(self, rows: dict[int, list[int]], of_all: bool = False) -> list[np.ndarray]:
+        """Append tokens to sequences, in one call. Returns views of the logits after each one's last token, or all."""
         batch, at, lasts = self._batch, 0, []
         for row, tokens in rows.items():
             for position, token in enumerate(tokens, llama.llama_memory_seq_pos_max(self._cache, row) + 1):
-                batch.token[at], batch.pos[at], batch.logits[at] = token, position, False
+                batch.token[at], batch.pos[at], batch.logits[at] = token, position, of_all
                 batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
                 at += 1
             batch.logits[at - 1] = True
@@ -55,8 +68,8 @@ class Context:
         batch.n_tokens = at
         if status := llama.llama_decode(self._context, batch):
             raise SystemExit(f"llama_decode returned {status}.")
-        logits = (llama.llama_get_logits_ith(self._context, last) for last in lasts)
-        return [int(np.ctypeslib.as_array(row, [self._vocabulary]).argmax()) for row in logits]
+        logits = (llama.llama_get_logits_ith(self._context, last) for last in (range(at) if of_all else lasts))
+        return [np.ctypeslib.as_array(row, [self._vocabulary]) for row in logits]
 
 
 def load(job: Job) -> Generate:

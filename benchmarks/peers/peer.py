@@ -6,17 +6,18 @@ import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from paddlewheel.models.checkpoint import Checkpoint
 
 from ..workloads import Workload
 from .install import HOME, LLAMA_SOURCE, PYTHON
-from .timing import Job, Run
+from .timing import Job, Run, Tokens
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_OFFLINE": "1"}
+_FROM_F16 = {"q4_0": "f16", "q4_k_m": "f16"}  # llama.cpp's converter cannot write these
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Peer:
     module: str
     formats: dict[str, tuple[str, ...]]  # the peer's own names for what may stand beside each of our precisions
     converter: Callable[[Path, str, Path], list[str | Path]]  # Python's arguments, from source, format and target
+    sources: dict[str, str] = field(default_factory=dict)  # formats that are made from another, not the checkpoint
 
     def version(self) -> str:
         return python(["-c", f"from importlib.metadata import version; print(version({self.package!r}))"]).strip()
@@ -33,11 +35,12 @@ class Peer:
     def converted(self, checkpoint: Checkpoint, format: str) -> Path:
         target = HOME / "models" / checkpoint.fingerprint / f"{self.module}-{format}"
         if not target.exists():
+            source = self.converted(checkpoint, self.sources[format]) if format in self.sources else checkpoint.folder
             print(f"Converting {checkpoint.name} to {format} for {self.name}", flush=True)
             checkpoint.weight_files()  # downloads them
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # so that half a model is never found
-                python(self.converter(checkpoint.folder, format, Path(folder) / "model"))
+                python(self.converter(source, format, Path(folder) / "model"))
                 (Path(folder) / "model").rename(target)
         return target
 
@@ -45,6 +48,11 @@ class Peer:
         job = Job(str(model), workload.prompts, workload.new_tokens, workload.batch, threads)
         printed = python(["-m", f"{__package__}.{self.module}"], json.dumps(asdict(job)))
         return Run(**json.loads(printed.splitlines()[-1]))
+
+
+def llama_cpp_logprobs(model: Path, prompts: Tokens, threads: int) -> list[list[float]]:
+    job = Job(str(model), prompts, new_tokens=0, batch=1, threads=threads)
+    return json.loads(python(["-m", f"{__package__}.llamacpp_score"], json.dumps(asdict(job))).splitlines()[-1])
 
 
 def python(arguments: list[str | Path], given: str = "") -> str:
@@ -62,14 +70,18 @@ def python(arguments: list[str | Path], given: str = "") -> str:
 
 def _to_openvino(source: Path, format: str, target: Path) -> list[str | Path]:
     options = ["--task", "text-generation-with-past", "--weight-format", format]
+    if format == "int4":  # its general defaults. Left unsaid, a known model gets a recipe that downloads a data set
+        options += ["--group-size", "128", "--ratio", "1", "--group-size-fallback", "adjust"]
     return [PYTHON.with_name("optimum-cli"), "export", "openvino", "--model", source, *options, target]
 
 
 def _to_gguf(source: Path, format: str, target: Path) -> list[str | Path]:
+    if format in _FROM_F16:
+        return ["-m", f"{__package__}.llamacpp_quantize", source, format, target]
     return [LLAMA_SOURCE / "convert_hf_to_gguf.py", source, "--outtype", format, "--outfile", target]
 
 
-PEERS = (
-    Peer("OpenVINO", "openvino-genai", "openvino", {"bfloat16": ("fp16",), "int8": ("int8",)}, _to_openvino),
-    Peer("llama.cpp", "llama-cpp-python", "llamacpp", {"bfloat16": ("bf16", "f16"), "int8": ("q8_0",)}, _to_gguf),
-)
+_OPENVINO_FORMATS = {"bfloat16": ("fp16",), "int8": ("int8",), "int4": ("int4",)}
+_GGUF_FORMATS = {"bfloat16": ("bf16", "f16"), "int8": ("q8_0",), "int4": tuple(_FROM_F16)}
+LLAMA_CPP = Peer("llama.cpp", "llama-cpp-python", "llamacpp", _GGUF_FORMATS, _to_gguf, _FROM_F16)
+PEERS = (Peer("OpenVINO", "openvino-genai", "openvino", _OPENVINO_FORMATS, _to_openvino), LLAMA_CPP)

@@ -54,6 +54,11 @@ class CpuBackend:
         self._batches: WeakKeyDictionary[Batch, Any] = WeakKeyDictionary()
         self._zeroed: list[np.ndarray] = []  # accumulators that the step being captured starts from nothing
 
+    @property
+    def weight_bytes(self) -> int:
+        """Of all the matrices that were loaded, as they are packed."""
+        return self._memory.weight_bytes
+
     def free_memory(self) -> int:
         return available_memory()
 

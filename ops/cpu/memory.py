@@ -29,6 +29,7 @@ class HostMemory:
 
     def __init__(self) -> None:
         self._arena = np.empty(0, np.uint8)
+        self.weight_bytes = 0
 
     def allocate(self, size: int, alignment: int = _CACHE_LINE) -> np.ndarray:
         try:
@@ -36,7 +37,7 @@ class HostMemory:
         except MemoryError as error:
             raise SetupError(
                 f"Out of memory when asking for {size / 2**30:.1f} GiB. Lower cache.num_blocks, "
-                "scheduler.max_batch_size or model.max_length, or use model.quantization=int8."
+                "scheduler.max_batch_size or model.max_length, or use model.quantization=int8 or int4."
             ) from error
         start = -array.ctypes.data % alignment
         return array[start : start + size]
@@ -50,6 +51,7 @@ class HostMemory:
 
     def allocate_weights(self, size: int) -> np.ndarray:
         """Matrices lie end to end in arenas, since many are smaller than a huge page."""
+        self.weight_bytes += size
         if size > self._arena.size:
             self._arena = self.allocate_huge(max(_ARENA, 4 * size if size < 4 * _ARENA else size))
         array, self._arena = self._arena[:size], self._arena[size + -size % _CACHE_LINE :]
