@@ -1,5 +1,7 @@
 """Puts a checkpoint's weights on a backend."""
 
+from dataclasses import replace
+
 from ..ops import Backend, Precision
 from .checkpoint import Checkpoint
 from .formats.weights import QuantizedWeights
@@ -22,8 +24,12 @@ def load_model(
     weights = QuantizedWeights(*source, checkpoint.format) if checkpoint.format else Weights(*source)
     for pattern in checkpoint.skipped:
         weights.ignore(pattern)
-    model = architecture.load(
-        Loader(weights, backend, precision, moe_subbatch_rows), max_length or checkpoint.max_length
-    )
+    loader = Loader(weights, backend, precision, moe_subbatch_rows)
+    if precision.quantization == "int4":  # made on the host: what stays in floats, the backend must leave so
+        from .int4 import Int4  # too slow to import for `--help`
+
+        int4 = Int4(weights, getattr(backend, "threads", None))
+        loader = replace(loader, precision=replace(precision, quantization=None), int4=int4)
+    model = architecture.load(loader, max_length or checkpoint.max_length)
     weights.check_all_read()
     return model

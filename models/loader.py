@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ..ops.matrix import Weight, alike, as_floats, concatenated, stacked
 from .model import Model
 from .products import Apart
 from .weights import OnDemand, Weights
+
+if TYPE_CHECKING:
+    from .int4 import Int4
 
 _HEAD = "lm_head"
 
@@ -27,14 +30,27 @@ class Loader:
     precision: Precision
     moe_subbatch_rows: int
     norm_offset: float = 0.0  # added to the norms' stored weights
+    int4: "Int4 | None" = None  # quantizes float matrices before the backend sees them
+    gains: np.ndarray | None = None  # see `norm_before`
 
     def in_float32(self) -> "Loader":
         """For a norm whose result no product reads: a backend may round it to the precision that it was loaded with."""
-        return replace(self, precision=Precision("float32"))
+        return replace(self, precision=Precision("float32"), int4=None)
 
     def norm(self, name: str, width: int, epsilon: float) -> Norm:
+        return self.constant_norm(self._norm_weight(name, width), epsilon)
+
+    def norm_before(self, part: str, name: str, width: int, epsilon: float) -> tuple[Norm, "Loader"]:
+        """A norm that one attention or MLP alone reads, and the loader for that part. int4 moves gains between them."""
+        gains = self.int4.gains(part, width) if self.int4 else None
+        if gains is None:
+            return self.norm(name, width, epsilon), self
+        weight = self._norm_weight(name, width).astype(np.float32) / gains.astype(np.float32)
+        return self.constant_norm(weight, epsilon), replace(self, gains=gains)
+
+    def _norm_weight(self, name: str, width: int) -> np.ndarray:
         weight = self.weights.read(f"{name}.weight", width)
-        return self.constant_norm(weight.astype(np.float32) + self.norm_offset if self.norm_offset else weight, epsilon)
+        return weight.astype(np.float32) + self.norm_offset if self.norm_offset else weight
 
     def constant_norm(self, weight: np.ndarray, epsilon: float) -> Norm:
         return self.backend.load_norm(weight, epsilon, self.precision)
@@ -46,7 +62,8 @@ class Loader:
     def matrices(self, tensor: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> OnDemand:
         """One for each expert, from a tensor that stacks them. A `transposed` one has its inputs first."""
         stack = self.weights.matrices(tensor, count, outputs, inputs, transposed)
-        return OnDemand(range(count), lambda expert: self._prepared(tensor, stack[expert]))
+        # Gate and up are halves of one matrix, and are asked for in turn.
+        return OnDemand(range(count), lru_cache(1)(lambda expert: self._prepared(tensor, stack[expert])))
 
     def each(self, experts: Sequence[str], parts: Sequence[str], outputs: int, inputs: int) -> list[OnDemand]:
         """For each part, such as `up_proj`, every expert's matrix. If one product cannot serve all, they are floats."""
@@ -59,8 +76,10 @@ class Loader:
 
         return [OnDemand(range(len(experts)), partial(read, part)) for part in parts]
 
-    def _prepared(self, name: str, weight: Weight) -> Weight:
+    def _prepared(self, name: str, weight: Weight, is_head: bool = False) -> Weight:
         """Every matrix passes through here, whole and under its own name, before a layer rearranges it."""
+        if self.int4 and isinstance(weight, np.ndarray):
+            return self.int4.quantized(name, weight, self.gains, is_head)
         return weight
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
@@ -92,10 +111,14 @@ class Loader:
         """
         modules = [name.removesuffix(".weight") for name in names] + [_HEAD] * tied
         name = self.weights.find_matrix(*modules)
-        embedding = self.linear(name, rows, width)
+        embedding = (self._head if tied else self.linear)(name, rows, width)
         if tied and (name == _HEAD or not self.weights.has_matrix(_HEAD) or self._is_head(name, rows, width)):
             return embedding, embedding
-        return embedding, self.linear(_HEAD, rows, width)
+        return embedding, self._head(_HEAD, rows, width)
+
+    def _head(self, name: str, rows: int, width: int) -> Linear:
+        weight = self._prepared(name, self.weights.matrix(name, rows, width), is_head=True)
+        return self.backend.load_linear(weight, self.precision)
 
     def _is_head(self, name: str, *shape: int) -> bool:
         table, head = (self.weights.matrix(module, *shape) for module in (name, _HEAD))

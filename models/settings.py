@@ -1,9 +1,17 @@
 """The `model` section of the config."""
 
 from dataclasses import dataclass
+from typing import Final, Literal
 
 from ..ops import Precision, SetupError
 from .checkpoint import Checkpoint
+
+QUANTIZATIONS: dict[str | None, Literal["int8", "int4", "fp8"] | None] = {
+    None: None,
+    "int8": "int8",
+    "int4": "int4",
+    "fp8": "fp8",
+}
 
 
 @dataclass
@@ -22,8 +30,8 @@ class ModelSettings:
             raise SetupError("model.path is empty. Give a hub name such as owner/model, or a folder.")
         if self.dtype not in ("auto", "bfloat16", "float32"):
             raise SetupError(f"model.dtype is {self.dtype!r}. Use auto, bfloat16 or float32.")
-        if self.quantization not in (None, "int8"):
-            raise SetupError(f"model.quantization is {self.quantization!r}. Use null or int8.")
+        if self.quantization not in list(QUANTIZATIONS):
+            raise SetupError(f"model.quantization is {self.quantization!r}. Use null, int8, int4 or fp8.")
         if self.max_length is not None and self.max_length < 2:
             raise SetupError(f"model.max_length is {self.max_length}. Use 2 or more, or null for the model's own.")
         if self.moe_subbatch_rows < 1:
@@ -34,7 +42,8 @@ class ModelSettings:
 
     def precision(self, checkpoint: Checkpoint) -> Precision:
         """`auto` is bfloat16 for every family so far: it has float32's range, and the residual stream is float32."""
-        return Precision("float32" if self.dtype == "float32" else "bfloat16", "int8" if self.quantization else None)
+        dtype: Final = "float32" if self.dtype == "float32" else "bfloat16"
+        return Precision(dtype, QUANTIZATIONS[self.quantization])
 
     def context_length(self, checkpoint: Checkpoint) -> int:
         """The most tokens in a sequence. An encoder-decoder's positions are relative, so it may be given more."""

@@ -2,6 +2,6 @@
 path: HuggingFaceTB/SmolLM2-360M-Instruct # a hub name, or a folder in Hugging Face's format
 revision: null # a branch, tag or commit on the hub; null: the one pinned for this path, or else main
 dtype: auto # of the weights and the cache: bfloat16, float32, or auto (bfloat16)
-quantization: null # int8 quantizes the matrices as they load
+quantization: null # int8, int4, or on CUDA fp8: quantizes float matrices as they load; a quantized checkpoint needs none
 max_length: null # the most tokens in a prompt and its answer together; null: the model's own context
 moe_subbatch_rows: 1024 # tokens that an expert layer takes at a time: bounds its workspace, changes no result

@@ -6,6 +6,6 @@ adaptive: true  # cut each draft where it stops paying, from measured acceptance
 tokens: null  # the most tokens in one draft; null: the method's own default
 models: null  # draft, cascade: draft models, largest first; null: the smallest of the model's family
 dtype: auto  # draft, cascade: of the draft models: bfloat16, float32, or auto for the target's
-quantization: int8  # draft, cascade: of the draft models: int8 or null
+quantization: int8  # draft, cascade: of the draft models: int8, int4, fp8 (CUDA), or null for as they are stored
 k_matrix: null  # cascade: draft lengths, a row for each reviewer and a column for each drafter; null: tuned
 leniency: 1.0  # cascade: above 1, a draft model also keeps tokens that are not its own pick

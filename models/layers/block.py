@@ -95,18 +95,22 @@ class Block:
     def load(self, loader: Loader, number: int, width: int, epsilon: float, tables: RotaryTables) -> LoadedBlock:
         ops, layer, scale = loader.backend, f"model.layers.{number}", self.residual_scale
 
-        def around(names: Norms) -> Residual:
-            before = loader.norm(f"{layer}.{names.before}", width, epsilon) if names.before else None
+        def around(part: str, names: Norms) -> tuple[Residual, Loader]:
+            before, inner = None, loader
+            if names.before:
+                before, inner = loader.norm_before(f"{layer}.{part}", f"{layer}.{names.before}", width, epsilon)
             after = loader.in_float32().norm(f"{layer}.{names.after}", width, epsilon) if names.after else None
-            return Residual(ops, before, after)
+            return Residual(ops, before, after), inner
 
-        mixer = self.mixer.load(loader, layer, width, tables)
+        around_mixer, for_mixer = around("self_attn", self.mixer_norms)
+        around_mlp, for_mlp = around("mlp", self.mlp_norms)
+        mixer = self.mixer.load(for_mixer, layer, width, tables)
         block = LoadedBlock(
             mixer,
             lambda heads, x: ops.linear(heads, mixer.output, scale=scale, add_to=x),
-            around(self.mixer_norms),
-            self.mlp.load(loader, layer, width, scale),
-            around(self.mlp_norms),
+            around_mixer,
+            self.mlp.load(for_mlp, layer, width, scale),
+            around_mlp,
         )
         scalar = float(loader.weights.read(f"{layer}.layer_scalar", 1)[0]) if self.scaled else 1.0
         if self.layer_inputs:

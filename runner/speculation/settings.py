@@ -7,6 +7,7 @@ from ...models.checkpoint import Checkpoint
 from ...models.load import load_model
 from ...models.model import Model
 from ...models.presets import draft_models
+from ...models.settings import QUANTIZATIONS
 from ...ops import Backend, Precision, SetupError
 from ..text.tokenizer import Tokenizer
 from .cascade import Cascade, Pace
@@ -45,7 +46,7 @@ class SpeculationSettings:
         listed = isinstance(self.models, list) and self.models and all(isinstance(p, str) and p for p in self.models)
         self._require("models", self.models is None or listed, "a list of hub names or folders, such as [owner/model]")
         self._require("dtype", self.dtype in ("auto", "bfloat16", "float32"), "auto, bfloat16 or float32")
-        self._require("quantization", self.quantization in (None, "int8"), "int8 or null")
+        self._require("quantization", self.quantization in list(QUANTIZATIONS), "int8, int4, fp8 or null")
         lenient = type(self.leniency) in (int, float) and isfinite(self.leniency) and self.leniency >= 1
         self._require("leniency", lenient, "a number from 1 up")
         if self.k_matrix is not None:
@@ -70,7 +71,7 @@ class SpeculationSettings:
     def load(self, backend: Backend, target: Checkpoint, model: Model, precision: Precision) -> Cascade | None:
         """Load any draft models, and build the drafter."""
         dtype = precision.dtype if self.dtype == "auto" else "float32" if self.dtype == "float32" else "bfloat16"
-        precision = Precision(dtype, "int8" if self.quantization else None, precision.cache)
+        precision = Precision(dtype, QUANTIZATIONS[self.quantization], precision.cache)
         models = [
             DraftModel(draft.name, backend, load_model(draft, backend, precision, model.max_length))
             for draft in self._open(target)

@@ -41,7 +41,7 @@ def test_another_path_inherits_no_revision_and_no_draft_model():
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("path", ""), ("dtype", "float16"), ("quantization", "int4"), ("max_length", 0), ("moe_subbatch_rows", 0)],
+    [("path", ""), ("dtype", "float16"), ("quantization", "int3"), ("max_length", 0), ("moe_subbatch_rows", 0)],
 )
 def test_a_wrong_value_is_refused_by_its_key(key, value):
     with pytest.raises(SetupError, match=f"model.{key} is .*{value}"):
@@ -54,6 +54,8 @@ def test_a_wrong_value_is_refused_by_its_key(key, value):
         ({}, Precision("bfloat16")),
         ({"dtype": "float32"}, Precision("float32")),
         ({"quantization": "int8"}, Precision("bfloat16", "int8")),
+        ({"quantization": "int4", "dtype": "float32"}, Precision("float32", "int4")),
+        ({"quantization": "fp8"}, Precision("bfloat16", "fp8")),
     ],
 )
 def test_the_precision_follows_dtype_and_quantization(tmp_path, keys, expected):

@@ -31,6 +31,7 @@ MIXED = {
 CASES = [(family, name, None) for family in (HYBRID, WINDOWED) for name in SINGLE | MIXED]
 CASES += [(family, name, None) for family in OTHERS for name in MIXED]
 CASES += [(family, "drafts, overlap and eviction", "int8") for family in (HYBRID, WINDOWED, *OTHERS)]
+CASES += [(family, name, "int4") for family in (HYBRID, WINDOWED, "gpt_oss", "deepseek_v3") for name in MIXED]
 
 
 def workload():

@@ -51,7 +51,7 @@ def test_every_choice_has_every_key_with_the_defaults_of_the_code(method):
         ("models", "owner/model", "a list"),
         ("models", [], "a list"),
         ("dtype", "float16", "bfloat16"),
-        ("quantization", "int4", "int8"),
+        ("quantization", "int3", "int8, int4"),
         ("leniency", 0.5, "from 1"),
         ("leniency", float("nan"), "from 1"),
         ("k_matrix", [4, 6], "square"),
@@ -119,7 +119,8 @@ def test_a_preset_supplies_its_smallest_siblings_in_int8(
     assert loaded == [(name, Precision("bfloat16", "int8")) for name in expected]
 
 
-def test_a_draft_model_has_a_precision_of_its_own(target, loaded):
-    speculation = SpeculationSettings("draft", models=[str(target.folder)], dtype="float32", quantization=None)
+@pytest.mark.parametrize("own", [None, "int4"])
+def test_a_draft_model_has_a_precision_of_its_own(target, loaded, own):
+    speculation = SpeculationSettings("draft", models=[str(target.folder)], dtype="float32", quantization=own)
     make_runner(target.folder, speculation=speculation, quantization="int8")
-    assert loaded == [("target", Precision("float32", None))]
+    assert loaded == [("target", Precision("float32", own))]

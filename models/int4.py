@@ -1,0 +1,118 @@
+"""`model.quantization=int4`: how many bits each matrix gets, and which of its inputs matter, from the weights alone.
+
+A few inputs of most matrices are hundreds of times larger than the rest, and training leaves two signs of them:
+
+- The columns that read a large channel of the residual stream are small, above all in the value and up projections.
+- A neuron that can fire very strongly has long gate and up rows.
+
+Only operations that IEEE 754 rounds exactly are used here, so every host arrives at the same codes.
+"""
+
+import re
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from ..ops.cpu.rounding import Rounder, Squares
+from ..ops.matrix import Weight
+from .weights import FLOATS, Weights
+
+# The matrices that read a part's normed input, and those whose columns tell how large its channels are.
+_READERS = {"self_attn": ("q_proj", "k_proj", "v_proj"), "mlp": ("gate_proj", "up_proj")}
+_WITNESSES = {"self_attn": ("self_attn.v_proj",) * 2, "mlp": ("self_attn.v_proj", "mlp.up_proj", "mlp.up_proj")}
+_ATTENTION = re.compile(r"attn\.|Attention\.")  # it gains twice as much from small groups as an MLP does
+_DENSE_DOWN = re.compile(r"(.*\.layers\.)(\d+)(\.mlp\.down_proj)")
+_MASSIVE = 64  # the strength of a neuron that makes massive activations. Measured: those are over 300, others under 15
+_THIN = 32  # inputs for each output, from which a matrix is a few gates that take no room
+_LEAST, _MOST = 1 / 16, 4096  # importance, where an ordinary input has 1
+
+
+class Int4:
+    """Quantizes one checkpoint's float matrices. A result depends on no order of calls."""
+
+    def __init__(self, weights: Weights, threads: int | None = None) -> None:
+        self._weights = weights
+        self._rounder = Rounder(threads)
+        self._squares = lru_cache(8)(self._measure)
+
+    def gains(self, part: str, width: int) -> np.ndarray | None:
+        """For an attention or an MLP: what multiplies the columns of every matrix that reads its input, if anything.
+
+        The norm before it divides by them, so the model computes what it did, with finer steps where they matter.
+        """
+        readers = [f"{part}.{reader}" for reader in _READERS.get(part.rpartition(".")[2], ())]
+        stored = [self._floats(reader) for reader in readers]
+        if not stored or any(weight is None or weight.shape[1] != width or _is_thin(weight) for weight in stored):
+            return None
+        importance = self._witnessed(readers[0])
+        return None if importance is None else np.sqrt(np.sqrt(np.sqrt(_bounded(importance))))
+
+    def quantized(self, name: str, weight: np.ndarray, gains: np.ndarray | None, is_head: bool) -> Weight:
+        """`gains` are those of the part that the matrix belongs to, and apply if it reads that part's input."""
+        if _is_thin(weight):
+            return weight
+        inputs = weight.shape[1]
+        gains = gains if gains is not None and _reader(name) else np.ones(inputs)
+        strengths = self._strengths(name, inputs)
+        if is_head or inputs % 2 or self._is_sensitive(name, strengths):
+            return self._rounder.rounded(weight, 8, 128, gains, np.ones(inputs))
+        importance = self._witnessed(name)
+        if importance is None or len(importance) != inputs:
+            importance = strengths / _relative(self._rounder.squares(weight).of_columns)
+        group = 32 if _ATTENTION.search(name) else 64
+        return self._rounder.rounded(weight, 4, group, gains, _bounded(importance) / (gains * gains))
+
+    def _witnessed(self, name: str) -> np.ndarray | None:
+        """The importance of each input, if the matrix reads the residual stream and its layer has the usual parts."""
+        if not (reader := _reader(name)):
+            return None
+        layer, part = reader
+        measured = filter(None, (self._squares(f"{layer}.{witness}") for witness in _WITNESSES[part]))
+        columns = [_relative(squares.of_columns) for squares in measured]
+        return 1 / np.asarray(prod(columns)) if len(set(map(len, columns))) == 1 else None
+
+    def _strengths(self, name: str, inputs: int) -> np.ndarray:
+        """For a down projection, how strongly each of its neurons can fire."""
+        part, _, matrix = name.rpartition(".")
+        measured = filter(None, (self._squares(f"{part}.{each}") for each in _READERS["mlp"] if matrix == "down_proj"))
+        rows = [_relative(squares.of_rows) for squares in measured if len(squares.of_rows) == inputs]
+        return prod(rows, start=np.ones(inputs))
+
+    def _is_sensitive(self, name: str, strengths: np.ndarray) -> bool:
+        """The last dense down projection, and those with a massive neuron. Experts must all be alike."""
+        if not (down := _DENSE_DOWN.fullmatch(name)):
+            return False
+        return strengths.max() > _MASSIVE or not self._weights.has_matrix(f"{down[1]}{int(down[2]) + 1}{down[3]}")
+
+    def _measure(self, module: str) -> Squares | None:
+        weight = self._floats(module)
+        return None if weight is None else self._rounder.squares(weight)
+
+    def _floats(self, module: str) -> np.ndarray | None:
+        """A module's matrix, if it is stored as floats. What is amiss with it is left for its layer to say."""
+        weights, tensor = self._weights, f"{module}.weight"
+        if tensor not in weights or weights.form(module)[0] is not None:
+            return None
+        dtype, shape = weights.describe(tensor)
+        return weights.peek(tensor, FLOATS, shape) if dtype in FLOATS and len(shape) == 2 and all(shape) else None
+
+
+def _reader(name: str) -> tuple[str, str] | None:
+    """The layer and the part of a matrix that reads a part's input."""
+    layer, part, matrix = ["", "", *name.rsplit(".", 2)][-3:]
+    return (layer, part) if matrix in _READERS.get(part, ()) else None
+
+
+def _is_thin(weight: np.ndarray) -> bool:
+    return len(weight) * _THIN <= weight.shape[1]
+
+
+def _relative(sums: np.ndarray) -> np.ndarray:
+    """Over their median. Sums of nothing but zeros, or that are not finite, say nothing and count as ordinary."""
+    telling = np.isfinite(sums) & (sums >= np.finfo(np.float32).tiny)
+    return np.where(telling, sums.astype(np.float64) / np.median(sums[telling]), 1) if telling.any() else telling + 1.0
+
+
+def _bounded(importance: np.ndarray) -> np.ndarray:
+    return np.clip(importance, _LEAST, _MOST)
