@@ -1,11 +1,12 @@
 """Verify and time the CUDA backend on a GPU host that has torch and Triton, but no Paddle and no network.
 
-    python benchmarks/cuda_host.py [checks] [models] [products] [speed] [jobs] [--int8] [--interpret]
+    python benchmarks/cuda_host.py [checks] [models] [products] [speed] [quantized] [jobs] [--int8] [--interpret]
 
 checks    every operation against its float64 definition, the promise, and the bits of every variant
 models    tiny Llama, mixture-of-experts and T5 models against the definitions, and the promise
 products  every tile of the products beside cuBLAS, from 1 to 8,192 rows
 speed     random weights of Llama-3-8B's shape: the promise, then decoding and prompts against the ceilings
+quantized FP8 products beside cuBLAS's, and one sequence of that shape in int4 beside bfloat16
 jobs      whole jobs with default settings, in three models' shapes, and one hash across settings and variants
 
 Last come the races by which the card chose its kernels for `speed` and `jobs`, attention and fusions included.
@@ -26,7 +27,7 @@ from pathlib import Path
 from time import perf_counter
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("checks", "models", "products", "speed", "jobs")
+PARTS = ("checks", "models", "products", "speed", "quantized", "jobs")
 
 
 def use_checkout() -> None:
@@ -58,7 +59,7 @@ def main() -> int:
 def run(parts, int8, interpret) -> bool:
     from rich.console import Console
 
-    from benchmarks import cuda_models, cuda_speed, cuda_variants
+    from benchmarks import cuda_models, cuda_quantized, cuda_speed, cuda_variants
     from paddlewheel.ops import Precision
     from paddlewheel.ops.check import cases, report
     from paddlewheel.ops.cuda import CudaBackend
@@ -84,13 +85,14 @@ def run(parts, int8, interpret) -> bool:
         "models": partial(cuda_models.check, backend, Definitions()),
         "products": partial(cuda_variants.time_products, backend, memory, precision, tiny=interpret),
         "speed": partial(cuda_speed.measure, backend, memory, workload, precision),
+        "quantized": partial(cuda_quantized.measure, backend, memory, workload, tiny=interpret),
         "jobs": jobs,
     }
     if "checks" in parts:
         compile_checks(interpret)
     for part in (part for part in PARTS if part in parts):
         passed &= actions[part]()
-        if part not in ("speed", "jobs"):  # races at the checks' tiny shapes tell nothing
+        if part not in ("speed", "quantized", "jobs"):  # races at the checks' tiny shapes tell nothing
             backend.variants.findings.clear()
         print(f"{part}: done, {perf_counter() - start:.0f} s from the start", flush=True)
     cuda_variants.print_races(backend.variants.findings)

@@ -70,7 +70,7 @@ def measure(backend, memory, work: Workload, precision) -> bool:
     )
     rated = datasheet(memory.gpu)
     label = f"{work.name}, {precision.quantization or precision.dtype}"
-    model = _load(backend, work, precision)
+    model = load(backend, work, precision)
     session = Session(backend, model, sequences=1, length=work.prompt, tokens=work.prompt, picks=work.prompt)
     passed = same_bits(f"{label}, whole and in chunks", session.outputs([0, work.prompt]), session.outputs(work.chunks))
 
@@ -80,11 +80,11 @@ def measure(backend, memory, work: Workload, precision) -> bool:
     weight_bytes = (work.layer_weights + work.vocabulary * work.width) * (1 if precision.quantization else 2)
     for batch in (1, work.batch):
         spans = [session.span(sequence, work.prompt, work.prompt + 1) for sequence in range(batch)]
-        seconds = _time_step(session, spans, memory, work, f"Decoding {batch} at position {work.prompt}")
+        seconds = time_step(session, spans, memory, work, f"Decoding {batch} at position {work.prompt}")
         rate = (weight_bytes + batch * work.prompt * model.cache_bytes_per_token) / seconds
         print(f"  {batch / seconds:,.0f} tokens/s, {rate / 1e9:,.0f} GB/s: {_shares(rate, bandwidth, rated[0])}")
 
-    seconds = _time_step(session, [session.span(0, 0, work.prompt)], memory, work, f"A prompt of {work.prompt}")
+    seconds = time_step(session, [session.span(0, 0, work.prompt)], memory, work, f"A prompt of {work.prompt}")
     skipped = work.width * (work.width + 3 * work.hidden)  # the last layer's tail runs for one token only
     operations = 2 * work.prompt * (work.layer_weights - skipped) + 2 * work.layers * work.prompt**2 * work.width
     rate = operations / seconds
@@ -96,7 +96,7 @@ def datasheet(gpu):
     return next((rates for name, rates in _DATASHEET.items() if gpu.name.endswith(name)), (None, None))
 
 
-def _load(backend, work, precision):
+def load(backend, work, precision):
     config = {
         "model_type": "llama",
         "num_hidden_layers": work.layers,
@@ -113,7 +113,7 @@ def _load(backend, work, precision):
     return families.describe(Config(config, work.name)).load(loader, work.prompt + 1)
 
 
-def _time_step(session, spans, memory, work, label) -> float:
+def time_step(session, spans, memory, work, label) -> float:
     """The median time. The split by operation comes from one more step, with a wait after each kernel."""
     seconds = _median_seconds(lambda: session.step(spans), memory, work.repeats)
     session.backend.time_kernels(True)

@@ -13,7 +13,7 @@ from paddlewheel.ops.cuda.trial import Trial
 
 _ROWS = (1, 16, 64, 128, 256, 512, 2048, 8192)
 # Outputs, inputs, matrices and experts: Llama-3-8B's layer, then Qwen3-30B-A3B's experts, of which a token takes 8.
-_PRODUCTS = {
+PRODUCTS = {
     "qkv": (6144, 4096, 1, 0),
     "o": (4096, 4096, 1, 0),
     "gate and up": (14336, 4096, 2, 0),
@@ -21,13 +21,13 @@ _PRODUCTS = {
     "experts' gate and up": (768, 2048, 2, 128),
     "experts' down": (2048, 768, 1, 128),
 }
-_TINY_PRODUCTS = {"down": (16, 64, 1, 0), "experts' gate and up": (16, 64, 2, 2)}
+TINY_PRODUCTS = {"down": (16, 64, 1, 0), "experts' gate and up": (16, 64, 2, 2)}
 
 
 def time_products(backend, memory, precision, tiny) -> bool:
     """cuBLAS writes bfloat16 with no epilogue, and its experts have even shares. Stars mark the card's shortlist."""
     template, passed = backend.load_linear(np.ones((1, 16), np.float32), precision), True
-    for label, (outputs, inputs, matrices, experts) in (_TINY_PRODUCTS if tiny else _PRODUCTS).items():
+    for label, (outputs, inputs, matrices, experts) in (TINY_PRODUCTS if tiny else PRODUCTS).items():
         form = Form(outputs, inputs, matrices, template.values.dtype.itemsize, experts)
         for tokens in (1,) if tiny else _ROWS:
             rows, times = tokens * min(experts or 1, 8), {}

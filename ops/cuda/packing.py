@@ -85,6 +85,7 @@ def load(
     memory: Memory, parts: Sequence[Weight], matrices: int, precision: Precision, bias: np.ndarray | None = None
 ) -> Matrices:
     """Each expert has `matrices` of the parts: one, or a gate and its up. All are floats, or quantized alike."""
+    parts = list(parts)  # a sequence may read or quantize each part anew
     floats = [part for part in parts if not isinstance(part, Matrix)]
     if floats and precision.quantization != "fp8":
         return Matrices.load(memory, floats, precision, bias)

@@ -163,7 +163,7 @@ def offered(gpu: Gpu, operands: Operands, rows: int) -> dict[str, Tile]:
     def suits(tile: Tile) -> bool:
         if tile.apart:
             return segmented and rows <= _APART_ROWS
-        if tile.rows > 64 and segmented:  # a third accumulator would not fit the registers
+        if tile.rows > 64 and (segmented or scheme.run < 64):  # more accumulators would not fit the registers
             return False
         return (tma or not tile.tma) and (not tile.persistent or (scheme.native and not form.experts))
 

@@ -6,6 +6,7 @@ from ...models.load import load_model
 from ...models.model import EncoderDecoder
 from ...models.settings import ModelSettings
 from ...ops import Accelerator, Backend
+from ...ops.fp8 import require_cuda_for_fp8
 from ..text.grammar import Grammars
 from ..text.tokenizer import Tokenizer
 from .drafting import Speculation
@@ -32,6 +33,7 @@ def load_runner(
     logging: LoggingSettings,
 ) -> Runner:
     """Raises SetupError if the model, the speculation method or the cache cannot be used."""
+    require_cuda_for_fp8(backend.name, model=model, speculation=speculation)
     checkpoint = model.open()
     precision = cache.applied_to(model.precision(checkpoint))
     if speculation:

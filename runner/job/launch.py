@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ...ops import Appetite, Backend
+from ...ops.fp8 import require_cuda_for_fp8
 from .config import JobConfig
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Launch:
     def check(self, checkpoint: "Checkpoint") -> None:
         """Refuse what can be refused before any weight loads."""
         self.speculation.check(checkpoint)
+        kind = getattr(self.make_backend, "keywords", {}).get("kind", "auto")
+        require_cuda_for_fp8(kind, model=self.config.model, speculation=self.speculation)
 
     @contextmanager
     def __call__(self) -> Iterator["Worker"]:

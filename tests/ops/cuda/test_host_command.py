@@ -30,6 +30,12 @@ def test_the_models_and_the_benchmarks_run_from_a_bare_checkout(tmp_path):
     assert output.count("cuBLAS") == 2
 
 
+def test_fp8_and_int4_are_checked_and_timed_there_too(tmp_path):
+    output = printed(tmp_path, ["quantized"], "loguru")
+    assert "of cuBLAS's FP8" in output
+    assert "int4, whole and in chunks: same bits" in output
+
+
 def test_whole_jobs_run_there_too_and_give_one_hash(tmp_path):
     output = printed(tmp_path, ["jobs"])
     assert output.count("tokens/s") == 3

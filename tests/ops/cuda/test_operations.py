@@ -1,6 +1,7 @@
 """Every kernel, in the interpreter, against its portable twin; then the paths that only this backend has."""
 
 import os
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 pytest.importorskip("triton")
 
 from paddlewheel.ops import NO_TOKEN, Attention, Batch, Capacity, Entropy, Precision, Routing, Sampler, Span
-from paddlewheel.ops.check import cases
+from paddlewheel.ops.check import cases, quantized
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
 from paddlewheel.ops.check.definition import allowed_logits, filtered_scores, gumbel_noise
 from paddlewheel.ops.check.variants import with_variants
@@ -20,6 +21,10 @@ from tests.ops.definitions import Definitions
 
 # The cases that fill a real GPU are too large to interpret. The test of tiles below stands in for them.
 CASES = [case for case in cases() if "every GPU tile" not in case.detail]
+QUANTIZED = {str(case) for case in quantized.cases()}
+FEW = r"embed|gated.*bfloat16$|linear.*(channel|beside)|experts: (fp8|int4 160).*bfloat16$|experts.*(biases|down)"
+if not os.environ.get("PADDLEWHEEL_EVERY_BINARY"):
+    CASES = [c for c in CASES if str(c) not in QUANTIZED or (not c.promise and re.match(FEW, str(c)))]
 
 
 @pytest.fixture
@@ -47,7 +52,7 @@ def through(backend, forward, spans, length=16):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_each_operation_matches_its_twin_with_the_same_bits_in_every_variant(case, backend):
-    slow = case.operation == "experts" and (case.promise or "int8" in case.detail)
+    slow = str(case) in QUANTIZED or (case.operation == "experts" and (case.promise or "int8" in case.detail))
     for each in [case] if slow and not os.environ.get("PADDLEWHEEL_EVERY_BINARY") else with_variants(case, backend):
         each.check(backend, PortableBackend(threads=1))
 

@@ -1,0 +1,28 @@
+"""Only the CUDA backend makes FP8 of floats."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from paddlewheel.ops import SetupError
+from paddlewheel.ops.devices import open_device
+from paddlewheel.runner.engine.load import load_runner
+from paddlewheel.runner.job.launch import Launch
+
+FP8, FLOATS = (SimpleNamespace(quantization=each, check=lambda checkpoint: None) for each in ("fp8", None))
+
+
+def test_another_backend_refuses_it_before_the_checkpoint_is_opened():
+    with pytest.raises(SetupError, match=r"model\.quantization=fp8 needs device=cuda, and the device is cpu\."):
+        load_runner(SimpleNamespace(name="cpu/avx2"), FP8, None, None, None, None, None)
+
+
+def test_a_dry_run_refuses_it_only_if_the_device_is_known_to_be_another():
+    def check(kind):
+        Launch(SimpleNamespace(model=FLOATS), partial(open_device, kind=kind), FP8, load_runner).check(None)
+
+    check("auto")
+    check("cuda")
+    with pytest.raises(SetupError, match=r"speculation\.quantization=fp8 needs device=cuda, and the device is xpu"):
+        check("xpu")
