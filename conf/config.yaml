@@ -16,8 +16,9 @@ input:
   header_line: null # the line of a table's header, from 1; null: the first that names the prompt's columns
   column: null # the field that holds the prompt
   template: null # the prompt, with fields in braces: "Summarise: {text}"
+  template_file: null # a file that holds the template; its text, not its path, decides what a job is
   id_column: null # the field that holds each row's id; null: id, or else the row's number
-  system: null # a system turn for rows that have none
+  system: null # a system turn for rows that have none, with the row's fields in braces
   chat: true # make text a user turn, if the model has a chat template
   template_args: {} # variables for the chat template: +input.template_args.enable_thinking=false
   encoding: utf-8 # of a text file
@@ -55,8 +56,9 @@ output:
   overwrite: false # start again, and replace what the folder holds
   reuse: null # a job's folder, which may be this one: keep each result that would be the same, and compute the rest
   format: jsonl # csv or parquet adds a copy beside results.jsonl
-  report: false # write report.html: speed, lengths, acceptance, and the most and least certain answers
+  report: false # write report.html: accuracy, speed, lengths, acceptance, and the most and least certain answers
   parse: false # under a JSON schema, results gain parsed, and a copy gets its fields as columns
+  columns: null # the columns of the CSV or Parquet copy, in order, which implies parse; null: all
 
 scheduler:
   max_batch_size: null # the most sequences in one step; null: chosen for the device and model, and 32 on a CPU

@@ -68,7 +68,7 @@ class LLM:
         source = rows_of(rows)
         keywords = Keywords(settings)
         sampling = keywords.section(SamplingParams, "sampling")
-        shaping = build(InputSettings, keywords.take((*SHAPING_KEYS, "gold")), "input")
+        shaping = build(InputSettings, keywords.take((*SHAPING_KEYS, "template_file", "gold")), "input")
         parse = build(OutputSettings, keywords.take(["parse"]), "output").parse
         parse |= sampling.reasoning_tokens is not None
         keywords.refuse_the_rest()

@@ -13,6 +13,7 @@ from loguru import logger
 from ...models.checkpoint import Checkpoint
 from ...ops import ARITHMETIC, SetupError
 from ..input.digests import DIGEST_BYTES
+from ..input.nested import ABSENT, field_at
 from ..input.reading import waits_for_thinking
 from ..input.records import shown
 from ..input.rows import Rows
@@ -59,8 +60,9 @@ class Manifest:
             **{f"input.{key}": getattr(config.input, key) for key in SHAPING_KEYS},
             "output.parse": _parse_changes_answers(config, checkpoint, rows),
         }
-        if config.input.system_fields:  # earlier releases left these as text, so their results cannot be reused
-            settings["input.system_fields"] = config.input.system_fields
+        names = config.input.system_fields  # earlier releases left these as text, so their results cannot be kept
+        if names and any(field_at(row.fields, name) is not ABSENT for row in rows for name in names):
+            settings["input.system_fields"] = names
         settings = json.loads(json_line(settings))  # as they will be read back
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         return cls(checkpoint.name, started, settings, len(rows), hashlib.sha256(rows.digests).hexdigest())
@@ -109,6 +111,7 @@ class Manifest:
     def differences(self, earlier: "Manifest", folder: Folder, rows: Rows) -> list[str]:
         """What keeps this job from being that one, with more rows at most."""
         added = {key: value for key, value in ADDED_KEYS.items() if key in self.settings}
+        added["input.system_fields"] = "absent"
         changed = [key for key, then in (added | earlier.settings).items() if self._setting(key, then) != then]
         differences = [self._change(key, earlier) for key in changed]
         digests = rows.digests if earlier.format_version > 1 else rows.literal_digests()
