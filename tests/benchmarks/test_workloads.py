@@ -8,6 +8,7 @@ from benchmarks.peers.timing import shared_prefix
 from benchmarks.workloads import FOLDER, Workload
 from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.ops import SetupError
+from tests.checkpoints import tiny_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +64,13 @@ def test_the_mixed_workload_has_two_rows_for_each_of_seven_kinds():
 def test_perplexity_scores_the_documents_unless_it_is_given_a_file(arguments, workload, models):
     options = perplexity.parse_options(arguments)
     assert (str(options.workload), options.models) == (str(workload), models)
+
+
+def test_perplexity_gives_each_variant_its_bytes_and_its_rise_over_16_bits(tmp_path, capsys):
+    (texts := tmp_path / "texts.jsonl").write_text('{"prompt": "0123456789"}\n{"prompt": "98765"}\n')
+    model = tiny_checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=2048)
+    perplexity.main([str(texts), str(model), "--device", "device=cpu", "--variants", "int4", "int8-cache"])
+    int4, cache = (line.split(" | ")[1:] for line in capsys.readouterr().out.splitlines()[2:])
+    assert (int4[:3], cache[:3]) == (["int4", "2", "13"], ["int8-cache", "7", "13"])  # of 3.7 million weights
+    assert int4[3] == cache[3] != int4[4]
+    assert float(int4[5].split("%")[0]) == pytest.approx(100 * (float(int4[4]) / float(int4[3]) - 1), abs=0.01)
