@@ -68,6 +68,7 @@ def cases() -> Iterator[Case]:
             yield _defined("gated", "interleaved rows", _gated, precision, scheme)
             yield _defined("experts", "19 tokens, top 2", _experts, precision, scheme)
         yield promise("experts", f"alone and in company, {GPTQ}", _experts_in_company, precision)
+    yield _defined("linear", "summed in segments", _linear, BFLOAT16, Scheme("int4", 64, 2176, zeros=True))
     yield _defined("linear", "beside int8", _linear, INT8, INT4)
     yield _defined("linear", "one scale, broadcast", partial(_linear, broadcast=True), FLOAT32, SCHEMES[-1])
     yield _defined("experts", "biases and a limit", partial(_experts, limit=1.5), FLOAT32, MXFP4)
