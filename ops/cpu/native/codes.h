@@ -12,8 +12,6 @@
 // 4-bit zeros of the panel's first half of columns lie in the low halves of bytes, and the others in the high halves.
 #pragma once
 
-#include <limits>
-
 #include "rows.h"
 #include "tile.h"
 
@@ -145,65 +143,118 @@ inline void pack_panel(const Scheme& scheme, const std::vector<Codes>& sources, 
   });
 }
 
-// Goes through panels a run at a time. Vector v belongs to panel v / kPanelVectors.
-// A weight is (level − zero) × scale, and F says whether a step holds four levels as bytes or one as a float.
-template <Encoding E, class F>
-struct PackedReader {
-  Scheme scheme;
-  const uint8_t* codes;
-  size_t panel_bytes = 0;
-  const uint8_t* header = nullptr;
-  int runs_left = 0;  // in this group
+// What a group's levels stand for in one panel: a weight is (level − zero) × scale.
+struct Header {
+  Floats scales[kPanelVectors], zeros[kPanelVectors];
+};
 
-  PW_INLINE void open_run() {
-    if (runs_left-- > 0) return;
-    header = codes, codes += scheme.header_bytes, runs_left = scheme.group_runs - 1;
+template <Encoding E>
+PW_INLINE Header read_header(const Scheme& scheme, const uint8_t* from) {
+  Header header;
+  const auto fill = [](Floats* to, const auto& at)
+                        PW_LAMBDA { PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) to[v] = at(v * kLanes); };
+  if (__builtin_expect(scheme.scale_type == ScaleType::kFloat16, true)) {
+    fill(header.scales, [&](int column) PW_LAMBDA { return from_f16(load<Halves>(from + 2 * column)); });
+  } else if (scheme.scale_type == ScaleType::kBfloat16) {
+    fill(header.scales, [&](int column) PW_LAMBDA { return from_bf16(load<Halves>(from + 2 * column)); });
+  } else {
+    fill(header.scales, [&](int column) PW_LAMBDA { return load(from + 4 * column); });
+    from += 2 * kPanel;
+  }
+  if constexpr (E == Encoding::kFp4 || E == Encoding::kFp8) {
+    PW_UNROLL for (Floats& scale : header.scales) scale *= E == Encoding::kFp4 ? 0.5f : 256.f;
+    fill(header.zeros, [](int) PW_LAMBDA { return splat(E == Encoding::kFp4 ? kFp4Levels[0] : 0); });
+  } else if (__builtin_expect(scheme.has_zeros, true)) {
+    fill(header.zeros, [zeros = from + 2 * kPanel](int column) PW_LAMBDA {
+      if (E == Encoding::kInt8) return to_floats(load_bytes(zeros + column) - kInt8Bias);
+      const Ints both = load_bytes(zeros + column % (kPanel / 2));
+      return to_floats(column < kPanel / 2 ? both & 15 : both >> 4);
+    });
+  } else {
+    fill(header.zeros, [](int) PW_LAMBDA { return splat(E == Encoding::kInt4 ? 8 : 128 - kInt8Bias); });
+  }
+  return header;
+}
+
+// Goes through P panels, which lie `apart` bytes from one another, a run at a time. Vector v belongs to panel
+// v / kPanelVectors. F says whether a step holds four levels as bytes, two as bfloat16 or one as float32.
+template <Encoding E, class F, int P = 1>
+class PackedReader {
+ public:
+  static constexpr int kPanels = P, kPieceBytes = kPiece * kPanel * bits_of(E) / 8;
+
+  PackedReader(const Scheme& scheme, const uint8_t* panel, size_t apart = 0) : scheme(scheme), apart_(apart) {
+    for (int p = 0; p < P; ++p) codes_[p] = panel + p * apart;
   }
 
-  PW_INLINE void close_piece() { codes += kPiece * kPanel * bits_of(E) / 8; }
+  PW_INLINE void open_run() {
+    if (runs_left_-- > 0) return;
+    header_ = codes_[0], runs_left_ = scheme.group_runs - 1;
+    PW_UNROLL for (auto& codes : codes_) codes += scheme.header_bytes;
+  }
+
+  // As many bytes as a piece and its header take, and a few more.
+  PW_INLINE void prefetch() const {
+    PW_UNROLL for (int line = 0; line < kPieceBytes + 4 * kPanel; line += kCacheLine) {
+      PW_UNROLL for (auto codes : codes_) __builtin_prefetch(codes + kStreamAhead / P + line);
+    }
+  }
+
+  // Two steps may share a word, but no register is free to hold it.
+  PW_INLINE void open_step() { PW_UNROLL for (auto& codes : codes_) codes = afresh(codes); }
+  PW_INLINE void close_piece() { PW_UNROLL for (auto& codes : codes_) codes += kPieceBytes; }
+  PW_INLINE Header header(int p) const { return read_header<E>(scheme, header_ + p * apart_); }
+  const uint8_t* position() const { return codes_[0]; }
 
   PW_INLINE Words levels(int step, int v) const {
-    const uint8_t* from = codes + v / kPanelVectors * panel_bytes;
-    if constexpr (E == Encoding::kFp8) return (Words)from_fp8(from + step * kPanel + v % kPanelVectors * kLanes);
-    const int fours = step * F::kPack / 4;
-    Words bytes = load<Words>(from + fours * bits_of(E) / 8 * kStepBytes + v % kPanelVectors * sizeof(Words));
-    if constexpr (bits_of(E) == 4) bytes = bytes >> fours % 2 * 4 & 0x0F0F0F0Fu;
+    const uint8_t* from = codes_[v / kPanelVectors];
+    const int column = v % kPanelVectors * kLanes, fours = step * F::kPack / 4;
+    if constexpr (E == Encoding::kFp8) {
+      const auto at = [&](int k)
+                          PW_LAMBDA { return (Words)from_fp8(from + k * kPanel + column - v % 2 * kLanes, v % 2); };
+      return F::kPack == 1 ? at(step) : at(2 * step) >> 16 | at(2 * step + 1);
+    }
+    Words bytes = load<Words>(from + fours * bits_of(E) / 8 * kStepBytes + 4 * column);
+    if constexpr (bits_of(E) == 4) {
+      bytes &= fours % 2 ? 0xF0F0F0F0u : 0x0F0F0F0Fu;
+      pin(bytes);  // a mask can read its operand from memory, and a shift cannot
+      bytes >>= fours % 2 * 4;
+    }
     if constexpr (E == Encoding::kFp4) bytes = look_up(kFp4Levels, bytes);
     return F::kPack == 4 ? bytes : (Words)to_floats(weight_byte(bytes, step % 4));
   }
 
-  PW_INLINE Floats scale(int v) const {
-    const uint8_t* from = header + v / kPanelVectors * panel_bytes;
-    const int column = v % kPanelVectors * kLanes;
-    const Floats stored = scheme.scale_type == ScaleType::kFloat16    ? from_f16(load<Halves>(from + 2 * column))
-                          : scheme.scale_type == ScaleType::kBfloat16 ? from_bf16(load<Halves>(from + 2 * column))
-                                                                      : load(from + 4 * column);
-    return E == Encoding::kFp4 ? stored * 0.5f : E == Encoding::kFp8 ? stored * 256.f : stored;
-  }
+  Scheme scheme;
 
-  PW_INLINE Floats zero(int v) const {
-    if (E == Encoding::kFp4 || E == Encoding::kFp8) return splat(E == Encoding::kFp4 ? kFp4Levels[0] : 0);
-    if (!scheme.has_zeros) return splat(E == Encoding::kInt4 ? 8 : 128 - kInt8Bias);
-    const uint8_t* from = header + kPanel * scheme.scale_bytes + v / kPanelVectors * panel_bytes;
-    const int column = v % kPanelVectors * kLanes;
-    if (E == Encoding::kInt8) return to_floats(load_bytes(from + column) - kInt8Bias);
-    const Ints both = load_bytes(from + column % (kPanel / 2));
-    return to_floats(column < kPanel / 2 ? both & 15 : both >> 4);
-  }
+ private:
+  size_t apart_;
+  const uint8_t *codes_[P], *header_ = nullptr;
+  int runs_left_ = 0;  // in this group
 };
 
-// The same, from runs that `unpack_runs` has written out:   | scales | zeros | the steps of one piece or two |
+// The same, from runs that `unpack_runs` has written out:   | header | the steps of one piece or two | next run ...
+// For each piece it fetches `share` more bytes from `ahead`, so that memory works while the tiles compute.
 template <class F>
 struct UnpackedReader {
-  static constexpr int kHeaderVectors = 2 * kPanelVectors, kPieceVectors = kPiece / F::kPack * kPanelVectors;
+  static constexpr int kPanels = 1, kHeaderVectors = 2 * kPanelVectors,
+                       kPieceVectors = kPiece / F::kPack * kPanelVectors;
   const Floats* steps;
-  const Floats* header = nullptr;
+  const uint8_t* ahead;
+  int64_t share;
+  const Header* run = nullptr;
 
-  PW_INLINE void open_run() { header = steps, steps += kHeaderVectors; }
+  PW_INLINE void prefetch() {
+    __builtin_prefetch(ahead);
+    for (int line = kCacheLine; __builtin_expect(line < share, false); line += kCacheLine)
+      __builtin_prefetch(ahead + line);
+    ahead += share;
+  }
+
+  PW_INLINE void open_run() { run = reinterpret_cast<const Header*>(steps), steps += kHeaderVectors; }
+  PW_INLINE void open_step() {}
   PW_INLINE void close_piece() { steps += kPieceVectors; }
+  PW_INLINE Header header(int) const { return *run; }
   PW_INLINE Words levels(int step, int v) const { return (Words)steps[step * kPanelVectors + v]; }
-  PW_INLINE Floats scale(int v) const { return header[v]; }
-  PW_INLINE Floats zero(int v) const { return header[kPanelVectors + v]; }
 };
 
 // Writes out a panel's next runs. Levels that become floats have their zeros taken off already.
@@ -212,14 +263,14 @@ __attribute__((noinline)) void unpack_runs(PackedReader<E, F>& from, int runs, F
   PackedReader<E, F> reader = from;
   for (; runs > 0; --runs) {
     reader.open_run();
-    Floats zeros[kPanelVectors];
-    PW_UNROLL for (int v = 0; v < kPanelVectors; ++v)* to++ = reader.scale(v);
-    PW_UNROLL for (int v = 0; v < kPanelVectors; ++v)* to++ = zeros[v] = reader.zero(v);
+    const Header header = reader.header(0);
+    PW_UNROLL for (const Floats& scale : header.scales)* to++ = scale;
+    PW_UNROLL for (const Floats& zero : header.zeros)* to++ = zero;
     for (int first = 0; first < reader.scheme.run; first += kPiece, reader.close_piece()) {
       PW_UNROLL for (int step = 0; step < kPiece / F::kPack; ++step) {
         PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           const Floats levels = (Floats)reader.levels(step, v);
-          *to++ = F::kPack == 1 && E != Encoding::kFp8 ? levels - zeros[v] : levels;
+          *to++ = F::kPack == 1 && E != Encoding::kFp8 ? levels - header.zeros[v] : levels;
         }
       }
     }

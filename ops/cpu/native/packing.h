@@ -26,7 +26,6 @@ constexpr int kGroup = 64;
 constexpr int kGroupSteps = kGroup / Int8::kPack;
 constexpr int kScaleBytes = 2 * kPanel;
 constexpr int kGroupBytes = kScaleBytes + kGroupSteps * kStepBytes;
-constexpr int kStreamAhead = 4096;  // bytes in flight, over all panels, for a product that is bound by memory
 static_assert(Rows::kPadding % kPanel == 0 && Rows::kPadding % kGroup == 0);
 
 struct StagedGroup {

@@ -143,17 +143,22 @@ PW_INLINE Floats from_f16(Halves x) {
 #endif
 }
 
-// E4M3 numbers over 256, which is what their bits mean in a float16. Their NaN is not recognized.
-PW_INLINE Floats from_fp8(const uint8_t* codes) {
+// One half of 2 × kLanes E4M3 numbers, over 256, which is what their bits mean in a float16. Their NaN is not seen.
+// The work before the last step is the same for both halves, so it is done once.
+PW_INLINE Floats from_fp8(const uint8_t* codes, int half) {
 #if defined(PW_X86) && defined(PW_ISA_avx2)
-  const Halves extended = (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(codes));
+  const __m256i both = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7) & _mm256_set1_epi16(~0x4000);
+  return from_f16((Halves)(half ? _mm256_extracti128_si256(both, 1) : _mm256_castsi256_si128(both)));
 #elif defined(PW_X86)
-  const Halves extended = (Halves)_mm256_cvtepi8_epi16(load<__m128i>(codes));
+  const __m512i both = _mm512_slli_epi16(_mm512_cvtepi8_epi16(load<__m256i>(codes)), 7) & _mm512_set1_epi16(~0x4000);
+  return from_f16((Halves)(half ? _mm512_maskz_extracti64x4_epi64(15, both, 1) : load<__m256i>(&both)));
+#elif defined(PW_ARM)
+  const uint16x8_t both = (uint16x8_t)vshll_n_s8(load<int8x8_t>(codes), 7) & 0xBFFF;
+  return from_f16((Halves)(half ? vget_high_u16(both) : vget_low_u16(both)));
 #else
-  typedef int8_t SignedBytes __attribute__((vector_size(kLanes)));
-  const Halves extended = __builtin_convertvector(load<SignedBytes>(codes), Halves);
+  const Halves code = __builtin_convertvector(load<Bytes>(codes + half * kLanes), Halves);
+  return from_f16((code & 0x7F) << 7 | (code & 0x80) << 8);
 #endif
-  return from_f16(extended << 7 & 0xBFFF);
 }
 
 // A byte for each lane.
@@ -344,14 +349,14 @@ PW_INLINE Ints wide_dot_int8(Words inputs, Words weights, Ints sum) {
 #endif
 }
 
-// The value of each of `dot_int8`'s sums.
-PW_INLINE Floats int8_total(Ints sum) {
+// The value of each of `dot_int8`'s sums, times a whole number under 2¹⁵ that stands in both halves of `factor`.
+PW_INLINE Floats int8_total(Ints sum, uint32_t factor = 0x10001) {
 #if defined(PW_X86) && defined(PW_ISA_avx2)
-  return to_floats((Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)));
+  return to_floats((Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi32(factor)));
 #elif defined(PW_X86) && defined(PW_ISA_avx512)
-  return to_floats((Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)));
+  return to_floats((Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi32(factor)));
 #else
-  return to_floats(sum);
+  return to_floats(sum * int(factor >> 16));
 #endif
 }
 

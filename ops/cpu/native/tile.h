@@ -63,6 +63,7 @@ auto with_format(Format format, const Body& body) {
 constexpr int kPanelVectors = kMachine.panel_vectors;
 constexpr int kPanel = kLanes * kPanelVectors;  // the outputs that lie together in a packed matrix
 constexpr int kStepBytes = 4 * kPanel;
+constexpr int kStreamAhead = 4096;  // bytes in flight, over all panels, for a product that is bound by memory
 constexpr int kTileRows = kMachine.sums / kPanelVectors;
 
 // Calls body(n), with n in 1..Most as a constant.
