@@ -26,6 +26,7 @@ from paddlewheel.ops import (
     Sampler,
     Span,
 )
+from paddlewheel.ops.check.quantized import Scheme
 from paddlewheel.ops.cpu import CpuBackend
 from paddlewheel.ops.cpu.isa import import_kernels
 from paddlewheel.ops.cpu.memory import HostMemory
@@ -97,6 +98,30 @@ def linear(backend: CpuBackend) -> Iterator[Work]:
                 step = repeated(backend, lambda weight, x=x, operation=operation: operation(x, weight), used)
                 operations = 2 * rows * inputs * outputs * len(used)
                 yield Work(f"{kind} {name}, {rows} × {inputs} → {outputs}", step, size * len(used), operations, name)
+
+
+def quantized(backend: CpuBackend) -> Iterator[Work]:
+    """SmolLM2-1.7B's gated product in each encoding, and in our int8 to compare with."""
+    width, inner = 2048, 8192
+    schemes = {
+        "int4/32": Scheme("int4", 32, width, zeros=True),
+        "int4/64": Scheme("int4", 64, width, zeros=True),
+        "int8/128": Scheme("int8", 128, width, zeros=True),
+        "fp4/32": Scheme("fp4", 32, width, ml_dtypes.bfloat16),
+        "fp8/128": Scheme("fp8", 128, width, np.float32),
+    }
+    for name, scheme in {"int8": None, **schemes}.items():
+        if scheme is None:
+            half, size = normal(inner, width), 2 * inner * width * WEIGHT_BYTES["int8"]
+        else:
+            half = scheme.matrix(0, inner)
+            size = 2 * (half.values.nbytes + half.scales.nbytes + scheme.zeros * half.scales.size * half.bits / 8)
+        weights = [backend.load_gated(half, half, PRECISIONS["int8"]) for _ in range(int(UNCACHED_BYTES / size))]
+        for rows in (1, 4, 32, 256):
+            x, used = backend.put(normal(rows, width)), weights[: 256 // rows]
+            step = repeated(backend, lambda weight, x=x: backend.gated(x, weight), used)
+            operations, arithmetic = 4 * rows * width * inner * len(used), "bfloat16" if "fp8" in name else "int8"
+            yield Work(f"gated {name}, {rows} × {width} → {2 * inner}", step, size * len(used), operations, arithmetic)
 
 
 def attend(backend: CpuBackend) -> Iterator[Work]:
@@ -174,7 +199,7 @@ def sample(backend: CpuBackend) -> Iterator[Work]:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (linear, attend, scan, experts, zip_add, norm, sample)}
+    groups = {group.__name__: group for group in (linear, quantized, attend, scan, experts, zip_add, norm, sample)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--isa", default="auto")
     parser.add_argument("--threads", type=int)

@@ -82,6 +82,56 @@ void check_products(Pool& pool, Format format, const char* name, double limit) {
   report("rows that differ alone and in company", changed, 0);
 }
 
+double level_of(Encoding encoding, int code) {
+  if (encoding == Encoding::kInt4 || encoding == Encoding::kInt8) return code;
+  const bool fp4 = encoding == Encoding::kFp4;
+  const int sign = fp4 ? 8 : 128, steps = fp4 ? 2 : 8, exponent = code % sign / steps, bias = fp4 ? 1 : 7;
+  return std::ldexp((exponent > 0) + 1.0 * (code % steps) / steps, std::max(exponent, 1) - bias) *
+         (code & sign ? -1 : 1);
+}
+
+// Scales are powers of two, in float16.
+void check_codes(Pool& pool, Encoding encoding, int group, const char* name) {
+  constexpr int kCount = 15, kInputs = 200, kOutputs = 70;
+  const bool has_zeros = encoding == Encoding::kInt4 || encoding == Encoding::kInt8;
+  const Scheme scheme(encoding, ScaleType::kFloat16, has_zeros, group, kInputs);
+  const int bits = bits_of(encoding), width = kInputs * bits / 8, groups = scheme.groups;
+  std::vector<uint8_t> values(kOutputs * width), zeros(kOutputs * groups);
+  std::vector<uint16_t> scales(zeros.size());
+  for (uint8_t& value : values) value = generator() % 127 + generator() % 2 * 128;  // never fp8's NaN
+  for (uint8_t& zero : zeros) zero = has_zeros ? generator() % (1 << bits) : 0;
+  for (uint16_t& scale : scales) scale = (10 + generator() % 3) << 10;
+  Codes codes{{values.data(), kOutputs, width}, {reinterpret_cast<uint8_t*>(scales.data()), kOutputs, 2 * groups}, {}};
+  if (has_zeros) codes.zeros = ByteRows{zeros.data(), kOutputs, groups};
+  const Rows x = normal_rows(kCount, kInputs), y = nan_rows(kCount, kOutputs);
+  std::printf("%s codes\n", name);
+  for (const Format format : {Format::kFloat32, Format::kBfloat16}) {
+    const Memory memory = nan_memory(Matrix::bytes(format, kOutputs, kInputs, false, scheme));
+    const Matrix matrix(memory, format, kOutputs, kInputs, false, 1, scheme);
+    matrix.pack_codes(pool, 0, {codes}, {});
+    linear(pool, x, matrix, {{}, 1, false, false}, y);
+    Error error;
+    int changed = 0;
+    for (int r = 0; r < kCount; ++r) {
+      for (int o = 0; o < kOutputs; ++o) {
+        double sum = 0, squares = 0;
+        for (int k = 0; k < kInputs; ++k) {
+          const int code = values[o * width + k * bits / 8] >> k * bits % 8 & ((1 << bits) - 1),
+                    g = o * groups + k / group;
+          const double weight = std::ldexp(level_of(encoding, code) - zeros[g], (scales[g] >> 10) - 15);
+          sum += weight * x[r][k], squares += weight * weight;
+        }
+        error.add((y[r][o] - sum) / std::sqrt(squares));
+      }
+      const Rows fewer = nan_rows(r + 1, kOutputs);
+      linear(pool, x.piece(0, r + 1), matrix, {{}, 1, false, false}, fewer);
+      changed += differing(fewer[r], y[r], kOutputs);
+    }
+    report("linear", error.most, format == Format::kFloat32 ? 1e-5 : 5e-2);
+    report("rows that differ in less company", changed, 0);
+  }
+}
+
 // Positions [start, end) of one sequence, in the layout of ops/batch.py. Each token gets a copy of `pick`, if given.
 // A state goes on from slot 1, and is left there.
 Batch batch_of(int start, int end, const std::vector<int32_t>& table, int vocabulary = 1, const Pick* pick = nullptr) {
@@ -297,6 +347,8 @@ int main() {
   check_products(pool, Format::kFloat32, "float32", 1e-5);
   check_products(pool, Format::kBfloat16, "bfloat16", 3e-2);
   check_products(pool, Format::kInt8, "int8", 8e-2);
+  check_codes(pool, Encoding::kInt4, 64, "int4"), check_codes(pool, Encoding::kInt8, 32, "int8");
+  check_codes(pool, Encoding::kFp4, 32, "fp4"), check_codes(pool, Encoding::kFp8, 128, "fp8");
   check_attention(pool, CacheFormat::kFloat32, "float32", 1e-5);
   check_attention(pool, CacheFormat::kBfloat16, "bfloat16", 3e-2);
   check_attention(pool, CacheFormat::kInt8, "int8", 5e-2);

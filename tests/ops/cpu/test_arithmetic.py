@@ -5,11 +5,14 @@ import hashlib
 import pytest
 
 from paddlewheel.ops import ARITHMETIC
+from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, normal
+from paddlewheel.ops.check.quantized import SCHEMES
 from paddlewheel.ops.cpu import CpuBackend, instruction_sets
 from tests.checkpoints import tiny_checkpoint
 from tests.runners import make_runner, random_prompt, request, run
 
 RECORDED = {1: {"generic": "d60942c948769ce6", "avx2": "13743ccda54cb265"}}
+RECORDED_FOR_CODES = {1: {"generic": "f886f22827524885", "avx2": "e1e87aa1781e7764"}}
 
 
 def bits(folder, isa):
@@ -28,3 +31,21 @@ def test_the_kernels_give_the_bits_that_their_version_stands_for(tmp_path, isa):
     if isa not in instruction_sets():
         pytest.skip(f"this processor lacks {isa}")
     assert bits(tmp_path, isa) == RECORDED[ARITHMETIC][isa]
+
+
+def bits_of_codes(isa):
+    backend, digest = CpuBackend(1, isa), hashlib.sha256()
+    for scheme in SCHEMES:
+        x = normal(0, 9, scheme.inputs)
+        x[1] = abs(x[1]) + 9  # large everywhere, which narrow sums must make room for
+        for precision in (FLOAT32, BFLOAT16):
+            linear = backend.load_linear(scheme.matrix(1, 40), precision)
+            digest.update(backend.get(backend.linear(backend.put(x), linear)).tobytes())
+    return digest.hexdigest()[:16]
+
+
+@pytest.mark.parametrize("isa", RECORDED_FOR_CODES[ARITHMETIC])
+def test_products_with_quantized_matrices_give_the_bits_that_their_version_stands_for(isa):
+    if isa not in instruction_sets():
+        pytest.skip(f"this processor lacks {isa}")
+    assert bits_of_codes(isa) == RECORDED_FOR_CODES[ARITHMETIC][isa]

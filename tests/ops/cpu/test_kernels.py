@@ -1,5 +1,6 @@
 """Every build that this processor can run, and the AVX-512 BF16 build in emulation where it cannot."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 from paddlewheel.ops import Attention, Batch, Capacity, Routing, Sampler, Span
 from paddlewheel.ops.check import cases
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
+from paddlewheel.ops.check.quantized import GPTQ, INT4, SCHEMES, Scheme
 from paddlewheel.ops.cpu import CpuBackend, instruction_sets
 from paddlewheel.ops.cpu import backend as backend_module
+from paddlewheel.ops.matrix import Matrix, levels
 from paddlewheel.ops.portable import PortableBackend
 from tests.ops.cpu.emulation import emulated_kernels
 
@@ -157,3 +160,93 @@ def test_attention_over_8000_positions_is_right_and_the_same_in_any_chunk(backen
         weights = np.exp(0.5 * qkv[position, :2].astype(float) @ qkv[: position + 1, 2].T)
         expected = weights @ qkv[: position + 1, 3] / weights.sum(axis=1, keepdims=True)
         np.testing.assert_allclose(row, expected.ravel(), atol=limit * np.abs(expected).max())
+
+
+each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+each_dtype = pytest.mark.parametrize("precision", [FLOAT32, BFLOAT16], ids=["float32", "bfloat16"])
+
+
+@each_scheme
+@each_dtype
+def test_a_long_row_times_codes_has_the_same_bits_in_any_tile_and_thread(open_backend, scheme, precision):
+    weight, x = scheme.matrix(0, 150, 1640), normal(1, 100, 1640)
+    whole = product(open_backend(1), x, weight, precision)
+    np.testing.assert_allclose(whole, x @ weight.dequantized().T, atol=1e-4 if precision is FLOAT32 else 0.12)
+    backend = open_backend(3)
+    linear = backend.load_linear(weight, precision)
+    for rows in range(1, 14):
+        np.testing.assert_array_equal(backend.get(backend.linear(backend.put(x[-rows:]), linear)), whole[-rows:])
+
+
+@pytest.mark.parametrize("encoding", ["int4", "int8", "fp4", "fp8"])
+def test_every_code_keeps_its_exact_value_under_tiny_and_huge_scales(backend, encoding):
+    scales = np.float16([[6e-8], [3e-5], [-0.3], [65504]])
+    values = np.where(np.arange(256) & 0x7F == (0x7F if encoding == "fp8" else -1), 0, np.arange(256))
+    weight = Matrix(np.tile(values.astype(np.uint8), (4, 1)), encoding, scales, None, 512)
+    identity = np.eye(weight.shape[1], dtype=np.float32)
+    np.testing.assert_array_equal(product(backend, identity, weight, FLOAT32).T, weight.dequantized())
+
+
+@pytest.mark.parametrize("encoding", ["int4", "int8", "fp4"])
+@pytest.mark.parametrize("group", [32, 64])
+def test_the_largest_codes_overflow_no_sum_whatever_the_inputs(backend, encoding, group):
+    table = levels(encoding)
+    values = np.uint8([[table.argmax()], [table.argmin()]]) * np.uint8(17 if len(table) == 16 else 1)
+    weight = Matrix(
+        values.repeat(64 if len(table) == 16 else 128, 1), encoding, np.ones((2, 128 // group), "f"), None, group
+    )
+    x = np.float32([sign * (np.arange(128) < count) for count in range(1, 129) for sign in (1, -1)])
+    np.testing.assert_allclose(product(backend, x, weight, BFLOAT16), x @ weight.dequantized().T, rtol=0.02)
+
+
+def test_an_outlier_leaves_the_other_groups_of_int4_their_precision(backend):
+    weight, x = INT4.matrix(0, 40), normal(1, 9, 96)
+    weight.scales[:, 0], x[:, 7] = 0, 3e4
+    np.testing.assert_allclose(product(backend, x, weight, BFLOAT16), x @ weight.dequantized().T, atol=0.06)
+
+
+@each_scheme
+@each_dtype
+def test_a_nan_or_an_infinity_beside_codes_reaches_its_own_outputs_and_no_others(backend, scheme, precision):
+    weight, x = scheme.matrix(0, 19), normal(1, 8, scheme.inputs)
+    clean, touched = product(backend, x, weight, precision), np.zeros((8, 19), bool)
+    x[2, 0], x[7, -1], weight.scales[11, -1] = np.nan, -np.inf, np.nan
+    touched[[2, 7]] = touched[:, 11] = True
+    if scheme.encoding == "fp8":
+        weight.values[3, 40], touched[:, 3] = 0xFF, True
+    result = product(backend, x, weight, precision)
+    np.testing.assert_array_equal(~np.isfinite(result), touched)
+    np.testing.assert_array_equal(result[~touched], clean[~touched])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "bits"),
+    [
+        (Scheme("int4", 32, 256), 4 + 16 / 32),
+        (Scheme("int4", 64, 256, zeros=True), 4 + 20 / 64),
+        (Scheme("fp8", None, 256, np.float32), 8 + 32 / 256),
+    ],
+    ids=str,
+)
+def test_codes_scales_and_zeros_stay_at_their_width(open_backend, scheme, bits):
+    backend = open_backend(1)
+    with patch.object(backend._memory, "allocate_weights", wraps=backend._memory.allocate_weights) as allocate:
+        backend.load_linear(scheme.matrix(0, 64), FLOAT32)
+    allocate.assert_called_once_with(64 * 256 * bits / 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scales": np.ones((8, 2), np.float16)}, "scales have the wrong shape"),
+        ({"zeros": np.ones((7, 3), np.uint8)}, "zeros have the wrong shape"),
+        ({"zeros": np.full((8, 3), 16, np.uint8)}, "zero does not fit"),
+        ({"group": 48}, "multiple of 32"),
+        ({"encoding": "fp4"}, "only integers have zeros"),
+        ({"input_order": np.arange(159)}, "wrong length"),
+        ({"input_order": np.arange(1, 161)}, "out of range"),
+    ],
+)
+def test_a_matrix_whose_parts_do_not_fit_is_refused(backend, change, message):
+    with pytest.raises(ValueError, match=message):
+        backend.load_linear(replace(GPTQ.matrix(0, 8), **change), BFLOAT16)
