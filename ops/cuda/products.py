@@ -266,7 +266,7 @@ def pipeline(gpu: Gpu, product: Product, tile: Tile, rows: int, form: Form) -> d
 
 def _plain_launch(gpu: Gpu, product: Product, tile: Tile, rows: int) -> Launch:
     weight, form = product.weight, product.form
-    row_tiles = form.row_tiles(rows, tile)
+    row_tiles = form.row_tiles(rows, tile.rows)
     together = min(row_tiles, _ROW_TILES_TOGETHER)
     stage = form.matrices * tile.outputs * form.weight_bytes + tile.rows * weight.dtype.itemsize
     ending = product.linear_ending

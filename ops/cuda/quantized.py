@@ -232,7 +232,7 @@ def _launch(program: Program, operands: Operands, tile: Tile | None, rows: int) 
         tiles(form.inputs, scheme.step),
         _segment(form, scheme),
     )
-    programs, segments = form.row_tiles(rows, tile) * tiles(lines, tile.lines), tiles(steps, segment)
+    programs, segments = form.row_tiles(rows, tile.rows) * tiles(lines, tile.lines), tiles(steps, segment)
     arguments = product.arguments | _layout(weight) | product.grouping | product.linear_ending | product.gated_ending
     partials, arrivals = arguments["bias"], arguments["starts"]  # unread
     if tile.apart:

@@ -46,12 +46,12 @@ class Form(NamedTuple):
         """Triton takes a gate and its up through registers if they are on the left, which stalls a wide tile."""
         return self.weight_bytes == 2 and (tile.rows >= 64 if self.matrices == 2 else tile.outputs > 128)
 
-    def row_tiles(self, rows: int, tile: Tile) -> int:
+    def row_tiles(self, rows: int, height: int) -> int:
         """The most that can be needed: each expert may end in a short one."""
-        return min(rows, (rows + max(self.experts, 1) * (tile.rows - 1)) // tile.rows)
+        return min(rows, (rows + max(self.experts, 1) * (height - 1)) // height)
 
     def tiles(self, rows: int, tile: Tile) -> int:
-        return self.row_tiles(rows, tile) * tiles(self.outputs, tile.outputs)
+        return self.row_tiles(rows, tile.rows) * tiles(self.outputs, tile.outputs)
 
     def step_bytes(self, tile: Tile) -> int:
         """That a tile reads for each input, with bfloat16 rows."""
