@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "batch.h"
-#include "elementary.h"
+#include "noise.h"
 #include "pool.h"
 
 namespace PW_ISA {
@@ -18,28 +18,6 @@ struct Picked {
   int32_t top_tokens[kTopLogprobs];
   float top_logprobs[kTopLogprobs];
 };
-
-// Gumbel noise lies between −2.82 and 16.64, so a token this far below the best can never overtake it.
-constexpr float kHopeless = -19.5f;
-constexpr float kLeastNoise = -3;
-
-PW_INLINE Words scramble(Words x) {
-  x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
-  x = (x ^ (x >> 13)) * 0xC2B2AE35u;
-  return x ^ (x >> 16);
-}
-
-PW_INLINE Floats uniform(const Pick& pick, Words tokens) {
-  const Words bits = scramble(scramble(tokens ^ pick.key_low) + pick.key_high);
-  return (to_floats((Ints)(bits >> 9)) + 0.5f) * 0x1p-23f;
-}
-
-PW_INLINE Floats gumbel(const Pick& pick, Words tokens) { return -log(-log(uniform(pick, tokens))); }
-
-// Above the noise, with room for rounding. The noise is below −log(1 − u), and a float's bits are below its logarithm.
-PW_INLINE Floats gumbel_ceiling(const Pick& pick, Words tokens) {
-  return to_floats(0x3F800000 - (Ints)(1.f - uniform(pick, tokens))) * (0.6932f * 0x1p-23f) + 0.01f;
-}
 
 class RowSampler {
  public:
@@ -81,10 +59,9 @@ class RowSampler {
     const bool edited = pick_.biased_length || pick_.history_length || pick_.held_length || pick_.mask >= 0;
     if ((edited || vocabulary_ < columns_) && !find_largest()) return out;
     const bool greedy = !(pick_.temperature > 0);
-    const bool wants_mass = pick_.entropy == Entropy::kSampling || (!greedy && pick_.top_p < 1 && pick_.top_k <= 0);
-    const Mass mass = wants_mass ? measure(greedy ? 1 : pick_.temperature) : Mass{1, 0};
+    const Mass mass = pick_.entropy == Entropy::kSampling ? measure(greedy ? 1 : pick_.temperature) : Mass{1, 0};
     out.entropy = (pick_.entropy == Entropy::kModel ? model : mass).entropy();
-    out.token = greedy ? first_largest() : draw(mass.total);
+    out.token = greedy ? first_largest() : draw();
     if (out.token != kNoToken) out.logprob = logprob(out.token);
     return out;
   }
@@ -139,7 +116,7 @@ class RowSampler {
       }
       return lane_bits(broken) ? kInfinity : lane_max(most);
     };
-    largest_ = over_runs(-kInfinity, in_run, larger<float>);
+    largest_ = over_runs(-kInfinity, in_run, [](float a, float b) { return std::max(a, b); });
     return -kInfinity < largest_ && largest_ < kInfinity;
   }
 
@@ -286,24 +263,34 @@ class RowSampler {
 
   // Top-p keeps a prefix of the tokens, which need not be found. The winner of all is in it if those ahead weigh too
   // little, and otherwise the pick is among those. A winner is a random draw, so each round halves the field or better.
-  int draw(double total) {
-    constexpr Candidate kLast{-kInfinity, 0};
-    const bool nucleus = pick_.top_p < 1;
-    float bar = -kInfinity;
-    if (pick_.top_k > 0) {
-      narrow(pick_.top_k);
-      total = weigh(kLast) / kWeightUnit;
-    } else {
-      // All the tokens under this floor together weigh less than top-p leaves out.
-      const float floor = nucleus ? log(float((1 - pick_.top_p) * total / vocabulary_ / 2)) : kHopeless;
-      bar = std::clamp(floor, kHopeless, -1.f) * pick_.temperature;
-    }
+  Candidate nucleus_winner(float bar, double total) const {
     const double wanted = std::max(1., pick_.top_p * total * kWeightUnit);  // the first token always stays
     Candidate pick = winner(kLast, bar);
-    while (nucleus && weigh(pick) >= wanted) pick = winner(pick, bar);
-    return pick.token;
+    while (weigh(pick) >= wanted) pick = winner(pick, bar);
+    return pick;
   }
 
+  // All the tokens this far below the largest together weigh less than top-p leaves out.
+  float nucleus_bar(double total) const {
+    const float floor = log(float((1 - pick_.top_p) * total / vocabulary_ / 2));
+    return std::clamp(floor, kHopeless, -1.f) * pick_.temperature;
+  }
+
+  int draw() {
+    const bool nucleus = pick_.top_p < 1;
+    if (pick_.top_k > 0) {
+      narrow(pick_.top_k);
+      return (nucleus ? nucleus_winner(-kInfinity, weigh(kLast) / kWeightUnit) : winner(kLast, -kInfinity)).token;
+    }
+    if (!nucleus) return winner(kLast, kHopeless * pick_.temperature).token;
+    // The total is the dearest pass. It exceeds both ½ and the weight of the leaders, which settles most picks.
+    const Candidate pick = winner(kLast, nucleus_bar(0.5)), leaders{largest_ - 7 * pick_.temperature, 0};
+    if (pick.logit >= leaders.logit && weigh(pick) < 0.999 * pick_.top_p * weigh(leaders)) return pick.token;
+    const double total = measure(pick_.temperature).total;
+    return nucleus_winner(nucleus_bar(total), total).token;
+  }
+
+  static constexpr Candidate kLast{-kInfinity, 0};
   static constexpr double kWeightUnit = 0x1p38;  // times the largest vocabulary, it still fits 63 bits
   static constexpr int kRun = 1024;
 
