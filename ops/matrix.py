@@ -74,7 +74,7 @@ def alike(first: Weight, second: Weight) -> bool:
     if not (isinstance(first, Matrix) and isinstance(second, Matrix)):
         return not (isinstance(first, Matrix) or isinstance(second, Matrix))
     orders = [() if part.input_order is None else part.input_order for part in (first, second)]
-    return first.form == second.form and np.array_equal(*orders)
+    return first.form == second.form and np.array_equal(orders[0], orders[1])
 
 
 def stacked(parts: Sequence[Weight]) -> Weight:

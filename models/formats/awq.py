@@ -12,10 +12,12 @@ from ..config import Config
 from ..weights import FLOATS
 from .format import Parts, Scheme
 from .gptq import Schemes
-from .words import transposed, unpacked
+from .words import transposed, unpacked, words_for
 
 _OUTPUTS = np.array([0, 2, 4, 6, 1, 3, 5, 7])  # of each place in a word
-_LOW, _HIGH = np.uint32(0x0F0F0F0F), np.uint32(0xF0F0F0F0)
+# Words so many inputs apart exchange runs of as many codes: those of the second word that the mask covers.
+_EXCHANGES = ((1, 0x0F0F0F0F), (2, 0x00FF00FF), (4, 0x0000FFFF))
+_STRIP = 128  # inputs at a time, so that they stay in the cache
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,17 @@ class Awq:
 
 
 def _by_output(words: np.ndarray) -> np.ndarray:
-    """Two inputs' words exchange half of their codes, after which each byte holds both inputs of one output."""
-    pairs, width = len(words) // 2, words.shape[1]
-    first, second = words[: 2 * pairs : 2], words[1::2]
-    values = np.empty((width, 8, pairs), np.uint8)
-    for half, both in enumerate([first & _LOW | (second & _LOW) << 4, first >> 4 & _LOW | second & _HIGH]):
-        values[:, _OUTPUTS[half::2]] = transposed(both.view(np.uint8)).reshape(width, 4, pairs)
-    return values.reshape(-1, pairs)
+    """Eight inputs' words are a square of codes. Transposing it leaves a word for each output, of those inputs."""
+    width = words.shape[1]
+    values = np.empty((width, 8, words_for(len(words), 4)), np.uint32)
+    for start in range(0, len(words), _STRIP):
+        strip = words[start : start + _STRIP]
+        squares = np.pad(strip, [(0, -len(strip) % 8), (0, 0)]).reshape(-1, 8, width)
+        for apart, mask in _EXCHANGES:
+            first, second = squares.reshape(-1, 2, apart * width).swapaxes(0, 1)
+            differences = (first >> 4 * apart ^ second) & mask
+            second ^= differences
+            first ^= differences << 4 * apart
+        for place, output in enumerate(_OUTPUTS):
+            values[:, output, start // 8 : (start + _STRIP) // 8] = squares[:, place].T
+    return values.reshape(8 * width, -1)

@@ -38,7 +38,8 @@ class CompressedTensors:
         if settings.get("transform_config"):
             settings.refuse("transform_config", "Use a checkpoint that was quantized without rotations.")
         settings.section("sparsity_config").require("format", "dense")
-        groups, targets = settings.section("config_groups"), {}
+        groups = settings.section("config_groups")
+        targets: dict[str, Scheme] = {}
         for group in map(groups.section, groups):
             if group.get("weights"):  # others quantize only activations
                 (group if group.get("format") else settings).choice("format", [*_LAYOUTS, "mixed-precision"])

@@ -25,8 +25,9 @@ class QuantizedWeights(Weights):
         parts, ending = Parts(self, f"{module}.weight"), self._format.order_ending
         if not (scheme := self._format.scheme(parts)):
             return None, None
-        ordered = ending is not None and ending in parts
-        return scheme, parts.read(ending, ("I32", "I64"), *parts.shape(ending)).tobytes() if ordered else None
+        if ending is None or ending not in parts:
+            return scheme, None
+        return scheme, parts.read(ending, ("I32", "I64"), *parts.shape(ending)).tobytes()
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         parts = Parts(self, f"{module}.weight", outputs, inputs)

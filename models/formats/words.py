@@ -3,6 +3,7 @@
 import numpy as np
 
 _STRIP = 64  # rows that a transpose moves at a time, so that what it reads stays in the cache
+_COLUMNS = 128  # that are reordered at a time, likewise
 
 
 def words_for(codes: int, bits: int) -> int:
@@ -25,12 +26,17 @@ def unpacked(words: np.ndarray, bits: int) -> np.ndarray:
 
 def in_order(words: np.ndarray, bits: int, order: np.ndarray) -> np.ndarray:
     """Of [words, outputs], where each column holds an output's codes: the same, with the codes in this order."""
-    result, per_word = np.zeros_like(words), 32 // bits
-    for place in range(per_word):
-        sources, places = np.divmod(order[place::per_word], per_word)
-        codes = words[sources]
-        codes >>= (places * bits).astype(np.uint32)[:, None]
-        codes &= (1 << bits) - 1
-        codes <<= place * bits
-        result[: len(codes)] |= codes
+    result, per_word = np.empty_like(words), 32 // bits
+    sources, places = np.divmod(order, per_word)
+    shifts = (places * bits).astype(np.uint32)[:, None]
+    for start in range(0, words.shape[1], _COLUMNS):
+        strip = words[:, start : start + _COLUMNS].copy()
+        gathered = np.zeros_like(strip)
+        for place in range(per_word):
+            codes = strip.take(sources[place::per_word], axis=0)
+            codes >>= shifts[place::per_word]
+            codes &= (1 << bits) - 1
+            codes <<= place * bits
+            gathered[: len(codes)] |= codes
+        result[:, start : start + _COLUMNS] = gathered
     return result

@@ -104,6 +104,11 @@ def test_each_family_moves_scales_with_their_rows(tmp_path, family, name):
     assert quantized_share(quantized) > 0.55
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq int8", "compressed int4, zeros, activation order"])
+def test_matrices_may_be_larger_than_the_strips_in_which_they_are_rearranged(tmp_path, name):
+    assert_answers_as(*written(tmp_path, "llama", WRITERS[name], {"intermediate_size": 608, "num_hidden_layers": 1}))
+
+
 @pytest.mark.parametrize("family", ["t5", "deepseek_v3", "gemma4_text", "qwen3_5_moe_text", "glm4_moe", "gpt_oss"])
 def test_parts_that_are_usually_fused_may_each_have_an_order_of_their_own(tmp_path, family):
     assert_answers_as(*written(tmp_path, family, Gptq(desc_act=True, shared_order=False)))
@@ -111,7 +116,9 @@ def test_parts_that_are_usually_fused_may_each_have_an_order_of_their_own(tmp_pa
 
 @pytest.mark.parametrize("dynamic", [{r"-:.*experts\.2\.": {}}, {r"+:.*experts\.\d\.up": {"bits": 8}}])
 def test_the_experts_of_a_layer_may_differ(tmp_path, dynamic):
-    assert_answers_as(*written(tmp_path, "granitemoe", Gptq(dynamic=dynamic)))
+    quantized, oracle = written(tmp_path, "granitemoe", Gptq(dynamic=dynamic))
+    assert_answers_as(quantized, oracle)
+    assert np.isfinite(answers(quantized, precision=Precision("bfloat16", "int4")).logprobs).all()
 
 
 @pytest.mark.parametrize(
@@ -187,13 +194,14 @@ def test_a_zero_of_0_in_gptq_has_borrowed_from_its_neighbour(tmp_path):
     assert_same_greedy_answers(answers(second), expected, 0)
 
 
-def test_model_quantization_applies_to_the_matrices_left_in_floats(tmp_path):
-    int8, plain = Precision("bfloat16", "int8"), Precision("bfloat16")
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_model_quantization_applies_to_the_matrices_left_in_floats(tmp_path, quantization):
+    narrow, plain = Precision("bfloat16", quantization), Precision("bfloat16")
     for left_alone, same in ((LEFT_ALONE, False), ("^$", True)):
         quantized, _ = written(
             tmp_path, "llama", CompressedTensors({"Embedding": W8, "Linear": W4}), left_alone=left_alone
         )
-        assert np.array_equal(*(answers(quantized, precision=each).logprobs for each in (int8, plain))) == same
+        assert np.array_equal(*(answers(quantized, precision=each).logprobs for each in (narrow, plain))) == same
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="Linux lists a process's maps")
