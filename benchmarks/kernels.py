@@ -126,20 +126,33 @@ def quantized(backend: CpuBackend) -> Iterator[Work]:
 
 def attend(backend: CpuBackend) -> Iterator[Work]:
     for sequences, new, length, layers in ((32, 1, 256, 24), (32, 1, 1024, 6), (1, 512, 1024, 4), (1, 512, 8192, 1)):
-        blocks = length // 16
-        tables = (1 + RANDOM.permutation(sequences * blocks)).reshape(sequences, blocks).tolist()
-        caches = [backend.new_cache(1 + sequences * blocks, 16, KV_HEADS, HEAD_DIM, Precision()) for _ in range(layers)]
-        keys = backend.put(normal(sequences * length, 2 * KV_HEADS * HEAD_DIM))
-        whole = [Span([0] * length, 0, length, table) for table in tables]
-        captured(backend, whole, lambda b, k=keys, cs=caches: [backend.rotate_and_cache(k, c, b) for c in cs])[0]()
-        queries = backend.put(normal(sequences * new, HEADS * HEAD_DIM))
-        spans = [Span([0] * length, length - new, length, table) for table in tables]
-        step, _ = captured(
-            backend, spans, lambda b, q=queries, cs=caches: [backend.attend(q, c, b, Attention(0.125)) for c in cs]
-        )
-        pairs = layers * sequences * new * (length - (new - 1) / 2)
-        size = layers * sequences * length * 4 * KV_HEADS * HEAD_DIM
-        yield Work(f"attend, {sequences} × {new} tokens of {length}", step, size, 4 * pairs * HEADS * HEAD_DIM)
+        yield attention(backend, sequences, new, length, layers)
+    yield attention(backend, 32, 1, 880, 32, shared=800)
+    for cache in ("int8", "fp8"):
+        yield attention(backend, 32, 1, 1024, 12, precision=Precision(cache=cache))
+
+
+def attention(backend, sequences, new, length, layers, shared=0, precision=PRECISIONS["bfloat16"]) -> Work:
+    """Of `layers` layers. The sequences have their first `shared` positions in the same blocks."""
+    blocks, own = length // 16, (length - shared) // 16
+    prefix, tails = np.split(1 + RANDOM.permutation(blocks + (sequences - 1) * own), [blocks - own])
+    tables = [[*prefix.tolist(), *tail] for tail in tails.reshape(sequences, own).tolist()]
+    caches = [backend.new_cache(1 + len(prefix) + len(tails), 16, KV_HEADS, HEAD_DIM, precision) for _ in range(layers)]
+    positions = shared + sequences * (length - shared)
+    keys = backend.put(normal(positions, 2 * KV_HEADS * HEAD_DIM))
+    whole = [Span([0] * length, shared if number else 0, length, table) for number, table in enumerate(tables)]
+    captured(backend, whole, lambda batch: [backend.rotate_and_cache(keys, cache, batch) for cache in caches])[0]()
+    queries = backend.put(normal(sequences * new, HEADS * HEAD_DIM))
+    spans = [Span([0] * length, length - new, length, table) for table in tables]
+    step, _ = captured(backend, spans, lambda b: [backend.attend(queries, c, b, Attention(0.125)) for c in caches])
+    pairs = layers * sequences * new * (length - (new - 1) / 2)
+    size = layers * positions * 2 * KV_HEADS * precision.head_bytes(HEAD_DIM)
+    kind = f", {shared} shared" if shared else f", {precision.cache}" if precision.cache else ""
+    name, arithmetic = (
+        f"attend, {sequences} × {new} tokens of {length}{kind}",
+        "float32" if precision.cache else "bfloat16",
+    )
+    return Work(name, step, size, 4 * pairs * HEADS * HEAD_DIM, arithmetic)
 
 
 def scan(backend: CpuBackend) -> Iterator[Work]:

@@ -39,6 +39,15 @@ class Cache {
   // The keys of the page that holds this slot. Its values, if any, follow after `half_bytes`.
   uint8_t* page(int64_t slot, int head) const { return data_ + (slot / kPage * kv_heads + head) * head_bytes_; }
 
+  // Lists the keys of the pages from position `begin`, a page's edge, to `end`. Returns the end of the list.
+  const uint8_t** find_keys(const int32_t* table, int head, int begin, int end, const uint8_t** list) const {
+    for (int block = begin / block_size, at = begin % block_size; begin < end; begin += kPage, at += kPage) {
+      if (at == block_size) ++block, at = 0;
+      *list++ = page(int64_t{table[block]} * block_size + at, head);
+    }
+    return list;
+  }
+
   int slot_of(const Token& token) const { return windowed ? token.window_slot : token.slot; }
   int table_of(const Span& span) const { return windowed ? span.window_table : span.table; }
 

@@ -16,17 +16,15 @@ struct ScaledBytes : Float32 {
   static PW_INLINE Ints on_top(Words bytes, int part) { return (Ints)(bytes << (24 - 8 * part)); }
 };
 
-// `part` gives each number times `kUnit`, and what it is multiplied with is first multiplied by `kBoost`.
-
 struct ScaledInt8 : ScaledBytes {
-  static constexpr float kLargest = 127, kUnit = 1, kBoost = 1;
+  static constexpr float kLargest = 127;
   static PW_INLINE Words part(Words bytes, int part) { return (Words)to_floats(on_top(bytes, part) >> 24); }
   static PW_INLINE Ints encode(Floats x) { return (Ints)(x + kRounder); }
 };
 
 // E4M3. Its fields are only moved to a float32's places, so its exponent keeps a bias that is 120 too small.
 struct ScaledFp8 : ScaledBytes {
-  static constexpr float kLargest = 448, kUnit = 0x1p-120f, kBoost = 0x1p96f;
+  static constexpr float kLargest = 448, kUnit = 0x1p-120f;
   static PW_INLINE Words part(Words bytes, int part) { return (Words)(on_top(bytes, part) >> 4) & 0x87F00000u; }
   static PW_INLINE Ints encode(Floats x) {
     const Words bits = (Words)(magnitude(x) * kUnit);  // denormals are flushed, here as everywhere
@@ -36,6 +34,12 @@ struct ScaledFp8 : ScaledBytes {
 
 template <class F>
 constexpr bool kIsScaled = std::is_base_of_v<ScaledBytes, F>;
+
+// What queries and weights are multiplied by, and so how many times too large a product is.
+template <class F>
+constexpr float kBoost = std::is_same_v<F, ScaledFp8> ? 0x1p96f : 1;
+template <class F>
+constexpr float kGain = std::is_same_v<F, ScaledFp8> ? kBoost<F> * ScaledFp8::kUnit : 1;
 
 template <class Body>
 auto with_format(CacheFormat format, const Body& body) {

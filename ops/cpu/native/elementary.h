@@ -11,15 +11,33 @@ constexpr float kLn2High = 0x1.63p-1f;  // short enough to multiply by any expon
 constexpr float kLn2Low = 0.6931471805599453 - kLn2High;
 
 // Relative error under 3e-7. Exactly 1 at 0, and exactly 0 below −87, −∞ included.
-PW_INLINE Floats exp(Floats x) {
-  const Floats bounded = x > 88.f ? splat(88) : x;
-  const Floats shifted = multiply_add(bounded, splat(1.4426950408889634f), splat(kRounder));
-  const Floats exponent = shifted - kRounder;
-  const Floats rest = multiply_add(exponent, splat(-kLn2Low), multiply_add(exponent, splat(-kLn2High), bounded));
+// Several vectors go through the series abreast, since each of its terms waits for the one before.
+template <int N>
+PW_INLINE void exp_each(Floats (&x)[N]) {
+  Floats shifted[N], rest[N], series[N];
+  PW_UNROLL for (int i = 0; i < N; ++i) {
+    const Floats bounded = x[i] > 88.f ? splat(88) : x[i];
+    shifted[i] = multiply_add(bounded, splat(1.4426950408889634f), splat(kRounder));
+    const Floats exponent = shifted[i] - kRounder;
+    rest[i] = multiply_add(exponent, splat(-kLn2Low), multiply_add(exponent, splat(-kLn2High), bounded));
+    series[i] = splat(1.f / 720);
+  }
   constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-  Floats series = splat(1.f / 720);
-  PW_UNROLL for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
-  return x < -87.f ? Floats{} : series * (Floats)(((Words)shifted << 23) + 0x3F800000u);
+  PW_UNROLL for (float term : kTaylor) {
+    PW_UNROLL for (int i = 0; i < N; ++i) {
+      series[i] = multiply_add(series[i], rest[i], splat(term));
+      if (N > 1) pin(series[i]);
+    }
+  }
+  PW_UNROLL for (int i = 0; i < N; ++i) {
+    x[i] = x[i] < -87.f ? Floats{} : series[i] * (Floats)(((Words)shifted[i] << 23) + 0x3F800000u);
+  }
+}
+
+PW_INLINE Floats exp(Floats x) {
+  Floats one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 // For positive, normal x. The error is relative even next to 1, where the largest Gumbel noise comes from.

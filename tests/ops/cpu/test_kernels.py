@@ -6,7 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from paddlewheel.ops import Attention, Batch, Capacity, Routing, Sampler, Span
+from paddlewheel.ops import Attention, Batch, Capacity, Precision, Routing, Sampler, Span
 from paddlewheel.ops.check import cases
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
 from paddlewheel.ops.check.quantized import GPTQ, INT4, SCHEMES, Scheme
@@ -250,3 +250,45 @@ def test_codes_scales_and_zeros_stay_at_their_width(open_backend, scheme, bits):
 def test_a_matrix_whose_parts_do_not_fit_is_refused(backend, change, message):
     with pytest.raises(ValueError, match=message):
         backend.load_linear(replace(GPTQ.matrix(0, 8), **change), BFLOAT16)
+
+
+def branching_spans(random, size):
+    """Sequences that each begin with some of an earlier one's blocks: decodes, drafts and chunks of prompts."""
+    spans, blocks = [], iter(1 + random.permutation(4000 // size))
+    for end in (531, 600, 577, 544, 545, 90, 640):
+        start = end - int(random.choice([1, 1, 1, 2, 5, 11]))
+        parent = spans[random.integers(len(spans))] if spans else Span([], 0, 0, [])
+        kept = int(min(start, parent.start) * random.choice([1, 1, 0.7, 0.1])) // size
+        tokens = [*parent.tokens[: kept * size], *random.integers(1, 50, end - kept * size).tolist()]
+        table = [*parent.blocks[:kept], *(int(next(blocks)) for _ in range(-(-end // size) - kept))]
+        spans.append(Span(tokens, start, end, table, source_blocks=table, source_length=end))
+    return spans
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_keeps_its_bits_when_sequences_share_tiles_and_when_64_threads_share_one(open_backend, seed):
+    random, size, group, dim = np.random.default_rng(seed), (16, 64)[seed % 2], (1, 3, 4)[seed % 3], 40
+    precision = (FLOAT32, BFLOAT16, Precision(cache="int8"), Precision(cache="fp8"))[seed // 3]
+    seen = ({}, {"window": 520}, {}, {"cross": True, "causal": False}, {"cap": 2.0})[seed % 5]
+    spans, qkv = branching_spans(random, size), normal(seed, 50, 2 * (group + 2) * dim)
+    qkv[0] = np.nan
+
+    def results(threads, steps):
+        backend, batch = open_backend(threads), Batch(Capacity(4096, len(spans), 1, 4096, size, 50))
+        table, cache = backend.load_linear(qkv, FLOAT32), backend.new_cache(4096 // size, size, 2, dim, precision)
+
+        def write():
+            return backend.rotate_and_cache(backend.embed(table, batch), cache, batch)
+
+        fill = backend.capture(batch, write)
+        step = backend.capture(batch, lambda: backend.attend(write(), cache, batch, Attention(0.2, **seen)))
+        for whole in (Span([0] * 4096, 0, 4096, range(4096 // size)), *(replace(span, start=0) for span in spans)):
+            batch.fill([whole])
+            fill()
+        return np.concatenate([batch.fill(part) or backend.get(step()) for part in steps])
+
+    apart = [[span] for span in spans]
+    expected = results(1, apart)
+    assert np.isfinite(expected).all()
+    for threads, steps in ((2, [spans]), (64, apart), (64, [spans])):
+        np.testing.assert_array_equal(results(threads, steps), expected)
