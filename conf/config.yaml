@@ -21,6 +21,7 @@ input:
   system: null # a system turn for rows that have none, with the row's fields in braces
   chat: true # make text a user turn, if the model has a chat template
   template_args: {} # variables for the chat template: +input.template_args.enable_thinking=false
+  prompt_name: null # which of an embedding model's own prompts goes before each text, such as query; null: its default
   encoding: utf-8 # of a text file
   limit: null # do only this many rows from the start
   sample: null # do only this many rows, drawn from all over the input, and the same ones each time
@@ -55,7 +56,7 @@ output:
   dir: null # the job's folder, where the same command resumes; null: a new dated one under outputs/
   overwrite: false # start again, and replace what the folder holds
   reuse: null # a job's folder, which may be this one: keep each result that would be the same, and compute the rest
-  format: jsonl # csv or parquet adds a copy beside results.jsonl
+  format: jsonl # csv or parquet adds a copy beside results.jsonl, and npy an array of the embeddings or scores
   report: false # write report.html: accuracy, speed, lengths, acceptance, and the most and least certain answers
   parse: false # under a JSON schema, results gain parsed, and a copy gets its fields as columns
   columns: null # the columns of the CSV or Parquet copy, in order, which implies parse; null: all

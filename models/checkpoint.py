@@ -11,8 +11,10 @@ from ..ops import SetupError
 from ..ops.host import usable_cores
 from . import families, hub
 from .config import Config
+from .embedder import Embedder
 from .formats import GPTQ_FILE, stored_format
 from .marks import NO_MARKS, Marks
+from .pipeline import PIPELINE_FILES, module_files
 from .presets import pinned_revision
 
 _WEIGHTS = "model.safetensors"
@@ -26,6 +28,7 @@ _SMALL_FILES = (
     "chat_template.jinja",
     _INDEX,
     GPTQ_FILE,
+    *PIPELINE_FILES,
 )
 _HASHED_BYTES = 4 << 20  # by one thread at a time
 
@@ -42,7 +45,11 @@ class Checkpoint:
         self.config = Config.read(folder / "config.json")
         levels = (self.config, self.config.section("text_config"))
         self.format = stored_format(self.config, folder)
-        self.architecture = families.describe(self.config)
+        self.module_files = module_files(folder)  # of a sentence-transformers checkpoint
+        self._fetch(self.module_files)
+        self.embedder = Embedder.of(self.config, folder)
+        self.pipeline = self.embedder.pipeline if self.embedder else None
+        self.architecture = self.embedder or families.describe(self.config)
         self.skipped: tuple[str, ...] = getattr(self.architecture, "skipped", ())
         self.marks: Marks = getattr(self.architecture, "marks", NO_MARKS)
         if not (folder / "tokenizer.json").is_file():
@@ -116,7 +123,8 @@ class Checkpoint:
         """The hub's commit or, for a folder, a hash of every byte that decides the answers, wherever it is moved."""
         if self._commit:
             return self._commit
-        files = [self.folder / name for name in _SMALL_FILES if (self.folder / name).is_file()] + self.weight_files()
+        names = [*_SMALL_FILES, *self.module_files]
+        files = [self.folder / name for name in names if (self.folder / name).is_file()] + self.weight_files()
         digest = hashlib.sha256()
         try:
             with ThreadPoolExecutor(usable_cores()) as threads:
@@ -132,8 +140,7 @@ class Checkpoint:
         index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.skipped
         shards = [shard for name, shard in index.items() if not any(re.search(pattern, name) for pattern in skipped)]
         names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
-        if self._commit:
-            hub.fetch(self.name, self._commit, names, lambda folder: all((folder / name).is_file() for name in names))
+        self._fetch(names)
         missing = [name for name in names if not (self.folder / name).is_file()]
         if missing == [_WEIGHTS]:
             raise SetupError(
@@ -143,6 +150,10 @@ class Checkpoint:
         if missing:
             raise SetupError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again.")
         return [self.folder / name for name in names]
+
+    def _fetch(self, names: Sequence[str]) -> None:
+        if self._commit and names:
+            hub.fetch(self.name, self._commit, names, lambda folder: all((folder / name).is_file() for name in names))
 
 
 def _is_whole_model(folder: Path) -> bool:

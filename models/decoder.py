@@ -1,6 +1,6 @@
 """The decoder-only transformer, of which every family but T5 is a variation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..ops import Batch
@@ -41,6 +41,7 @@ class Decoder:
     logit_cap: float | None = None
     skipped: tuple[str, ...] = ()  # patterns of tensors that belong to another model, and need not be downloaded
     marks: Marks = NO_MARKS
+    headless: bool = False  # only `hidden` will be called
 
     is_encoder_decoder = False
 
@@ -76,20 +77,26 @@ class DecoderModel:
         loader.weights.ignore(decoder.unused)
         self._layer_inputs = decoder.layer_inputs.load(loader, width, epsilon) if decoder.layer_inputs else None
         self._embedding, self._head = loader.embedding_and_head(
-            ["model.embed_tokens.weight"], decoder.token_rows, width, decoder.tied
+            ["model.embed_tokens.weight"], decoder.token_rows, width, decoder.tied or decoder.headless
         )
         tables = RotaryTables(loader.backend, max_length)
         self._blocks = [block.load(loader, number, width, epsilon, tables) for number, block in enumerate(blocks)]
-        self._norm = loader.norm("model.norm", width, epsilon)
+        self._norm = (loader.in_float32() if decoder.headless else loader).norm("model.norm", width, epsilon)
 
     def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
         ops, decoder = self._backend, self._decoder
-        x = ops.embed(self._embedding, batch, decoder.embedding_scale)
+        x = self.hidden(batch, caches, lambda rows: ops.select(rows, batch))
+        logits = ops.linear(x, self._head, scale=decoder.logit_scale)
+        return ops.cap(logits, decoder.logit_cap) if decoder.logit_cap else logits
+
+    def hidden(self, batch: Batch, caches: Sequence[Cache], keep: Callable[[Rows], Rows]) -> Rows:
+        """The final norm's output, for the rows that `keep` leaves of those of all tokens."""
+        ops = self._backend
+        x = ops.embed(self._embedding, batch, self._decoder.embedding_scale)
         inputs = self._layer_inputs(x, batch) if self._layer_inputs else None
         for block, cache in zip(self._blocks, caches, strict=True):
             heads = block.mix(x, cache, batch)
-            if block is self._blocks[-1]:  # every key is cached, so only rows that yield logits matter from here on
-                x, heads, inputs = (rows if rows is None else ops.select(rows, batch) for rows in (x, heads, inputs))
+            if block is self._blocks[-1]:  # every key is cached, so only the kept rows matter from here on
+                x, heads, inputs = (rows if rows is None else keep(rows) for rows in (x, heads, inputs))
             x = block.finish(x, heads, inputs)
-        logits = ops.linear(ops.norm(x, self._norm), self._head, scale=decoder.logit_scale)
-        return ops.cap(logits, decoder.logit_cap) if decoder.logit_cap else logits
+        return ops.norm(x, self._norm)

@@ -47,7 +47,7 @@ class ModelSettings:
 
     def context_length(self, checkpoint: Checkpoint) -> int:
         """The most tokens in a sequence. An encoder-decoder's positions are relative, so it may be given more."""
-        length = self.max_length or checkpoint.max_length
+        length = self.max_length or (checkpoint.pipeline.length if checkpoint.pipeline else checkpoint.max_length)
         if length > checkpoint.max_length and not checkpoint.is_encoder_decoder:
             raise SetupError(
                 f"model.max_length is {length}, but {checkpoint.name} was made for {checkpoint.max_length} tokens. "

@@ -126,6 +126,11 @@ class Weights:
         # A backend may keep a vector as it is, and older files do not align their tensors.
         return mapped if mapped.flags.aligned and math.prod(shape[:-1]) > 1 else mapped.copy()
 
+    def rename(self, pattern: str, replacement: str) -> None:
+        """For a checkpoint that spells the names otherwise."""
+        self._tensors = {re.sub(pattern, replacement, name): stored for name, stored in self._tensors.items()}
+        self._unread = {re.sub(pattern, replacement, name) for name in self._unread}
+
     def ignore_tensor(self, tensor: str) -> None:
         self._unread.discard(tensor)
 

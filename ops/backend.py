@@ -30,6 +30,7 @@ Routes: TypeAlias = Any
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Gate: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid"]
+Pooling: TypeAlias = Literal["first", "max", "mean", "root_mean", "weighted_mean"]
 CacheRounding: TypeAlias = Literal["int8", "fp8"]
 Step: TypeAlias = Callable[[], Rows | None]
 Pending: TypeAlias = Callable[[], tuple[Picks, float]]  # waits for one step: its picks, and the device's seconds
@@ -277,6 +278,24 @@ class Backend(Protocol):
         A span starts from slot `state_from`, or from zeros if that is the null slot. The state after its first
         `state_end` positions goes to `state_to`, and that after `snapshot_end` to `snapshot`, unless the slot is null.
         Both lie in (start, end]. `state_from` may be `state_to`. No other span of the step writes a slot that it uses.
+        """
+
+    def layer_norm(self, x: Rows, weights: Table, epsilon: float) -> Rows:
+        """(x − mean) / sqrt(variance + epsilon) × weights[0] + weights[1], in float32. It may overwrite `x`."""
+
+    def gelu(self, x: Rows) -> Rows:
+        """x × Φ(x), the form with erf. It may overwrite `x`."""
+
+    def add_positions(self, x: Rows, table: Table, batch: Batch, second: int = 0) -> Rows:
+        """x + the table's row for each token's position. It may overwrite `x`.
+
+        Each span has one pick, whose `prompt_length` ends the span's first part. Later tokens read `second` rows on.
+        """
+
+    def pool(self, x: Rows, batch: Batch, kind: Pooling, skips: bool = False) -> Rows:
+        """One row for each span, of its rows in position order. With `skips`, its first part is left out, as above.
+
+        The last row always counts. A root mean is the sum over the count's root. Position p weighs p + 1.
         """
 
     def route(self, logits: Rows, routing: Routing) -> Routes:

@@ -7,6 +7,10 @@ from ..config import Config
 from ..loader import Architecture
 
 
+def names() -> list[str]:
+    return [module.name for module in iter_modules(__path__)]
+
+
 def describe(config: Config) -> Architecture:
-    family = config.choice("model_type", [module.name for module in iter_modules(__path__)])
+    family = config.choice("model_type", names())
     return import_module(f".{family}", __name__).describe(config)

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import ml_dtypes
 import numpy as np
 
-from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing, Step
+from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Pooling, Precision, Routing, Step
 from ..batch import Batch
 from ..host import available_memory, usable_cores
 from ..matrix import Weight
@@ -256,6 +256,23 @@ class CpuBackend:
     def scan(self, x: _Rows, delta: Any, state: Any, batch: Batch) -> _Rows:
         out = self._new(x.native.count, delta.outputs)
         self._device.scan(x.native, delta, state, self._batches[batch], out.native)
+        return out
+
+    def layer_norm(self, x: _Rows, weights: Any, epsilon: float) -> _Rows:
+        self._device.layer_norm(x.native, weights, epsilon)
+        return x
+
+    def gelu(self, x: _Rows) -> _Rows:
+        self._device.gelu(x.native)
+        return x
+
+    def add_positions(self, x: _Rows, table: Any, batch: Batch, second: int = 0) -> _Rows:
+        self._device.add_positions(x.native, table, self._batches[batch], second)
+        return x
+
+    def pool(self, x: _Rows, batch: Batch, kind: Pooling, skips: bool = False) -> _Rows:
+        out = self._new(self._batches[batch].picks, x.native.width)
+        self._device.pool(x.native, self._batches[batch], self._kernels.Pooling[kind], skips, out.native)
         return out
 
     def route(self, logits: _Rows, routing: Routing) -> _Routes:

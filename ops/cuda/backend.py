@@ -6,12 +6,12 @@ from importlib.metadata import version
 
 import numpy as np
 
-from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing
+from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Pooling, Precision, Routing
 from ..batch import PICK, TOKEN, Batch
 from ..matrix import Weight
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
-from . import elementwise, fusions, heads, packing, quantized
+from . import elementwise, encoders, fusions, heads, packing, quantized
 from . import rows as rowwise
 from .attention import Cache
 from .experts import Experts, Routes, route
@@ -166,6 +166,18 @@ class CudaBackend(Steps):
 
     def scan(self, x: Rows, delta: Delta, state: State, batch: Batch) -> Rows:
         return scan(self._program, x, delta, state, self._batches[batch])
+
+    def layer_norm(self, x: Rows, weights: Table, epsilon: float) -> Rows:
+        return encoders.layer_norm(self._program, x, weights, epsilon)
+
+    def gelu(self, x: Rows) -> Rows:
+        return encoders.gelu(self._program, x)
+
+    def add_positions(self, x: Rows, table: Table, batch: Batch, second: int = 0) -> Rows:
+        return encoders.add_positions(self._program, x, table, self._batches[batch], second)
+
+    def pool(self, x: Rows, batch: Batch, kind: Pooling, skips: bool = False) -> Rows:
+        return encoders.pool(self._program, x, self._batches[batch], kind, skips)
 
     def route(self, logits: Rows, routing: Routing) -> Routes:
         return route(self._program, logits, routing)

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from loguru import logger
 
-from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Precision, Routing, Step
+from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Pooling, Precision, Routing, Step
 from ..batch import NULL_BLOCK, Batch, Span
 from ..errors import SetupError
 from ..host import usable_cores
@@ -20,6 +20,7 @@ from ..paddle_import import explaining_build
 from ..sampling import Entropy, Picks, Sampler
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
+from . import encoders
 from . import experts as mixture
 from . import scan as recurrent
 from .activations import activated, capped
@@ -286,6 +287,22 @@ class PortableBackend:
     @_operation
     def scan(self, x: Rows, delta: recurrent.Delta, state: recurrent.State, batch: Batch) -> Rows:
         return Rows(recurrent.scan(self.memory, x.tensor, delta, state, self._layout.lanes), x.live)
+
+    @_operation
+    def layer_norm(self, x: Rows, weights: Tensor, epsilon: float) -> Rows:
+        return Rows(encoders.layer_norm(x.tensor, weights, epsilon), x.live)
+
+    @_operation
+    def gelu(self, x: Rows) -> Rows:
+        return Rows(encoders.gelu(x.tensor), x.live)
+
+    @_operation
+    def add_positions(self, x: Rows, table: Tensor, batch: Batch, second: int = 0) -> Rows:
+        return Rows(encoders.add_positions(x.tensor, table, self._layout, second), x.live)
+
+    @_operation
+    def pool(self, x: Rows, batch: Batch, kind: Pooling, skips: bool = False) -> Rows:
+        return Rows(encoders.pool(x.tensor, self._layout, kind, skips), self._layout.live_picks)
 
     @_operation
     def route(self, logits: Rows, routing: Routing) -> mixture.Routes:

@@ -8,8 +8,8 @@ from ...ops import Backend
 from ..engine.load import load_runner
 from ..engine.request import SamplingParams
 from ..engine.settings import LoggingSettings
+from ..input.embedding import prompter_for, settings_for
 from ..input.fitting import Fitter
-from ..input.prompts import Prompter
 from ..input.rows import count_samples, make_row
 from ..input.settings import SHAPING_KEYS, InputSettings
 from ..input.task import Task
@@ -69,12 +69,13 @@ class LLM:
         keywords = Keywords(settings)
         sampling = keywords.section(SamplingParams, "sampling")
         shaping = build(InputSettings, keywords.take((*SHAPING_KEYS, "template_file", "gold")), "input")
+        shaping = settings_for(self.checkpoint, shaping)
         parse = build(OutputSettings, keywords.take(["parse"]), "output").parse
         parse |= sampling.reasoning_tokens is not None
         keywords.refuse_the_rest()
         settle(sampling)
         fitter = Fitter(self.tokenizer, self.checkpoint, self.context_length, shaping.overlong)
-        prompter = Prompter(self.checkpoint, fitter, shaping, sampling, date.today(), parse)
+        prompter = prompter_for(self.checkpoint, fitter, shaping, sampling, date.today(), parse)
 
         def tasks() -> Iterator[Task]:
             for number, given in enumerate(source):

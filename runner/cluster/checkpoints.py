@@ -35,13 +35,14 @@ class Parcel:
         logger.info("Sending {} to the workers that have no copy at that path", self.path)
         checkpoint = Checkpoint.open(self.path)
         small = [file for pattern in _SMALL_FILES for file in checkpoint.folder.glob(pattern)]
-        for file in small + checkpoint.weight_files():
-            with file.open("rb") as stream:
-                self.pieces[file.name] = [ray.put(piece) for piece in iter(partial(stream.read, _PIECE_BYTES), b"")]
+        for name in [file.name for file in small + checkpoint.weight_files()] + checkpoint.module_files:
+            with (checkpoint.folder / name).open("rb") as stream:
+                self.pieces[name] = [ray.put(piece) for piece in iter(partial(stream.read, _PIECE_BYTES), b"")]
 
     def unpack(self, folder: Path) -> str:
         folder.mkdir()
         for name, pieces in self.pieces.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             with (folder / name).open("wb") as stream:
                 stream.writelines(map(ray.get, pieces))
         return str(folder)

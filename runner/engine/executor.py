@@ -1,11 +1,13 @@
 """Runs spans through one model: one flat batch, one forward pass, sampled on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
+from ...models.embedder import EmbeddingModel
 from ...models.model import EncoderDecoder, Model
 from ...ops import Accelerator, Backend, Batch, Capacity, Pending, Picks, Span, Step
+from .embedding import run_pooled
 from .profiler import Profiler
 
 
@@ -31,7 +33,10 @@ class Executor:
         forward = partial(model.forward, self._batch, caches)
         self.queues = isinstance(backend, Accelerator)  # whether `submit` returns before its step has run
         self._latest: Pending | None = None
-        if isinstance(backend, Accelerator):
+        self._start: Callable[[], Pending]
+        if isinstance(model, EmbeddingModel):
+            self.queues, self._start = False, partial(run_pooled, backend, backend.capture(self._batch, forward))
+        elif isinstance(backend, Accelerator):
             self._start = backend.capture_queued(self._batch, forward)
         else:
             self._start = partial(_run, backend, backend.capture(self._batch, forward), self._batch)

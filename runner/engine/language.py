@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...models.pipeline import Pipeline
 from ..text.grammar import Grammars
 from ..text.tokenizer import Tokenizer
 from .request import Request
@@ -18,6 +19,7 @@ class Language:
     start_token: int | None = None  # of an encoder-decoder
     can_grow: bool = True  # whether model.max_length is short of the model's limit
     handover_token: int | None = None  # ends a tool call, and never an answer
+    pipeline: Pipeline | None = None  # of a model that makes vectors
 
     def split(self, prompt: list[int]) -> tuple[list[int], Sequence[int]]:
         """What the decoder starts with, and the encoder's input."""
@@ -38,7 +40,7 @@ class Language:
                 " score a continuation instead."
             )
         generates = sampling.max_tokens > 0 and request.continuation is None and sampling.choices is None
-        room = self.max_length - (generates and self.start_token is None)
+        room = self.max_length - (generates and self.start_token is None and self.pipeline is None)
         if len(request.prompt) > room:
             raise ValueError(
                 f"the prompt has {len(request.prompt)} tokens, and a context of {self.max_length} has room for {room}:"

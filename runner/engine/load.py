@@ -1,5 +1,7 @@
 """Builds a warm runner from settings: loads the weights, sizes the step and the cache, and runs a first step."""
 
+from dataclasses import replace
+
 from loguru import logger
 
 from ...models.load import load_model
@@ -35,6 +37,10 @@ def load_runner(
     """Raises SetupError if the model, the speculation method or the cache cannot be used."""
     require_cuda_for_fp8(backend.name, model=model, speculation=speculation)
     checkpoint = model.open()
+    if checkpoint.embedder:
+        speculation = None
+        if not checkpoint.embedder.splits:
+            cache, prefill = replace(cache, prefix=False), replace(prefill, chunked=False)
     precision = cache.applied_to(model.precision(checkpoint))
     if speculation:
         speculation.check(checkpoint)
@@ -72,6 +78,7 @@ def load_runner(
         start_token,
         can_grow,
         checkpoint.handover_token,
+        checkpoint.pipeline,
     )
 
     _warm_up(Runner(backend, language, Scheduler(pool.emptied(), budget, Statistics()), executor, profiler))

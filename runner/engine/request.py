@@ -177,6 +177,7 @@ class Request:
     samples: list[int] | None = None  # which of 0 to n − 1 to make; None makes them all
     begun: dict[int, Beginning] = field(default_factory=dict)  # by sample: what is known, and need not be picked again
     thinking: Thinking | None = None  # if given, constraints and stop strings wait for its end, and the cap holds
+    first_part: int = 0  # tokens: of a pair's first text, or of a prompt that an embedding may leave out
 
 
 class TopLogprob(NamedTuple):
@@ -206,3 +207,5 @@ class Result:
     confidence: float | None = None
     error: str | None = None
     retry: bool = False  # the error came from a speed setting, so a resumed job tries the row again
+    embedding: bytes | None = None  # float32
+    score: float | None = None

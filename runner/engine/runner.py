@@ -10,6 +10,7 @@ from loguru import logger
 from ...ops import Backend, Entropy, Pending, Picks
 from .deliberation import Deliberation
 from .drafting import Drafter
+from .embedding import EmbeddedRow
 from .executor import Executor
 from .language import Language
 from .profiler import Profiler
@@ -18,6 +19,8 @@ from .row import Row, samples_of
 from .scheduler import Plan, Scheduler
 from .sequence import Sequence
 from .speculator import Speculator
+
+_Row = Row | Deliberation | EmbeddedRow
 
 
 class _Flight(NamedTuple):
@@ -52,8 +55,8 @@ class Runner:
         self._overlap = overlap and executor.queues
         self.seats = scheduler.budget.sequences * (1 + self._overlap)  # the most sequences that it can have under way
         self._flight: _Flight | None = None
-        self._arrivals: deque[tuple[Row | Deliberation, Iterator[Sequence]]] = deque()  # not yet all queued
-        self._row_of: dict[Sequence, Row | Deliberation] = {}
+        self._arrivals: deque[tuple[_Row, Iterator[Sequence]]] = deque()  # not yet all queued
+        self._row_of: dict[Sequence, _Row] = {}
         self._results: list[Result] = []
 
     @property
@@ -96,7 +99,10 @@ class Runner:
         self._row_of.clear()
         self._results.clear()
 
-    def _row(self, request: Request) -> Row | Deliberation:
+    def _row(self, request: Request) -> _Row:
+        if pipeline := self._language.pipeline:
+            self._language.check(request)
+            return EmbeddedRow(request, pipeline, self.statistics)
         if request.thinking and request.sampling.choices and request.continuation is None:
             return Deliberation(request, self._language, self.statistics)
         return Row(request, self._language, self._entropy, self.statistics)

@@ -23,7 +23,7 @@ class Fitted(NamedTuple):
 class Fitter:
     def __init__(self, tokenizer: Tokenizer, checkpoint: Checkpoint, context: int, overlong: str) -> None:
         self.tokenizer = tokenizer
-        self._context = context
+        self.context = context
         self._truncate = overlong == "truncate"
         self._checkpoint = checkpoint
         self._answer_shares_context = not checkpoint.is_encoder_decoder
@@ -62,7 +62,7 @@ class Fitter:
             best = cut
             return False
 
-        low, high = 1, self._context * _LIKELY_TOO_LONG
+        low, high = 1, self.context * _LIKELY_TOO_LONG
         while high < len(parts[longest]) and not too_long(high):
             low, high = high, 2 * high
         bisect_left(range(min(high, len(parts[longest]))), True, low, key=too_long)
@@ -112,7 +112,7 @@ class Fitter:
             answer = 1 + max(len(self.tokenizer.encode(choice, False)) for choice in sampling.choices)
         else:
             answer = sampling.max_tokens
-        return len(fitted.prompt) + answer - self._context
+        return len(fitted.prompt) + answer - self.context
 
     def _refuse_huge_answers(self, continuation: str | list[int] | None, sampling: SamplingParams) -> None:
         if isinstance(continuation, str) and self._far_too_long(continuation):
@@ -122,16 +122,16 @@ class Fitter:
 
     def _far_too_long(self, text: str) -> bool:
         """Whether a start of the text is well past the context. It spares tokenizing megabytes to refuse them."""
-        length = self._context * _LIKELY_TOO_LONG
+        length = self.context * _LIKELY_TOO_LONG
         while length < len(text):
-            if len(self.tokenizer.encode(text[:length], False)) > 2 * self._context + 64:
+            if len(self.tokenizer.encode(text[:length], False)) > 2 * self.context + 64:
                 return True
             length *= 2
         return False
 
     def _overlong(self, what: str) -> RowError:
         cure = ", or set input.overlong=truncate" if what == "prompt" else ""
-        return RowError(f"the {what} is far longer than the context of {self._context} tokens: shorten it{cure}")
+        return RowError(f"the {what} is far longer than the context of {self.context} tokens: shorten it{cure}")
 
     def _no_room(self, continuation: str | list[int] | None, sampling: SamplingParams) -> RowError:
         if not self._answer_shares_context:
@@ -141,7 +141,7 @@ class Fitter:
         else:
             cure = "shorten the longest choice" if sampling.choices else "lower sampling.max_tokens"
         return RowError(
-            f"even with its longest field cut, the prompt and its answer exceed the context of {self._context} tokens: "
+            f"even with its longest field cut, the prompt and its answer exceed the context of {self.context} tokens: "
             f"{cure}, or shorten the rest"
         )
 

@@ -13,7 +13,7 @@ from .templates import Pieces, read_template, system_pieces, template_pieces
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 SAMPLING_KEYS = frozenset(key.name for key in fields(SamplingParams))
 # The keys that shape a prompt. The others say only where the rows come from.
-SHAPING_KEYS = ("column", "template", "id_column", "system", "chat", "template_args", "overlong")
+SHAPING_KEYS = ("column", "template", "id_column", "system", "chat", "template_args", "overlong", "prompt_name")
 
 
 @dataclass
@@ -36,6 +36,7 @@ class InputSettings:
     overlong: Literal["error", "truncate"] = "error"
     gold: str | None = None
     template_file: str | None = None  # its text becomes `template`
+    prompt_name: str | None = None
 
     def __post_init__(self) -> None:
         if self.template_file is not None:

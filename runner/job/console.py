@@ -1,5 +1,6 @@
 """A job's log and progress, on standard error and in `job.log`."""
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -39,7 +40,8 @@ def show_answers(rows: Rows, results: Path, with_prompts: bool) -> None:
             say(f"> {row.fields.get('prompt') or row.fields['messages'][-1]['content']}")
         for result in samples:
             if "error" not in result:
-                deliver(result["text"] + ("\n\n" if rows.first_slots[-1] > 1 else "\n"))
+                text = json.dumps(result["embedding"]) if "embedding" in result else result["text"]
+                deliver(text + ("\n\n" if rows.first_slots[-1] > 1 else "\n"))
 
 
 class JobLog:

@@ -4,6 +4,7 @@ import gc
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import replace
 from datetime import date
 from functools import cached_property
 from time import perf_counter
@@ -15,6 +16,7 @@ from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 from ..engine.request import Request
 from ..engine.worker import Worker
+from ..input.embedding import prompter_for, settings_for
 from ..input.fitting import Fitter
 from ..input.prompts import Prompter
 from ..input.readers import read_records
@@ -90,6 +92,10 @@ class _Job:
         self._folder.refuse_to_hold(config.input.path)
         self._folder.path.mkdir(parents=True, exist_ok=True)
         self._reused = reused_folders(config, self._folder)
+        with self._loading():
+            self._checkpoint = config.model.open()
+            self._context = config.model.context_length(self._checkpoint)
+        config = self._config = replace(config, input=settings_for(self._checkpoint, config.input))
         spool = resources.enter_context(tempfile.TemporaryFile(dir=self._folder.path))  # noqa: SIM115
         with closing(read_records(config.input)) as records:
             with self._loading():  # drawing a sample reads the whole input, which says nothing of the job's speed
@@ -99,11 +105,8 @@ class _Job:
             if not starts_anew and Manifest.reads_keys_as_spelled(self._folder):
                 chosen = map(self._as_spelled, chosen)
             self._rows = Rows(chosen, config.input, config.sampling.n, spool)
-        with self._loading():
-            self._checkpoint = config.model.open()
-            self._context = config.model.context_length(self._checkpoint)
         self._reuse = Reuse(config, self._rows, resources)
-        self._write_up = WriteUp(config, self._rows, self._folder, lambda: self._prompter)
+        self._write_up = WriteUp(config, self._rows, self._folder, lambda: self._prompter, self._checkpoint.pipeline)
 
     def run(self) -> Outcome:
         config, folder = self._config, self._folder
@@ -290,7 +293,7 @@ class _Job:
         today = date.today() if config.dry_run else self._manifest.start.date()
         with self._loading():
             fitter = Fitter(Tokenizer(checkpoint), checkpoint, self._context, config.input.overlong)
-            return Prompter(checkpoint, fitter, config.input, config.sampling, today, config.parses)
+            return prompter_for(checkpoint, fitter, config.input, config.sampling, today, config.parses)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ ADDED_KEYS: dict[str, Any] = {
     "cache.dtype": "auto",
     "input.gold": None,
     "input.template_file": None,
+    "input.prompt_name": None,
     "output.parse": False,
     "output.columns": None,
     "output.reuse": None,

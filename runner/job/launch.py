@@ -27,7 +27,8 @@ class Launch:
 
     def check(self, checkpoint: "Checkpoint") -> None:
         """Refuse what can be refused before any weight loads."""
-        self.speculation.check(checkpoint)
+        if not checkpoint.embedder:
+            self.speculation.check(checkpoint)
         kind = getattr(self.make_backend, "keywords", {}).get("kind", "auto")
         require_cuda_for_fp8(kind, model=self.config.model, speculation=self.speculation)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from loguru import logger
 
+from ...models.pipeline import Pipeline
 from ...ops import SetupError
 from ..input.nested import names_along
 from ..input.prompts import Prompter
@@ -19,6 +20,7 @@ from ..output.copies import Table
 from ..output.derived import Deriver, results_by_row
 from ..output.folder import Folder, replacing, write_json
 from ..output.gold import gold_of, label
+from ..output.vectors import write_npy
 from .config import JobConfig
 
 _NAMES_REMEMBERED = 100
@@ -27,16 +29,25 @@ _NAMES_REMEMBERED = 100
 class WriteUp:
     """`make_prompter` loads a tokenizer, which a finished job that asks for nothing new is spared."""
 
-    def __init__(self, config: JobConfig, rows: Rows, folder: Folder, make_prompter: Callable[[], Prompter]) -> None:
+    def __init__(
+        self,
+        config: JobConfig,
+        rows: Rows,
+        folder: Folder,
+        make_prompter: Callable[[], Prompter],
+        pipeline: Pipeline | None = None,
+    ) -> None:
         self._config, self._rows, self._folder = config, rows, folder
-        self._make_prompter = make_prompter
+        self._make_prompter, self._pipeline = make_prompter, pipeline
 
     def check(self) -> None:
         """Before any weight loads, refuse what would otherwise go wrong only at the end."""
         output = self._config.output
+        if output.format == "npy" and self._pipeline is None:
+            raise SetupError(f"output.format is npy, but {self._config.model.path} makes text. Use csv or parquet.")
         if output.columns is not None:
             Columns(((row, ()) for row in self._rows), self._prompter.sampling_of, output.columns).chosen()
-            if output.format == "jsonl":
+            if output.format in ("jsonl", "npy"):
                 logger.warning("output.columns is for a copy of the results. Add output.format=csv or parquet.")
         if self._config.input.gold is not None:
             self._check_gold(self._config.input.gold)
@@ -80,11 +91,16 @@ class WriteUp:
 
     def write_table(self, form: str) -> None:
         """Unless it is there already."""
-        folder, config = self._folder, self._config
-        if form in folder.copies and not folder.copies[form].exists():
-            sampling_of = self._prompter.sampling_of if config.parses else None
-            table = Table(self._rows, folder.results, sampling_of, config.output.columns)
-            with replacing(folder.copies[form]) as file:
+        folder, config, pipeline = self._folder, self._config, self._pipeline
+        if form not in folder.copies or folder.copies[form].exists():
+            return
+        with replacing(folder.copies[form]) as file:
+            if form == "npy" and pipeline:
+                width = (pipeline.width,) if pipeline.field == "embedding" else ()
+                write_npy(file, folder.results, pipeline.field, (self._rows.first_slots[-1], *width))
+            else:
+                sampling_of = self._prompter.sampling_of if config.parses else None
+                table = Table(self._rows, folder.results, sampling_of, config.output.columns)
                 (table.write_csv if form == "csv" else table.write_parquet)(file)
 
     @cached_property

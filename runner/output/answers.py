@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..engine.request import Result
 from ..input.rows import Row
 from ..input.task import Task
+from .vectors import shortest
 
 Line = dict[str, Any]
 
@@ -41,6 +44,10 @@ def answer_of(task: Task, result: Result, derive: Callable[[Row, Line], Line] | 
             line[name] = value
     if result.top_logprobs is not None:
         line["top_logprobs"] = [[entry._asdict() for entry in top] for top in result.top_logprobs]
+    if result.embedding is not None:
+        line["embedding"] = shortest(np.frombuffer(result.embedding, np.float32))
+    if result.score is not None:
+        line["score"] = shortest(np.float32(result.score))
     if task.parses:
         line["reasoning"] = None  # tells the pass that derives fields, which most jobs are spared, to come here
     if task.truncated:

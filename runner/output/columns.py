@@ -16,13 +16,15 @@ from ..input.nested import ABSENT, field_at
 from ..input.records import shown
 from ..input.rows import Row
 from .answers import Line
-from .shapes import Shape, merged, shape_of_scalar, shape_of_schema, widened
+from .shapes import Shape, Vector, merged, shape_of_scalar, shape_of_schema, widened
 
 CHOICE_PROBS = "choice_probs"
 _RESULTS: dict[str, Shape] = {
     "id": None,  # as the rows have it
     "sample": int,
     "text": str,
+    "embedding": [float],  # of a fixed size, once one is seen
+    "score": float,
     "parsed": object,
     "reasoning": str,
     "tool_calls": object,
@@ -42,6 +44,7 @@ _RESULTS: dict[str, Shape] = {
     "prompt_logprobs": [float],
     "entropy": [float],
 }
+_OF_TEXT = {"sample", "text", "token_ids", "finish_reason"}  # beside vectors and scores, these say nothing
 _MAX_INPUT_COLUMNS = 16_000  # Excel opens 16,384 columns
 _MAX_PARSED_COLUMNS = 2_000
 _NAMES_SHOWN = 80
@@ -75,13 +78,18 @@ class Columns:
         self._fields: dict[str, Shape] = {}  # of the answers that are objects
         self._other_answers: Shape = None
         self._choices: dict[str, None] = {}
+        self._vector: Shape = None
         id_is_input = True
         for row, samples in results:
             self._note_input(row)
             id_is_input = id_is_input and (row.error is not None or row.fields.get("id", row.id) == row.id)
             self._present.update(*samples)
+            if samples and "embedding" in samples[0]:
+                self._vector = Vector(len(samples[0]["embedding"]))
             if sampling_of is not None:
                 self._note_answers(sampling_of(row), samples)
+        if not self._present.isdisjoint(("embedding", "score")):
+            self._present -= _OF_TEXT
         # An `id` column that is the rows' id stands once, where the input has it.
         self._own_id = "id" in self._inputs and id_is_input
 
@@ -159,6 +167,8 @@ class Columns:
         shape = _RESULTS[name] or self._ids
         if name == "parsed":
             shape = merged(self._fields or None, self._other_answers)
+        if name == "embedding":
+            shape = self._vector or shape
         return Column(shape, lambda row, line: line.get(name), name == CHOICE_PROBS)
 
     def _input(self, name: str) -> Column:

@@ -21,7 +21,7 @@ from ..input.rows import Row, Rows
 from .answers import Line
 from .folder import replacing
 from .gold import Verdict, judge
-from .journal import json_line
+from .journal import result_line
 from .parts import PARTS, Splitter
 
 DERIVED_FIELDS = (*PARTS, "parsed", "correct")
@@ -62,7 +62,7 @@ class Deriver:
         digest, checks = hashlib.sha256(), array("I")
         with replacing(results) as target:
             for row, samples in results_by_row(rows, results):
-                for line in (json_line(self(row, result)) for result in samples):
+                for line in (result_line(self(row, result)) for result in samples):
                     digest.update(line)
                     checks.append(zlib.crc32(line))
                     target.write(line)

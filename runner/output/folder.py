@@ -34,7 +34,7 @@ class Folder:
         self.report = path / "report.html"
         self.log = path / "job.log"
         self.batch_output = path / "batch_output.jsonl"
-        self.copies = {"csv": path / "results.csv", "parquet": path / "results.parquet"}
+        self.copies = {form: path / f"results.{form}" for form in ("csv", "parquet", "npy")}
         self._derived = [self.summary, self.batch_output, self.profile, self.report, *self.copies.values()]
         self._lock = path / ".lock"
         self._aside = path / ".earlier"

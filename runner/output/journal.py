@@ -17,8 +17,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import orjson
+
 from ..input.rows import Rows
-from .answers import Answer
+from .answers import Answer, Line
 
 SYNC_SECONDS = 0.5
 _MISSING = -1
@@ -37,6 +39,14 @@ def json_line(value: Any) -> bytes:
     except ValueError:
         text = _encode(json.loads(json.dumps(value), parse_constant=lambda _: None))
     return text.encode("utf-8", "backslashreplace") + b"\n"
+
+
+def result_line(line: Line) -> bytes:
+    """A vector goes without spaces, and through a library that prints it many times as fast."""
+    if "embedding" not in line:
+        return json_line(line)
+    vector = b'"embedding": ' + orjson.dumps(line["embedding"])
+    return json_line(line | {"embedding": None}).replace(b'"embedding": null', vector, 1)
 
 
 @dataclass
@@ -94,7 +104,7 @@ class Journal:
     def append(self, answers: Sequence[Answer]) -> None:
         if self._sync_error is not None:
             raise self._sync_error
-        plain = [json_line(answer.line) for answer in answers]
+        plain = [result_line(answer.line) for answer in answers]
         checks = list(map(zlib.crc32, plain))
         lines = [line[:-2] + _SEAL % check for line, check in zip(plain, checks, strict=True)]
         unwritten = memoryview(b"".join(lines))

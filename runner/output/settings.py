@@ -12,7 +12,7 @@ class OutputSettings:
 
     dir: str | None = None
     overwrite: bool = False
-    format: Literal["jsonl", "csv", "parquet"] = "jsonl"
+    format: Literal["jsonl", "csv", "parquet", "npy"] = "jsonl"
     report: bool = False
     parse: bool = False
     columns: list[str] | None = None

@@ -4,6 +4,7 @@ A shape is `bool`, `int`, `float` or `str`; `[shape]` for a list; `{name: shape}
 no one type, which are written as text or as JSON; and None where there is nothing but null.
 """
 
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 from urllib.parse import unquote
@@ -16,6 +17,13 @@ _SCALARS = {"boolean": bool, "integer": int, "number": float, "string": str, "nu
 # `$ref` can make a small schema describe a huge tree. What lies past these limits is an `object`.
 _MOST_NODES = 20_000
 _DEEPEST = 24
+
+
+@dataclass(frozen=True)
+class Vector:
+    """The shape of embeddings: so many float32."""
+
+    size: int
 
 
 def shape_of_schema(schema: Any) -> Shape:
@@ -51,6 +59,8 @@ def widened(shape: Shape, value: Any) -> Shape:
 
 def conformed(value: Any, shape: Shape) -> Any:
     """As Arrow takes it for the type of that shape."""
+    if isinstance(shape, Vector):  # many readers of Parquet fail on a null among lists of a fixed size
+        return value or [float("nan")] * shape.size
     if value is None or shape in (bool, int, [int]):
         return value
     if isinstance(shape, dict):
@@ -63,6 +73,8 @@ def conformed(value: Any, shape: Shape) -> Any:
 def arrow_type(shape: Shape) -> Any:
     import pyarrow as pa
 
+    if isinstance(shape, Vector):
+        return pa.list_(pa.float32(), shape.size)
     if isinstance(shape, dict):
         return pa.struct({name: arrow_type(inner) for name, inner in shape.items()})
     if isinstance(shape, list):

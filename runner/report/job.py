@@ -51,7 +51,8 @@ class _Survey:
                 plain.append(example)
             if "error" not in result:
                 self.prompt_lengths[result["prompt_tokens"]] += 1
-                self.answer_lengths[len(result["token_ids"])] += 1
+                if "embedding" not in result and "score" not in result:
+                    self.answer_lengths[len(result["token_ids"])] += 1
                 if result.get("correct") is False:
                     insort(self.wrong, example)
                     del self.wrong[_EXAMPLES:]

@@ -1,5 +1,6 @@
 """The backend protocol as plain definitions: float64, a loop for each token, no tiles and no padding."""
 
+from math import erf
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -108,6 +109,31 @@ class Definitions:
 
     def cap(self, x, limit):
         return limit * np.tanh(x / limit)
+
+    def layer_norm(self, x, weights, epsilon):
+        centred = x - x.mean(axis=1, keepdims=True)
+        return centred / np.sqrt(x.var(axis=1, keepdims=True) + epsilon) * weights[0] + weights[1]
+
+    def gelu(self, x):
+        return x / 2 * (1 + np.vectorize(erf)(x / np.sqrt(2)))
+
+    def add_positions(self, x, table, batch, second=0):
+        places = batch.tokens[["position", "span"]][: len(x)].tolist()
+        return x + [table[at + second * (at >= batch.picks["prompt_length"][span])] for at, span in places]
+
+    def pool(self, x, batch, kind, skips=False):
+        def pooled(span, pick):
+            positions = np.arange(min(pick["prompt_length"] * skips, span["end"] - 1), span["end"])
+            rows = x[span["first"] + positions]
+            return {
+                "first": rows[0],
+                "max": rows.max(axis=0),
+                "mean": rows.mean(axis=0),
+                "root_mean": rows.sum(axis=0) / np.sqrt(len(rows)),
+                "weighted_mean": np.average(rows, axis=0, weights=positions + 1),
+            }[kind]
+
+        return np.array(list(map(pooled, batch.spans[: batch.count("spans")], batch.picks)))
 
     def columns(self, parts):
         return np.hstack([rows[:, start:end] for rows, start, end in parts])

@@ -118,6 +118,7 @@ _GIVEN = {
     "input__format": ["text"],
 }
 _OWN = ("model__revision", "input__prompt", "output__dir", "output__reuse", "output__overwrite")  # of these tests
+_OWN += ("input__prompt_name",)  # which test_embedding.py tries, as only an embedding model takes it
 
 
 def test_whichever_one_setting_changes_the_results_are_those_of_a_fresh_job(jobs, monkeypatch):

@@ -1,0 +1,116 @@
+"""A model that makes one vector of each text: an encoder or a decoder without its head, and a `Pipeline` around it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..ops import Batch
+from ..ops.backend import Cache, Rows
+from . import families
+from .config import Config
+from .decoder import Decoder, DecoderModel
+from .encoder import ENCODERS, Encoder, EncoderModel
+from .loader import Loader
+from .pipeline import MODULES, Dense, Mode, Pipeline, read_pipeline
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """Describes an embedding model or a cross-encoder."""
+
+    body: Encoder | Decoder
+    pipeline: Pipeline
+
+    is_encoder_decoder = False
+    advice = "Check that config.json, modules.json and the weights belong to one checkpoint."
+
+    @classmethod
+    def of(cls, config: Config, folder: Path) -> "Embedder | None":
+        """None for a checkpoint that generates text."""
+        has_modules = (folder / MODULES).is_file()
+        if config.get("model_type") in ENCODERS:
+            encoder = Encoder.of(config)
+            if not has_modules and not encoder.classifier:
+                cure = f"An encoder needs a {MODULES}, to say how it pools: save it with sentence-transformers."
+                config.refuse("architectures", cure)
+            return cls(encoder, read_pipeline(folder, config, encoder.width, encoder.max_length, encoder.classifier))
+        if not has_modules:
+            return None
+        if config.get("model_type") not in families.names() or not isinstance(it := families.describe(config), Decoder):
+            config.refuse("model_type", f"To embed, use {', '.join(ENCODERS)}, or a decoder such as qwen3.")
+        return cls(replace(it, headless=True), read_pipeline(folder, config, it.width, it.max_length, ()))
+
+    @property
+    def max_length(self) -> int:
+        return self.body.max_length
+
+    @property
+    def token_rows(self) -> int:
+        return self.body.token_rows
+
+    @property
+    def splits(self) -> bool:
+        """Whether a text may go through in chunks, or take its start from the prefix cache."""
+        return isinstance(self.body, Decoder) and self.pipeline.modes == ("last",)
+
+    def load(self, loader: Loader, max_length: int) -> "EmbeddingModel":
+        return EmbeddingModel(self, loader, min(max_length, self.max_length))
+
+
+class EmbeddingModel:
+    """A `Model` whose `forward` gives each pick a vector in place of logits. A text's last span has its one pick."""
+
+    def __init__(self, embedder: Embedder, loader: Loader, max_length: int) -> None:
+        body, pipeline = embedder.body, embedder.pipeline
+        self._backend, self._pipeline, self._width = loader.backend, pipeline, body.width
+        self._body: EncoderModel | DecoderModel
+        if isinstance(body, Encoder):
+            self._body = EncoderModel(body, loader, max_length, pairs=pipeline.field == "score")
+        else:
+            loader.weights.rename(r"^(?!model\.|lm_head\.)", "model.")
+            for pattern in (r"^lm_head\.", *body.skipped):
+                loader.weights.ignore(pattern)
+            self._body = body.load(loader, max_length)
+        self.max_length, self.token_rows = max_length, body.token_rows
+        self.cache_groups, self.new_caches = self._body.cache_groups, self._body.new_caches
+        self.cache_bytes_per_token = self.cache_groups.paged + self.cache_groups.windowed
+
+        self._head: list[Callable[[Rows], Rows]] = []
+        width = body.width * len(pipeline.modes)
+        for dense in pipeline.head:  # one row for each text, so float32 costs nothing
+            self._head.append(_dense(dense, loader.in_float32()) if dense else _normalize(width, loader.in_float32()))
+            width = dense.outputs if dense else width
+
+    def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
+        ops, modes = self._backend, self._pipeline.modes
+
+        def pooled(mode: Mode, x: Rows) -> Rows:
+            return ops.select(x, batch) if mode == "last" else ops.pool(x, batch, mode, self._pipeline.skips_prompt)
+
+        if modes in (("first",), ("last",)):  # the last layer can drop the other rows
+            x = self._body.hidden(batch, caches, partial(pooled, modes[0]))
+        else:
+            x = self._body.hidden(batch, caches, lambda rows: rows)
+            x = ops.columns([(pooled(mode, x), 0, self._width) for mode in modes])
+        for module in self._head:
+            x = module(x)
+        return ops.columns([(x, 0, self._pipeline.width)])
+
+
+def _dense(dense: Dense, loader: Loader) -> Callable[[Rows], Rows]:
+    if dense.file:
+        loader = replace(loader, weights=Weights(str(dense.file), [dense.file], Embedder.advice))
+    ops, weight = loader.backend, loader.linear(dense.name, dense.outputs, dense.inputs, dense.bias)
+    if dense.file:
+        loader.weights.check_all_read()
+    return lambda x: ops.cap(ops.linear(x, weight), 1.0) if dense.tanh else ops.linear(x, weight)
+
+
+def _normalize(width: int, loader: Loader) -> Callable[[Rows], Rows]:
+    """To length 1, which is an RMS norm with an even weight."""
+    norm = loader.constant_norm(np.full(width, width**-0.5, np.float32), 1e-24 / width)
+    return lambda x: loader.backend.norm(x, norm)
