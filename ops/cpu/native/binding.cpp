@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "attention.h"
+#include "crew.h"
 #include "device.h"
 #include "experts.h"
 #include "roofline.h"
@@ -333,6 +334,42 @@ void bind_experts(nb::class_<Device>& device) {
           "pieces"_a, "rows"_a, "index"_a.noconvert());
 }
 
+void bind_crew(nb::module_& m, nb::class_<Device>& device) {
+  nb::class_<Crew>(m, "Crew")
+      .def(nb::init<>())
+      .def("hire", &Crew::hire)
+      .def(
+          "replay",
+          [](Crew& self, const std::vector<std::tuple<Device*, const Program*>>& ranks, Batch& batch,
+             Array<const int32_t, nb::ndim<1>> words) {
+            std::vector<Crew::Part> parts;
+            for (const auto& [device, program] : ranks) parts.push_back({device, program});
+            require(!parts.empty(), "there is no rank");
+            for (const Crew::Part& part : parts) require(part.device && part.program, "an operand is None");
+            parts[0].device->exclusively([&](Pool&) { batch.upload(words.data(), words.size()); });
+            const nb::gil_scoped_release released;
+            self.replay(parts);
+          },
+          "ranks"_a, "batch"_a, "words"_a.noconvert());
+  device
+      .def("meet", [](Device& self,
+                      shared_ptr<Crew> crew) { submit(self, "meet", [crew = present(crew)](Pool&) { crew->meet(); }); })
+      .def("embed_shared",
+           [](Device& self, std::vector<Matrix> tables, shared_ptr<Batch> batch, float scale, Rows out) {
+             submit(self, "embed",
+                    [=, batch = present(batch)](Pool& pool) { embed_shared(pool, tables, *batch, scale, out); });
+           })
+      .def("experts_inward",
+           [](Device& self, Rows x, shared_ptr<Routes> routes, Experts weights, Rows inner) {
+             submit(self, "experts",
+                    [=, routes = present(routes)](Pool& pool) { experts(pool, x, *routes, weights, inner, {}); });
+           })
+      .def("experts_outward", [](Device& self, Rows inner, shared_ptr<Routes> routes, Experts weights, Rows out) {
+        submit(self, "experts",
+               [=, routes = present(routes)](Pool& pool) { experts(pool, {}, *routes, weights, inner, out); });
+      });
+}
+
 }  // namespace
 }  // namespace PW_ISA
 
@@ -348,4 +385,5 @@ PW_DEFINE_MODULE(PW_MODULE, m) {
   PW_ISA::bind_dense(device);
   PW_ISA::bind_mixers(device);
   PW_ISA::bind_experts(device);
+  PW_ISA::bind_crew(m, device);
 }

@@ -130,30 +130,32 @@ inline void route(Pool& pool, const Rows& logits, const Routing& routing, Routes
   }
 }
 
-// An expert that no token chose has no rows, so its weights are never read.
-inline void experts(Pool& pool, const Rows& x, const Routes& routes, const Experts& weights, const Rows& inner,
-                    const Rows& out) {
+// An expert that no token chose has no rows, so its weights are never read. Ranks that share a model gather
+// `inner` between the two products, so they leave out `out` for the first, and `x` for the second.
+inline void experts(Pool& pool, const std::optional<Rows>& x, const Routes& routes, const Experts& weights,
+                    const Rows& inner, const std::optional<Rows>& out) {
   const Matrix &inward = weights.inward, &outward = weights.outward;
   require(inward.gated && !outward.gated, "experts need a gated matrix and a plain one");
   require(inward.copies == outward.copies && inward.copies + 1 == int(routes.starts.size()), "wrong number of experts");
   const int rows = routes.tokens.size();
-  x.expect(routes.token_count, inward.inputs), out.expect(rows, outward.outputs);
-  inner.expect(rows, inward.outputs), inner.expect(rows, outward.inputs);
+  if (x) x->expect(routes.token_count, inward.inputs), inner.expect(rows, inward.outputs);
+  if (out) inner.expect(rows, outward.inputs), out->expect(rows, outward.outputs);
   const Rows* biases = weights.biases.empty() ? nullptr : weights.biases.data();
   require(!biases || weights.biases.size() == 3, "experts have three biases or none");
-  for (int i = 0; biases && i < 3; ++i) biases[i].expect(inward.copies, i < 2 ? inner.width : out.width);
+  for (int i = 0; biases && i < 3; ++i) biases[i].expect(inward.copies, (i < 2 ? inward : outward).outputs);
 
   const auto run = [&](auto gating, auto biased) {
     const auto combine = [=](int row, int column, Floats gate, Floats up)
                              PW_LAMBDA { return gating(biased(0, row, column, gate), biased(1, row, column, up)); };
-    multiply(
-        pool, inward, routes.starts.data(), [&](int row) { return x[routes.tokens[row]]; }, combining(inner, combine));
+    const auto unzipped = [&](int row) { return (*x)[routes.tokens[row]]; };
+    if (x) multiply(pool, inward, routes.starts.data(), unzipped, combining(inner, combine));
+    if (!out) return;
     multiply(
         pool, outward, routes.starts.data(), [&](int row) { return inner[row]; },
         [&](int row, int panel, const Floats* sums) {
           PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
             const int column = panel * kPanel + v * kLanes;
-            store(out[row] + column, biased(2, row, column, sums[v]) * routes.weights[row]);
+            store((*out)[row] + column, biased(2, row, column, sums[v]) * routes.weights[row]);
           }
         });
   };

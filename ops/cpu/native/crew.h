@@ -1,0 +1,144 @@
+// Several devices that share one model: each replays its own program on its own thread, and they meet to gather.
+#pragma once
+
+#include <exception>
+
+#include "device.h"
+#include "rowwise.h"
+
+namespace PW_ISA {
+
+class Crew {
+ public:
+  struct Part {
+    Device* device;
+    const Program* program;
+  };
+
+  ~Crew() {
+    if (getpid() != owner_) {
+      (void)hands_.release();  // a forked child has none of the threads to wait for
+      return;
+    }
+    announce(kStopping);
+    for (std::thread& thread : hands_->threads) thread.join();
+  }
+
+  // The caller of `replay` is the first rank. This starts the thread of the next, on the caller's present cores.
+  void hire() {
+    require(steps_.load() == 0, "the crew has begun its work");
+    hands_->threads.emplace_back([this, rank = size()] { serve(rank); });
+  }
+
+  // Returns when all have ended. If one fails, the others stop at their next meeting, and its error is thrown.
+  void replay(const std::vector<Part>& parts) {
+    require(int(parts.size()) == size(), "each rank needs a device and a program");
+    const std::lock_guard<std::mutex> lock(replaying_);
+    parts_ = parts.data(), failure_ = nullptr;
+    arrived_ = 0, broken_ = false, working_ = size();
+    announce(steps_.load() + 1);
+    play(0);
+    for (int64_t turn = 0; working_.load(); ++turn) relax(turn);
+    broken_ = true;
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+  // Returns once every rank is here. What each has written is then visible to all.
+  void meet() {
+    const int64_t meeting = meetings_.load();
+    require(!broken_.load(), "the ranks meet only within a replay");
+    if (++arrived_ == size()) {
+      arrived_ = 0, ++meetings_;
+      return;
+    }
+    for (int64_t turn = 0;; ++turn) {
+      const bool deserted = broken_.load() || working_.load() < size();  // read first: one may meet, and then end
+      if (meetings_.load() != meeting) return;
+      require(!deserted, "a rank did not come to a meeting");
+      relax(turn);
+    }
+  }
+
+ private:
+  static constexpr int64_t kStopping = -1;
+  static constexpr int kSpins = 256;                               // before offering the core to another thread
+  static constexpr auto kPatience = std::chrono::milliseconds(2);  // outlasts Python's work between two steps
+
+  struct Hands {
+    std::vector<std::thread> threads;
+    std::mutex mutex;
+    std::condition_variable woken;
+  };
+
+  int size() const { return hands_->threads.size() + 1; }
+
+  void play(int rank) {
+    try {
+      parts_[rank].device->run(parts_[rank].program->operations);
+    } catch (...) {
+      if (!broken_.exchange(true)) failure_ = std::current_exception();
+    }
+    --working_;
+  }
+
+  void serve(int rank) {
+    for (int64_t seen = 0; (seen = await_step(seen)) != kStopping;) play(rank);
+  }
+
+  int64_t await_step(int64_t seen) {
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    for (int64_t turn = 0; steps_.load() == seen; ++turn) {
+      relax(turn);
+      if (turn < kSpins || std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock<std::mutex> lock(hands_->mutex);
+      hands_->woken.wait(lock, [&] { return steps_.load() != seen; });
+    }
+    return steps_.load();
+  }
+
+  void announce(int64_t step) {
+    const std::lock_guard<std::mutex> lock(hands_->mutex);
+    steps_ = step;
+    hands_->woken.notify_all();
+  }
+
+  static void relax(int64_t turn) {
+    if (turn >= kSpins) return std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+  }
+
+  std::unique_ptr<Hands> hands_ = std::make_unique<Hands>();
+  const pid_t owner_ = getpid();
+  std::mutex replaying_;
+  const Part* parts_ = nullptr;
+  std::exception_ptr failure_;
+  alignas(kCacheLine) std::atomic<int64_t> steps_{0};
+  alignas(kCacheLine) std::atomic<int> arrived_{0};
+  alignas(kCacheLine) std::atomic<int64_t> meetings_{0};
+  std::atomic<int> working_{0};
+  std::atomic<bool> broken_{true};  // also between replays
+};
+
+// The tables hold consecutive runs of the vocabulary. Each row is read from the rank that has it.
+inline void embed_shared(Pool& pool, const std::vector<Matrix>& tables, const Batch& batch, float scale,
+                         const Rows& out) {
+  int64_t ids = 0;
+  for (const Matrix& table : tables) {
+    require(!table.gated, "an embedding is a plain matrix");
+    out.expect(batch.tokens.size(), table.inputs);
+    ids += table.outputs;
+  }
+  require(batch.ids <= ids, "a token's id is beyond the embedding");
+  for_rows(pool, out, [&](int row) {
+    int id = batch.tokens[row].id;
+    const Matrix* table = tables.data();
+    while (id >= table->outputs) id -= table++->outputs;
+    table->unpack(id, scale, out[row]);
+  });
+}
+
+}  // namespace PW_ISA
