@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "crew.h"
 #include "device.h"
+#include "encoders.h"
 #include "experts.h"
 #include "roofline.h"
 #include "rounding.h"
@@ -302,6 +303,30 @@ void bind_mixers(nb::class_<Device>& device) {
       });
 }
 
+void bind_encoders(nb::module_& m, nb::class_<Device>& device) {
+  nb::enum_<Pooling>(m, "Pooling")
+      .value("first", Pooling::kFirst)
+      .value("max", Pooling::kMax)
+      .value("mean", Pooling::kMean)
+      .value("root_mean", Pooling::kRootMean)
+      .value("weighted_mean", Pooling::kWeightedMean);
+  device
+      .def("layer_norm",
+           [](Device& self, Rows x, Rows weights, float epsilon) {
+             submit(self, "layer_norm", [=](Pool& pool) { layer_norm(pool, x, weights, epsilon); });
+           })
+      .def("gelu", [](Device& self, Rows x) { submit(self, "gelu", [=](Pool& pool) { gelu(pool, x); }); })
+      .def("add_positions",
+           [](Device& self, Rows x, Rows table, shared_ptr<Batch> batch, int second) {
+             submit(self, "add_positions",
+                    [=, batch = present(batch)](Pool& pool) { add_positions(pool, x, table, *batch, second); });
+           })
+      .def("pool", [](Device& self, Rows x, shared_ptr<Batch> batch, Pooling kind, bool skips, Rows out) {
+        submit(self, "pool",
+               [=, batch = present(batch)](Pool& pool) { pool_spans(pool, x, *batch, kind, skips, out); });
+      });
+}
+
 void bind_experts(nb::class_<Device>& device) {
   device
       .def(
@@ -384,6 +409,7 @@ PW_DEFINE_MODULE(PW_MODULE, m) {
   PW_ISA::bind_rounding(device);
   PW_ISA::bind_dense(device);
   PW_ISA::bind_mixers(device);
+  PW_ISA::bind_encoders(m, device);
   PW_ISA::bind_experts(device);
   PW_ISA::bind_crew(m, device);
 }

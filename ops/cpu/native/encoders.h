@@ -1,0 +1,83 @@
+// What encoders and embedding models need besides: learned positions, layer norm, the exact GELU, and pooling.
+#pragma once
+
+#include "rowwise.h"
+
+namespace PW_ISA {
+
+inline void expect_a_pick_for_each_span(const Batch& batch) {
+  require(batch.picks.size() == batch.spans.size(), "each span needs one pick");
+}
+
+inline void add_positions(Pool& pool, const Rows& x, const Rows& table, const Batch& batch, int second) {
+  expect_a_pick_for_each_span(batch);
+  x.expect(batch.tokens.size(), table.width), table.expect(table.live(), x.width);
+  require(second >= 0 && batch.positions + second <= table.live(), "a position is beyond the table");
+  for (const Token& token : batch.tokens) require(size_t(token.span) < batch.spans.size(), "a token has no span");
+  for_rows(pool, x, [&](int row) {
+    const Token& token = batch.tokens[row];
+    const float* place = table[token.position + (token.position < batch.picks[token.span].prompt_length ? 0 : second)];
+    for (int k = 0; k < x.width; k += kLanes) store(x[row] + k, load(x[row] + k) + load(place + k));
+  });
+}
+
+inline void layer_norm(Pool& pool, const Rows& x, const Rows& weights, float epsilon) {
+  const int width = x.width;
+  x.expect(x.live(), width), weights.expect(2, width);
+  const float *gain = weights[0], *shift = weights[1];
+  for_rows(pool, x, [&, width, gain, shift](int row) {
+    float* values = x[row];
+    Floats sum{}, squares{};
+    for (int k = 0; k < width; k += kLanes) sum += load_before(values, k, width);
+    const float mean = lane_sum(sum) / width;
+    for (int k = 0; k < width; k += kLanes) {
+      const Floats centred = load_before(values, k, width, mean) - mean;
+      squares = multiply_add(centred, centred, squares);
+    }
+    const float inverse = 1 / std::sqrt(lane_sum(squares) / width + epsilon);
+    for (int k = 0; k < width; k += kLanes)
+      store(values + k, multiply_add((load(values + k) - mean) * inverse, load(gain + k), load(shift + k)));
+  });
+}
+
+// x × Φ(x), with Φ's tail from Abramowitz and Stegun's 7.1.26, which is within 1e-7 of it.
+PW_INLINE Floats gelu(Floats x) {
+  const Floats size = magnitude(x), t = 1.f / multiply_add(size, splat(0.2316419f), splat(1));
+  constexpr float kTerms[] = {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f};
+  Floats series = splat(0.5307027145f);
+  PW_UNROLL for (float term : kTerms) series = multiply_add(series, t, splat(term));
+  return larger(x, Floats{}) - size * t * series * exp(-0.5f * x * x);
+}
+
+inline void gelu(Pool& pool, const Rows& x) {
+  map_elements(pool, x, [](Floats a) PW_LAMBDA { return gelu(a); }, x);
+}
+
+enum class Pooling { kFirst, kMax, kMean, kRootMean, kWeightedMean };
+
+inline void pool_spans(Pool& pool, const Rows& x, const Batch& batch, Pooling kind, bool skips, const Rows& out) {
+  expect_a_pick_for_each_span(batch);
+  x.expect(batch.tokens.size(), out.width), out.expect(batch.picks.size(), x.width);
+  for_rows(pool, out, [&](int number) {
+    const Span& span = batch.spans[number];
+    const int begin = std::clamp(skips ? batch.picks[number].prompt_length : 0, span.start, span.end - 1);
+    const int end = kind == Pooling::kFirst ? begin + 1 : span.end;
+    float *pooled = out[number], total = 0;
+    std::fill_n(pooled, round_up(x.width, kLanes), kind == Pooling::kMax ? -kInfinity : 0);
+    for (int position = begin; position < end; ++position) {
+      const float *row = x[span.first + position - span.start],
+                  weight = kind == Pooling::kWeightedMean ? position + 1 : 1;
+      for (int k = 0; k < x.width; k += kLanes) {
+        const Floats value = load(row + k), so_far = load(pooled + k);
+        // Unlike `larger`, this keeps a NaN from either side.
+        const Floats most = (value > so_far) | (value != value) ? value : so_far;
+        store(pooled + k, kind == Pooling::kMax ? most : multiply_add(value, splat(weight), so_far));
+      }
+      total += weight;
+    }
+    const float divisor = kind == Pooling::kMax ? 1 : kind == Pooling::kRootMean ? std::sqrt(total) : total;
+    for (int k = 0; k < x.width; k += kLanes) store(pooled + k, load(pooled + k) / divisor);
+  });
+}
+
+}  // namespace PW_ISA
