@@ -1,6 +1,6 @@
 """The step from a checked configuration to weights on a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -10,6 +10,7 @@ import numpy as np
 
 from ..ops import Backend, Precision
 from ..ops.backend import Gated, Linear, Norm
+from ..ops.heads import Heads, Sharing
 from ..ops.matrix import Weight, alike, as_floats, concatenated, stacked
 from .model import Model
 from .products import Apart
@@ -87,15 +88,20 @@ class Loader:
         offsets = self.weights.read(f"{name}.bias", outputs) if bias else None
         return self.backend.load_linear(weight, self.precision, offsets)
 
-    def fused(self, weights: Sequence[Weight], biases: Sequence[np.ndarray] = ()) -> Linear | Apart:
-        """For `project`: one product in place of several that read the same input, as far as they are alike."""
+    def fused(
+        self, weights: Sequence[Weight], biases: Sequence[np.ndarray] = (), heads: Heads | None = None
+    ) -> Linear | Apart:
+        """For `project`: one product in place of several that read the same input, as far as they are alike.
+
+        Naming the `heads` that it makes saves a gather, where devices share the model.
+        """
         edges = [0, *(n for n in range(1, len(weights)) if not alike(weights[n - 1], weights[n])), len(weights)]
         runs = [slice(start, end) for start, end in pairwise(edges)]
+        load: Callable[..., Linear] = self.backend.load_linear
+        if heads and len(runs) == 1 and isinstance(self.backend, Sharing):
+            load = partial(self.backend.load_heads, heads=heads)
         parts = [
-            self.backend.load_linear(
-                stacked(weights[run]), self.precision, concatenated(biases[run]) if biases else None
-            )
-            for run in runs
+            load(stacked(weights[run]), self.precision, concatenated(biases[run]) if biases else None) for run in runs
         ]
         return parts[0] if len(parts) == 1 else Apart(parts, [sum(map(len, weights[run])) for run in runs])
 

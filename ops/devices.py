@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from loguru import logger
 from omegaconf import OmegaConf
 
 from .backend import Backend
+from .collective import Member
 from .errors import SetupError
+from .host import usable_cores
 from .install import how_to_install
 from .paddle_import import gaudi_module, require_own_build
 
@@ -31,6 +34,7 @@ BUCKETS: dict[str, Sequence[int]] = {
     "sequences": [8, 32, 64, 128],
     "blocks": [8, 32],
 }
+_MOST_RANKS = 64
 _GAUDI_2_GIB = 90  # what is usable of the smaller Gaudi; Paddle cannot ask a plug-in device
 
 
@@ -42,6 +46,7 @@ def open_device(
     memory_gib: float | None = None,
     pad: bool | None = None,
     buckets: Mapping[str, Sequence[int]] | None = None,
+    parallel: int = 1,
 ) -> Backend:
     """The arguments are the keys of `conf/device/auto.yaml`. Each kind ignores those that are not for it."""
     _require(kind in _KINDS, "", kind, f"one of {', '.join(_KINDS)}")
@@ -51,6 +56,7 @@ def open_device(
     _require(pad is None or type(pad) is bool, ".pad", pad, "true, false or null")
     named = buckets is None or (isinstance(buckets, Mapping) and set(buckets) <= BUCKETS.keys())
     _require(named, ".buckets", buckets, "lists under tokens, sequences and blocks")
+    _require(type(parallel) is int and 0 < parallel <= _MOST_RANKS, ".parallel", parallel, f"from 1 to {_MOST_RANKS}")
     if kind == "auto":
         kind = next(filter(_usable, _ACCELERATORS), "cpu")
         logger.info("device=auto chose {}", kind)
@@ -63,6 +69,13 @@ def open_device(
                 f"{_ACCELERATORS[kind].package}. {cure}, or use device=cpu."
             )
 
+    if parallel > 1:
+        from .parallel import Processes, Threads, over
+
+        if kind == "cpu":
+            return over(Threads(parallel, threads, isa))
+        each = max((threads or usable_cores()) // parallel, 1)
+        return over(Processes(parallel, partial(_open_rank, kind, place, each, memory_gib, pad, buckets)))
     if kind == "cpu":
         from .cpu import CpuBackend
 
@@ -71,11 +84,62 @@ def open_device(
         from .cuda import CudaBackend
 
         return CudaBackend()
-    from .portable import Buckets, PortableBackend
+    from .portable import PortableBackend
 
-    place = place or (_place(kind) if kind in _ACCELERATORS else "cpu")
+    return PortableBackend(place or _first_place(kind), threads, *_padding_and_memory(kind, memory_gib, pad, buckets))
+
+
+def count_accelerators() -> int:
+    """Of the kind that `auto` chooses. None makes 0."""
+    if (kind := next(filter(_usable, _ACCELERATORS), None)) is None:
+        return 0
+    from .portable import places
+
+    return sum(place.startswith(_ACCELERATORS[kind].name) for place in places())
+
+
+def _open_rank(
+    kind: str, place: str | None, threads: int, memory_gib: float | None, pad: bool | None, buckets: Any, member: Member
+) -> Backend:
+    """In its own process, on the device that is `member.rank` after the first."""
+    name, _, first = ("gpu:0" if kind == "cuda" else place or _first_place(kind)).partition(":")
+    place = name if name == "cpu" else f"{name}:{_claimed(name, int(first or 0), member.rank)}"
+    from .portable import places
+
+    if place not in places():
+        raise SetupError(
+            f"device.parallel={member.size} needs {place}, but Paddle finds only {', '.join(places())}. Lower it."
+        )
+    if kind == "cuda":
+        from .cuda.rank import CudaRank
+
+        return CudaRank(member)
+    from .portable.rank import PortableRank
+
+    return PortableRank(member, place, threads, *_padding_and_memory(kind, memory_gib, pad, buckets))
+
+
+def _claimed(name: str, first: int, rank: int) -> str:
+    """A rank's device number. It is made Paddle's default before the import, which would touch the first device."""
+    modules = os.environ.get("HABANA_VISIBLE_MODULES", "").split(",") if name == "intel_hpu" else []
+    number = modules[rank].strip() if rank < len(modules) and modules[rank] else str(first + rank)
+    os.environ[f"FLAGS_selected_{name}s"] = number
+    if name == "intel_hpu" and gaudi_module():
+        if rank >= len(modules):
+            raise SetupError(f"device.parallel is more than the {len(modules)} of HABANA_VISIBLE_MODULES. Lower it.")
+        os.environ["HABANA_VISIBLE_MODULES"] = ",".join(modules[rank:] + modules[:rank])
+    return number
+
+
+def _first_place(kind: str) -> str:
+    return _place(kind) if kind in _ACCELERATORS else "cpu"
+
+
+def _padding_and_memory(kind: str, memory_gib: float | None, pad: bool | None, buckets: Any) -> tuple[Any, Any]:
+    from .portable import Buckets
+
     sizes = Buckets(**{**BUCKETS, **(buckets or {})}) if (kind == "hpu" if pad is None else pad) else None
-    return PortableBackend(place, threads, sizes, memory_gib or (_GAUDI_2_GIB if kind == "hpu" else None))
+    return sizes, memory_gib or (_GAUDI_2_GIB if kind == "hpu" else None)
 
 
 def from_arguments(arguments: Sequence[str]) -> Backend:

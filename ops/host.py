@@ -9,6 +9,7 @@ import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _HIERARCHY = Path("/sys/fs/cgroup")
+_NODES = Path("/sys/devices/system/node")
 
 
 def usable_cores() -> int:
@@ -19,6 +20,13 @@ def usable_cores() -> int:
             case [quota, period] if quota.isdigit():  # no limit reads "max" or "-1"
                 cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def cores_by_node() -> list[list[int]]:
+    """The processors in the affinity mask, for each NUMA node that has some. Only Linux tells."""
+    nodes = sorted(_NODES.glob("node[0-9]*"), key=lambda node: int(node.name[4:]))
+    cores = ({int(core.name[3:]) for core in node.glob("cpu[0-9]*")} & os.sched_getaffinity(0) for node in nodes)
+    return [sorted(own) for own in cores if own]
 
 
 def available_memory() -> int:

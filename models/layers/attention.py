@@ -8,6 +8,7 @@ import numpy as np
 
 from ...ops import Attention, Backend, Batch, Precision
 from ...ops.backend import Cache, Linear, Norm, Rows, Table
+from ...ops.heads import Heads
 from ..config import Config
 from ..loader import Loader
 from ..products import project
@@ -91,7 +92,7 @@ class GroupedAttention:
         biases = []
         if self.qkv_bias:
             biases = self._projections(lambda part, rows: loader.weights.read(f"{name}.{part}.bias", rows))
-        qkv = loader.fused(weights, biases)
+        qkv = loader.fused(weights, biases, Heads.of_attention(self.heads, self.kv_heads, self.head_dim))
         del weights
         output = loader.linear(f"{name}.o_proj", width, self.heads * self.head_dim, self.output_bias)
         head_norms = None

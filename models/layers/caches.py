@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from ...ops import Backend, DeltaShape, Precision
 from ...ops.backend import Cache
+from ...ops.heads import Sharing
 from ..model import CacheGroups
 
 
@@ -49,7 +50,7 @@ class Caches:
             paged=sum(self._bytes_per_token(shape) for shape in paged if not shape.window),
             windowed=sum(self._bytes_per_token(shape) for shape in paged if shape.window),
             window=max((shape.window or 0 for shape in paged), default=0),
-            recurrent=sum(shape.state_bytes for shape in self._shapes if isinstance(shape, DeltaShape)),
+            recurrent=sum(self._state_bytes(shape) for shape in self._shapes if isinstance(shape, DeltaShape)),
         )
 
     def allocate(self, blocks: int, block_size: int, window_blocks: int | None = None, slots: int = 1) -> list[Cache]:
@@ -68,4 +69,11 @@ class Caches:
         return caches
 
     def _bytes_per_token(self, shape: Paged) -> int:
-        return (1 if shape.latent else 2) * shape.kv_heads * self._precision.head_bytes(shape.head_dim)
+        return (1 if shape.latent else 2) * self._held(shape.kv_heads) * self._precision.head_bytes(shape.head_dim)
+
+    def _state_bytes(self, shape: DeltaShape) -> int:
+        return shape.state_bytes // shape.key_heads * self._held(shape.key_heads)
+
+    def _held(self, heads: int) -> int:
+        """By the memory whose free bytes these are held against."""
+        return self._backend.heads_held(heads) if isinstance(self._backend, Sharing) else heads

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...ops import Backend, Batch, DeltaShape
 from ...ops.backend import Delta, Linear, Norm, Rows, State
+from ...ops.heads import Heads
 from ..config import Config
 from ..loader import Loader
 from ..products import project
@@ -48,9 +49,10 @@ class DeltaMixer:
         parts = {"qkv": shape.channels, "b": heads, "a": heads}
         convolution = read(f"{name}.conv1d.weight", shape.channels, 1, shape.taps)[:, 0]
         rate = np.exp(read(f"{name}.A_log", heads).astype(np.float64)).astype(np.float32)
+        inward = [loader.matrix(f"{name}.in_proj_{part}", rows, width) for part, rows in parts.items()]
         return DeltaLayer(
             ops,
-            loader.fused([loader.matrix(f"{name}.in_proj_{part}", rows, width) for part, rows in parts.items()]),
+            loader.fused(inward, heads=Heads.of_delta(shape)),
             ops.load_delta(shape, convolution, rate, read(f"{name}.dt_bias", heads)),
             loader.in_float32().constant_norm(read(f"{name}.norm.weight", shape.value_dim), self.epsilon),
             loader.linear(f"{name}.in_proj_z", inner, width),

@@ -1,6 +1,7 @@
 """The Backend protocol over the native kernels: this file allocates their operands, and C++ does the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -36,6 +37,16 @@ class _Linear(NamedTuple):
 class _Routes(NamedTuple):
     native: Any
     ranks: list[tuple[Any, int]]
+
+
+@dataclass
+class _Recording:
+    accumulators: list[np.ndarray]
+    program: Any = None
+
+    def clear(self) -> None:
+        for accumulator in self.accumulators:
+            accumulator.fill(0)
 
 
 class CpuBackend:
@@ -119,28 +130,33 @@ class CpuBackend:
     # Running
 
     def capture(self, batch: Batch, forward: Callable[[], _Rows | None]) -> Step:
+        with self._recording(batch) as recording:
+            result = forward()
+        device, mirror = self._device, self._batches[batch]
+
+        def step() -> _Rows | None:
+            recording.clear()
+            device.replay(recording.program, mirror, batch.used)
+            return result
+
+        return step
+
+    @contextmanager
+    def _recording(self, batch: Batch) -> Iterator[_Recording]:
         if batch not in self._batches:
             most = batch.capacity
             self._batches[batch] = self._kernels.Batch(
                 most.tokens, most.spans, most.picks, most.block_size, most.vocabulary
             )
-        device, mirror = self._device, self._batches[batch]
         # The step gets a workspace of its own: no other step writes over its result, and both are freed together.
         outer, self._workspace = self._workspace, Workspace(self._memory.allocate)
-        zeroed = self._zeroed = []
-        device.start_recording()
+        self._zeroed = []
+        recording = _Recording(self._zeroed)
+        self._device.start_recording()
         try:
-            result = forward()
+            yield recording
         finally:
-            program, self._workspace = device.stop_recording(), outer
-
-        def step() -> _Rows | None:
-            for accumulator in zeroed:
-                accumulator.fill(0)
-            device.replay(program, mirror, batch.used)
-            return result
-
-        return step
+            recording.program, self._workspace = self._device.stop_recording(), outer
 
     def sample(self, logits: _Rows, batch: Batch) -> Picks:
         mirror, top = self._batches[batch], MAX_TOP_LOGPROBS

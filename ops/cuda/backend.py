@@ -14,14 +14,14 @@ from . import attention as paged
 from . import elementwise, encoders, fusions, heads, packing, quantized
 from . import rows as rowwise
 from .attention import Cache
-from .experts import Experts, Routes, route
+from .experts import Experts, Routes, route, run_experts
 from .memory import Memory, fetched, require_triton, stored
 from .packing import Packed
 from .paddle_memory import PaddleMemory
 from .products import Matrices
 from .scan import Delta, State, scan
 from .steps import Steps
-from .tensors import BFLOAT16, FLOAT32, INT32, Norm, Pointer, Rows, Table, dtype_of
+from .tensors import BFLOAT16, FLOAT32, INT32, Count, Norm, Pointer, Rows, Table, dtype_of
 from .variants import variants_of
 
 
@@ -107,8 +107,10 @@ class CudaBackend(Steps):
 
     def embed(self, table: Matrices, batch: Batch, scale: float = 1.0) -> Rows:
         twin = self._batches[batch]
-        out = self._program.rows(twin.token_count, table.inputs, FLOAT32)
-        ids = _field(twin.tokens, TOKEN, "id")
+        return self._look_up(table, twin.token_count, _field(twin.tokens, TOKEN, "id"), scale)
+
+    def _look_up(self, table: Matrices, count: Count, ids: tuple[Pointer, int], scale: float) -> Rows:
+        out = self._program.rows(count, table.inputs, FLOAT32)
         if isinstance(table, Packed):
             return quantized.embed(self._program, table, out, ids, scale)
         return rowwise.gather(self._program, "embed", table.values, out, ids, table.scales, scale)
@@ -183,7 +185,7 @@ class CudaBackend(Steps):
         return route(self._program, logits, routing)
 
     def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
-        return fusions.run_experts(self._program, x, routes, weights)
+        return fusions.to_be_zipped(self._program, routes, run_experts(self._program, x, routes, weights))
 
     def zip_add(
         self,

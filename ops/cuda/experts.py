@@ -78,8 +78,16 @@ def route(program: Program, logits: Rows, routing: Routing) -> Routes:
 
 
 def run_experts(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:
-    """The first product gathers its rows from `x`, so the unzipped input is never written out."""
-    first, then = (quantized if isinstance(each, Packed) else products for each in (weights.gate_and_up, weights.down))
+    return run_outward(program, run_inward(program, x, routes, weights), routes, weights)
+
+
+def run_inward(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:
+    """It gathers its rows from `x`, so the unzipped input is never written out."""
+    kernels = quantized if isinstance(weights.gate_and_up, Packed) else products
     gelu, limit = weights.gating.activation == "gelu_tanh", weights.gating.limit
-    hidden = first.gated(program, x, weights.gate_and_up, gelu, routes.groups, limit)
-    return then.linear(program, hidden, weights.down, groups=routes.groups)
+    return kernels.gated(program, x, weights.gate_and_up, gelu, routes.groups, limit)
+
+
+def run_outward(program: Program, hidden: Rows, routes: Routes, weights: Experts) -> Rows:
+    kernels = quantized if isinstance(weights.down, Packed) else products
+    return kernels.linear(program, hidden, weights.down, groups=routes.groups)

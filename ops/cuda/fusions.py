@@ -17,7 +17,7 @@ from . import attention as paged
 from . import experts, products
 from . import rows as rowwise
 from .attention import Cache
-from .experts import Experts, Routes
+from .experts import Routes
 from .launch import Extent, Launch, covering, tiles
 from .memory import Gpu, stored
 from .products import Matrices, Product, pipeline, stand_in
@@ -305,8 +305,8 @@ class _Zipping(NamedTuple):
     done: int = 0  # ranks
 
 
-def run_experts(program: Program, x: Rows, routes: Routes, weights: Experts) -> Rows:
-    rows = experts.run_experts(program, x, routes, weights)
+def to_be_zipped(program: Program, routes: Routes, rows: Rows) -> Rows:
+    """Notes the rows that the experts have just made."""
     if program.latest:
         program.latest = _Zipping(routes, rows)
     return rows

@@ -101,7 +101,7 @@ def room_on(memory: Memory) -> Iterator[None]:
         raise SetupError(
             f"{memory.gpu.name} is out of memory. Lower cache.num_blocks, scheduler.max_batch_size,"
             " prefill.chunk_size, model.max_length or model.moe_subbatch_rows. If the weights do not fit, set"
-            " model.quantization=int8 or int4, or take a smaller model: a model must fit one device."
+            " model.quantization=int8 or int4, or share the model among more GPUs with device.parallel."
         ) from error
 
 

@@ -78,6 +78,7 @@ class Scheme:
 class Packed(Matrices):
     scheme: Scheme
     zeros: Pointer | None = None
+    all_outputs: int | None = None  # of the matrix that this is one rank's share of, whose order of sums it keeps
     orders: Pointer | None = None  # [experts, inputs]
 
 

@@ -1,4 +1,4 @@
-"""The default `Memory`: Paddle's tensors, stream and graphs, on the first visible GPU."""
+"""The default `Memory`: Paddle's tensors, stream and graphs, on one of the visible GPUs."""
 
 import ctypes
 from collections.abc import Callable
@@ -15,14 +15,14 @@ from .pipelined import Pipelined, call_driver
 
 
 class PaddleMemory(Pipelined):
-    def __init__(self) -> None:
-        self._paddle = import_paddle()
+    def __init__(self, number: int = 0) -> None:
+        self._paddle, self._number = import_paddle(), number
         with explaining_build():  # Paddle meets the card when it first needs a context
             self._place, self.gpu = self._open()
             self.allocate(1)
 
     def _open(self) -> tuple[Any, Gpu]:
-        paddle = self._paddle
+        paddle, number = self._paddle, self._number
         if not paddle.is_compiled_with_cuda():
             raise SetupError(f"device=cuda needs Paddle's GPU build. Run {how_to_install('cuda')}, or use device=cpu.")
         if not paddle.device.cuda.device_count():
@@ -30,9 +30,9 @@ class PaddleMemory(Pipelined):
                 "device=cuda: Paddle finds no GPU. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, run"
                 f" {how_to_install('cuda')} on a machine that has one, or use device=cpu."
             )
-        place = paddle.set_device("gpu:0")
-        found = paddle.device.cuda.get_device_properties(0)
-        return place, Gpu.open(0, found.name, 10 * found.major + found.minor, self.stream)
+        place = paddle.set_device(f"gpu:{number}")
+        found = paddle.device.cuda.get_device_properties(number)
+        return place, Gpu.open(number, found.name, 10 * found.major + found.minor, self.stream)
 
     def allocate(self, size: int) -> Any:
         return self._paddle._C_ops.empty([size], self._paddle.uint8, self._place)

@@ -9,7 +9,7 @@ import numpy as np
 from . import products
 from .launch import Extent, Launch, Tiled, covering, tiles
 from .memory import Gpu, stored
-from .packing import PANEL, Packed, Scheme, lines_of
+from .packing import PANEL, Packed, lines_of
 from .products import Groups, Product
 from .program import Program
 from .rows import converted
@@ -157,7 +157,7 @@ def offered(gpu: Gpu, operands: Operands, rows: int) -> dict[str, Tile]:
     form, scheme = operands.product.form, operands.weight.scheme
     if operands.weight.dtype != BFLOAT16:
         return {}
-    segmented = _segment(form, scheme) < tiles(form.inputs, scheme.step)
+    segmented = _segment(form, operands.weight) < tiles(form.inputs, scheme.step)
     tma = has_tma(gpu) and not operands.gathers and form.inputs % 16 == 0
 
     def suits(tile: Tile) -> bool:
@@ -182,7 +182,8 @@ def _chosen_tile(program: Program, operands: Operands, rows: int) -> Tile | None
         return [like.product.out]
 
     proof = partial(probe, min(tiles(PROVING_VALUES, form.outputs), _PROVED_ROWS)) if form.matrices == 2 else None
-    shape = (rows, *form, *astuple(operands.weight.scheme), operands.gathers, product.accumulate)
+    layout = *astuple(operands.weight.scheme), _segment(form, operands.weight)
+    shape = (rows, *form, *layout, operands.gathers, product.accumulate)
     return choose(program, operands.name, shape, {"default": None, **offers}, partial(probe, rows), likely, proof)
 
 
@@ -208,9 +209,10 @@ def stand_in(trial: Trial, operands: Operands, form: Form, rows: int) -> Operand
     return Operands(product, weight, trial.noise(count, 1, FLOAT32, seed=8).start, operands.gathers)
 
 
-def _segment(form: Form, scheme: Scheme) -> int:
+def _segment(form: Form, weight: Packed) -> int:
     """Its steps. Experts make enough programs without, and FP8 has nothing to unpack, so that few programs will do."""
-    steps, panels = tiles(form.inputs, scheme.step), lines_of(form.outputs, form.matrices) // PANEL
+    scheme, outputs = weight.scheme, weight.all_outputs or form.outputs
+    steps, panels = tiles(form.inputs, scheme.step), lines_of(outputs, form.matrices) // PANEL
     if form.experts or scheme.native:
         return steps
     return tiles(steps, max(min(tiles(_PROGRAMS, panels), steps // _LEAST_STEPS), 1))
@@ -230,7 +232,7 @@ def _launch(program: Program, operands: Operands, tile: Tile | None, rows: int) 
     lines, steps, segment = (
         lines_of(form.outputs, form.matrices),
         tiles(form.inputs, scheme.step),
-        _segment(form, scheme),
+        _segment(form, weight),
     )
     programs, segments = form.row_tiles(rows, tile.rows) * tiles(lines, tile.lines), tiles(steps, segment)
     arguments = product.arguments | _layout(weight) | product.grouping | product.linear_ending | product.gated_ending

@@ -54,7 +54,7 @@ def _explained(backend: str, doing: str) -> Iterator[None]:
         raise SetupError(
             f"{backend} ran out of memory in {doing}. Lower cache.num_blocks, scheduler.max_batch_size,"
             " prefill.chunk_size or model.max_length, or set model.quantization=int8 or int4."
-            " A model must fit one device."
+            " device.parallel shares a model among several devices."
         ) from error
 
 

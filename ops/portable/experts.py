@@ -84,8 +84,15 @@ def _arrange(memory: Memory, chosen: Tensor, tiles: int, height: int) -> tuple[T
 
 
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
+    return run_outward(run_inward(x, routes, experts), routes, experts)
+
+
+def run_inward(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     tiles = paddle.index_select(x, routes.tokens).reshape([routes.tile_experts.shape[0], -1, x.shape[1]])
-    hidden = experts.gated.take(routes.tile_experts).times(tiles, experts.gating.activation, experts.gating.limit)
+    return experts.gated.take(routes.tile_experts).times(tiles, experts.gating.activation, experts.gating.limit)
+
+
+def run_outward(hidden: Tensor, routes: Routes, experts: Experts) -> Tensor:
     rows = experts.down.take(routes.tile_experts).times(hidden)
     return rows.reshape([-1, rows.shape[2]]) * routes.weights.reshape([-1, 1])
 

@@ -7,6 +7,7 @@ from typing import Any
 ADDED_KEYS: dict[str, Any] = {
     "scheduler.overlap": True,
     "cache.dtype": "auto",
+    "device.parallel": 1,
     "input.gold": None,
     "input.template_file": None,
     "input.prompt_name": None,

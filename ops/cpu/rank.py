@@ -1,0 +1,64 @@
+"""A CPU backend that is one of several which share a model."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ..batch import Batch
+from .backend import CpuBackend, _Linear, _Routes, _Rows
+
+
+class CpuRank(CpuBackend):
+    """Its threads run on the cores that the thread which makes it has then."""
+
+    def __init__(self, threads: int, isa: str, first: "CpuRank | None") -> None:
+        super().__init__(threads, isa)
+        self._crew: Any = first._crew if first else self._kernels.Crew()
+        if first:
+            self._batches = first._batches  # a step only reads its batch, so one copy serves all
+            self._crew.hire()
+
+    @staticmethod
+    def capture_together(ranks: Sequence["CpuRank"], batch: Batch, forward: Callable[[], object]) -> Callable[[], None]:
+        """One native call replays all of their steps at once."""
+        with ExitStack() as stack:
+            recordings = [stack.enter_context(rank._recording(batch)) for rank in ranks]
+            forward()
+        parts = [(rank._device, recording.program) for rank, recording in zip(ranks, recordings, strict=True)]
+        crew, mirror = ranks[0]._crew, ranks[0]._batches[batch]
+
+        def step() -> None:
+            for recording in recordings:
+                recording.clear()
+            crew.replay(parts, mirror, batch.used)
+
+        return step
+
+    def as_share(self, weight: Any, outputs: int) -> Any:
+        return weight
+
+    def gather(self, parts: Sequence[_Rows]) -> _Rows:
+        """They meet again afterwards, since each goes on to overwrite its part."""
+        self._meet()
+        whole = self.columns([(part, 0, part.native.width) for part in parts])
+        self._meet()
+        return whole
+
+    def _meet(self) -> None:
+        if self._device.recording:  # otherwise the ranks take turns
+            self._device.meet(self._crew)
+
+    def embed_shared(self, tables: Sequence[_Linear], batch: Batch, scale: float) -> _Rows:
+        out = self._new(self._batches[batch].tokens, tables[0].matrix.inputs)
+        self._device.embed_shared([table.matrix for table in tables], self._batches[batch], scale, out.native)
+        return out
+
+    def experts_inward(self, x: _Rows, routes: _Routes, weights: Any) -> _Rows:
+        inner = self._new(x.native.count.times(len(routes.ranks)), weights.inward.outputs)
+        self._device.experts_inward(x.native, routes.native, weights, inner.native)
+        return inner
+
+    def experts_outward(self, inner: _Rows, routes: _Routes, weights: Any) -> _Rows:
+        out = self._new(inner.native.count, weights.outward.outputs)
+        self._device.experts_outward(inner.native, routes.native, weights, out.native)
+        return out

@@ -1,0 +1,176 @@
+"""The half of the parallel backend that shares out weights and caches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ..backend import DeltaShape, Gating, Precision
+from ..heads import Heads
+from ..matrix import Weight, stacked
+from .layout import Layout, Runs, dealt_heads
+from .sources import Stack
+from .team import Each, Held, Team
+
+_FLAT = 16  # a matrix with this many inputs to an output, as a router has, costs less to repeat than to gather
+
+
+@dataclass(frozen=True, eq=False)
+class Repeated:
+    """All of it is on every rank."""
+
+    held: Held
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Repeated):
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Repeated):
+    values: np.ndarray
+    shares: dict[Layout, Held] = field(default_factory=dict)  # by heads, once attention has asked for that
+
+
+@dataclass(frozen=True, eq=False)
+class Shared:
+    """Each rank has a share of it."""
+
+    held: Held
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Shared):
+    inputs: Layout
+    outputs: Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Experts(Shared):
+    """Every rank has some outputs of every expert, so their loads are equal however tokens are routed."""
+
+    inner: Layout
+    outputs: Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(Shared):
+    kv_heads: int
+    head_dim: int
+    latent: bool
+
+
+class Loading:
+    def __init__(self, team: Team) -> None:
+        self._team, self.ranks, self.memories = team, team.size, team.memories
+
+    def free_memory(self) -> int:
+        return self._team.free_memory()
+
+    def heads_held(self, kv_heads: int) -> int:
+        counts = self._counts(kv_heads, kv_heads)
+        return sum(counts) if self.memories == 1 else max(counts)
+
+    def load_linear(self, weight: Weight, precision: Precision, bias: np.ndarray | None = None) -> Product:
+        outputs, inputs = weight.shape
+        layout = (Layout.whole if outputs * _FLAT <= inputs else Layout.even)(outputs, self.ranks)
+        return self._load_linear(weight, precision, bias, layout)
+
+    def load_heads(self, weight: Weight, precision: Precision, bias: np.ndarray | None, heads: Heads) -> Product:
+        return self._load_linear(weight, precision, bias, Layout.by_heads(heads, self.ranks))
+
+    def _load_linear(self, weight: Weight, precision: Precision, bias: np.ndarray | None, layout: Layout) -> Product:
+        biases = None if bias is None else shares(bias, layout)
+        held = self._team.load("load_linear", shares(weight, layout), precision, biases)
+        return self._product(held, weight, layout)
+
+    def load_gated(self, gate: Weight, up: Weight, precision: Precision) -> Product:
+        layout = Layout.even(len(gate), self.ranks)
+        held = self._team.load("load_gated", shares(gate, layout), shares(up, layout), precision)
+        return self._product(held, gate, layout)
+
+    def _product(self, held: Held, weight: Weight, outputs: Layout) -> Product:
+        inputs = Layout.whole(weight.shape[1], self.ranks)
+        return Product(self._team.load("as_share", held, outputs.width), inputs, outputs)
+
+    def load_experts(
+        self,
+        gate: Sequence[Weight],
+        up: Sequence[Weight],
+        down: Sequence[Weight],
+        precision: Precision,
+        biases: Sequence[np.ndarray] | None = None,
+        gating: Gating | None = None,
+    ) -> Experts:
+        stacks = [Each(Stack() for _ in range(self.ranks)) for _ in range(3)]
+        for matrices in zip(gate, up, down, strict=True):  # each is made once, and so quantized once
+            layouts = [Layout.even(len(matrix), self.ranks) for matrix in matrices]
+            for own, matrix, layout in zip(stacks, matrices, layouts, strict=True):
+                for stack, share in zip(own, shares(matrix, layout), strict=True):
+                    stack.append(share)
+        offsets = biases and [shares(bias, layout, axis=1) for bias, layout in zip(biases, layouts, strict=True)]
+        return Experts(self._team.load("load_experts", *stacks, precision, offsets, gating), *layouts[1:])
+
+    def load_by_head(self, weights: np.ndarray, precision: Precision) -> Product:
+        heads, *widths = weights.shape
+        each, outputs, inputs = (self._heads(1, heads, width) for width in (1, *widths))
+        return Product(self._team.load("load_by_head", shares(weights, each), precision), inputs, outputs)
+
+    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Product:
+        heads, each = Heads.of_delta(shape), self._heads(shape.key_heads, shape.value_heads, 1)
+        channels = Layout.by_heads(heads._replace(sections=heads.sections[:3]), self.ranks)
+        parts = shares(convolution, channels), shares(rate, each), shares(bias, each)
+        outputs = self._heads(shape.key_heads, shape.value_heads, shape.value_dim)
+        held = self._team.load("load_delta", self._shapes(shape), *parts)
+        return Product(held, Layout.by_heads(heads, self.ranks), outputs)
+
+    def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
+        return Norm(self._team.load("load_norm", weight, epsilon, precision), weight.size)
+
+    def load_table(self, values: np.ndarray) -> Table:
+        return Table(self._team.load("load_table", values), values)
+
+    def new_cache(
+        self,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head_dim: int,
+        precision: Precision,
+        windowed: bool = False,
+        latent: bool = False,
+    ) -> Cache:
+        shape = blocks, block_size, Each(self._counts(kv_heads, kv_heads)), head_dim
+        return Cache(self._team.load("new_cache", *shape, precision, windowed, latent), kv_heads, head_dim, latent)
+
+    def new_state(self, slots: int, shape: DeltaShape) -> Shared:
+        return Shared(self._team.load("new_state", slots, self._shapes(shape)))
+
+    def _table_by_heads(self, table: Table | None, heads: Layout, axis: int) -> Held:
+        if table and heads not in table.shares:
+            table.shares[heads] = self._team.load("load_table", shares(table.values, heads, axis))
+        return table and table.shares[heads]
+
+    def _heads(self, groups: int, count: int, width: int) -> Layout:
+        return Layout.by_heads(Heads(groups, ((count, width),)), self.ranks)
+
+    def _counts(self, groups: int, heads: int) -> list[int]:
+        return [end - start for start, end in dealt_heads(groups, heads, self.ranks)]
+
+    def _shapes(self, shape: DeltaShape) -> Each:
+        counts = (self._counts(shape.key_heads, heads) for heads in (shape.key_heads, shape.value_heads))
+        return Each(replace(shape, key_heads=keys, value_heads=values) for keys, values in zip(*counts, strict=True))
+
+
+def shares(weight: Weight, layout: Layout, axis: int = 0) -> Each:
+    """Each rank's rows, or an array's columns. A single run is a view, so nothing is read here."""
+    if axis:
+        return Each(share.T for share in shares(np.asarray(weight).T, layout))
+    return Each(_rows(weight, runs) for runs in layout.shares)
+
+
+def _rows(weight: Weight, runs: Runs) -> Any:
+    parts = [weight[start:end] for start, end in runs]
+    return parts[0] if len(parts) == 1 else stacked(parts)

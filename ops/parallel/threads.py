@@ -1,0 +1,101 @@
+"""Ranks on the processor: each has some of its cores, and they gather by reading each other's memory."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from ..batch import Batch
+from ..cpu.rank import CpuRank
+from ..host import available_memory, cores_by_node, usable_cores
+from .layout import dealt
+from .team import Each, Operation, applied, mapped
+
+
+class Threads:
+    """A `Team`. A thread inherits the cores of the one that starts it, and a page lies where it is first written."""
+
+    memories = 1
+    exact = True
+
+    def __init__(self, size: int, threads: int | None = None, isa: str = "auto") -> None:
+        """They share `threads`, but each has one at least."""
+        self.size, self._cores = size, cores_of_ranks(cores_by_node(), size)
+        self._ranks: list[CpuRank] = []
+        for rank, (first, last) in enumerate(dealt(min(threads or usable_cores(), usable_cores()), size)):
+            with self._as(rank):
+                self._ranks.append(CpuRank(max(last - first, 1), isa, self._ranks[0] if rank else None))
+        self.name = self._ranks[0].name
+        self.operations = {name for name in dir(CpuRank) if callable(getattr(CpuRank, name))}
+
+    @contextmanager
+    def _as(self, rank: int) -> Iterator[None]:
+        """This thread is on that rank's cores meanwhile."""
+        before = os.sched_getaffinity(0) if self._cores[rank] else None
+        if before:
+            os.sched_setaffinity(0, self._cores[rank])
+        try:
+            yield
+        finally:
+            if before:
+                os.sched_setaffinity(0, before)
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def _run(self, rank: int, operation: Operation, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        def own(each: Each) -> Any:
+            return each[rank] if isinstance(each, _Handles) else mapped(each[rank], Each, own)
+
+        return applied(operation, self._ranks[rank], *mapped((arguments, options), Each, own))
+
+    def _on_cores(self, rank: int, operation: Operation, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+        with self._as(rank):
+            return self._run(rank, operation, arguments, options)
+
+    def load(self, operation: Operation, *arguments: Any, **options: Any) -> Each:
+        return _Handles(self._on_cores(rank, operation, arguments, options) for rank in range(self.size))
+
+    def call(self, operation: Operation, *arguments: Any, **options: Any) -> Each:
+        return _Handles(self._run(rank, operation, arguments, options) for rank in range(self.size))
+
+    def ask(self, operation: Operation, *arguments: Any, ranks: int = 1) -> list[Any]:
+        return [self._on_cores(rank, operation, arguments, {}) for rank in range(ranks)]
+
+    def gather(self, parts: Each, widths: Sequence[int]) -> Each:
+        return _Handles(rank.gather(parts) for rank in self._ranks)
+
+    def embed(self, tables: Each, batch: Batch, scale: float, edges: Sequence[int]) -> Each:
+        return _Handles(rank.embed_shared(tables, batch, scale) for rank in self._ranks)
+
+    def split(self, x: Each, rows: int) -> list[Each]:
+        return [_Handles(pieces) for pieces in zip(*self.call("split", x, rows), strict=True)]
+
+    def join(self, pieces: list[Each]) -> Each:
+        return self.call("join", pieces)
+
+    def capture(self, batch: Batch, forward: Callable[[], Each]) -> Callable[[], None]:
+        replay = CpuRank.capture_together(self._ranks, batch, forward)
+
+        def step() -> None:
+            with self._as(0):
+                replay()
+
+        return step
+
+    def capture_queued(self, batch: Batch, forward: Callable[[], Each]) -> NoReturn:
+        raise NotImplementedError("A processor has no queue")
+
+
+class _Handles(Each):
+    """Which only their ranks may look inside."""
+
+
+def cores_of_ranks(nodes: Sequence[Sequence[int]], ranks: int) -> list[Sequence[int]]:
+    """A node each, or else equal runs of the nodes' cores. On one node none are set: the system places them."""
+    if len(nodes) < 2:
+        return [()] * ranks
+    if len(nodes) == ranks:
+        return list(nodes)
+    cores = [core for node in nodes for core in node]
+    return [cores[start : max(end, start + 1)] for start, end in dealt(len(cores), ranks)]
