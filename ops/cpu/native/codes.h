@@ -253,7 +253,14 @@ struct UnpackedReader {
   PW_INLINE void open_run() { run = reinterpret_cast<const Header*>(steps), steps += kHeaderVectors; }
   PW_INLINE void open_step() {}
   PW_INLINE void close_piece() { steps += kPieceVectors; }
-  PW_INLINE Header header(int) const { return *run; }
+
+  // A vector at a time. GCC would copy the whole through the stack in halves, and reading those back stalls.
+  PW_INLINE Header header(int) const {
+    Header copy;
+    PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) copy.scales[v] = run->scales[v], copy.zeros[v] = run->zeros[v];
+    return copy;
+  }
+
   PW_INLINE Words levels(int step, int v) const { return (Words)steps[step * kPanelVectors + v]; }
 };
 
