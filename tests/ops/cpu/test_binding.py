@@ -329,7 +329,7 @@ def test_strange_router_logits_and_settings_still_give_each_token_its_rows(scene
 
 
 def test_a_latent_cache_takes_half_the_memory(scene):
-    shape = (scene.kernels.Format.bfloat16, 3, 32, 1, 576)
+    shape = (scene.kernels.CacheFormat.bfloat16, 3, 32, 1, 576)
     assert scene.kernels.Cache.bytes(*shape, True) == 3 * 32 * 576 * 2 == scene.kernels.Cache.bytes(*shape, False) / 2
 
 
