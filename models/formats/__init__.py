@@ -20,6 +20,7 @@ _METHODS: dict[str, Callable[[Config], Format]] = {
     "gptq": Gptq.of,
     "mxfp4": Mxfp4.of,
 }
+_KERNELS = ("awq_marlin", "gptq_marlin")  # these only tell vLLM what to run; other keys give the layout
 
 
 def stored_format(config: Config, folder: Path) -> Format | None:
@@ -29,4 +30,6 @@ def stored_format(config: Config, folder: Path) -> Format | None:
     if not settings:
         return None
     implied = None if any(sections) else "gptq"
+    if settings.get("quant_method") in _KERNELS:
+        return _METHODS[settings["quant_method"].removesuffix("_marlin")](settings)
     return _METHODS[settings.choice("quant_method", list(_METHODS), implied)](settings)

@@ -32,7 +32,8 @@ class Awq:
             settings.require(key, "gemm", "GEMM")
         if settings.get("backend") == "llm-awq":
             settings.refuse("backend", "Use a checkpoint in AutoAWQ's gemm layout.")
-        return cls(Schemes.of(settings.with_defaults(bits=4, group_size=128), bits=(4,)))
+        older = {"bits": settings.get("w_bit", 4), "group_size": settings.get("q_group_size", 128)}
+        return cls(Schemes.of(settings.with_defaults(**older), bits=(4,)))
 
     def scheme(self, parts: Parts) -> Scheme | None:
         scheme = self.schemes.find(parts)

@@ -14,6 +14,7 @@ from ..weights import FLOATS, Weights
 
 _GROUP_STEP = 32  # a `Matrix`'s groups are multiples of it
 _EXPONENTS = ("U8", "F8_E8M0")  # scales that are powers of two, biased by 127
+_UNSET_GROUPS = (-1, 0)  # what compressed-tensors, and GPTQ's first tools, give every input if there is no order
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Parts:
             return None
         groups = self.read(ending, ("I32", "I64"), self.inputs)
         regular = np.arange(self.inputs) // self.group(scheme)
-        if np.array_equal(groups, regular) or (groups == -1).all():  # compressed-tensors' mark for none
+        if np.array_equal(groups, regular) or any((groups == unset).all() for unset in _UNSET_GROUPS):
             return None
         order = np.argsort(groups, kind="stable").astype(np.int32)
         if not np.array_equal(groups[order], regular):

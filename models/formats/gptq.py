@@ -79,9 +79,14 @@ class Gptq:
     def _zeros(self, parts: Parts, scheme: Scheme) -> np.ndarray | None:
         shape = parts.grid(scheme)[1], words_for(parts.outputs, scheme.bits)
         words = parts.read(".qzeros", ["I32"], *shape).view(np.uint32)
-        if self.lowered_zeros:  # by a subtraction from whole words, in which a zero of 0 borrowed from the next
-            words = words + _ONES[scheme.bits]
-        zeros = unpacked(words, scheme.bits)[:, : parts.outputs]
-        if not scheme.zeros and (zeros != 1 << scheme.bits - 1).any():
-            parts.refuse(".qzeros", "with zeros that are not symmetric: its sym or its checkpoint_format is wrong")
-        return transposed(zeros) if scheme.zeros else None
+
+        def zeros(lowered: bool) -> np.ndarray:
+            """They were lowered by a subtraction from whole words, in which a zero of 0 borrowed from the next."""
+            return unpacked(words + _ONES[scheme.bits] if lowered else words, scheme.bits)[:, : parts.outputs]
+
+        if scheme.zeros:
+            return transposed(zeros(self.lowered_zeros))
+        # Symmetric zeros show their version themselves. Qwen3.5's are of the second, though it declares the first.
+        if not any((zeros(lowered) == 1 << scheme.bits - 1).all() for lowered in (True, False)):
+            parts.refuse(".qzeros", "with zeros that are not symmetric, though sym is true")
+        return None

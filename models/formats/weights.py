@@ -10,6 +10,7 @@ from .mxfp4 import Mxfp4
 
 # Scales that were calibrated for activations and the cache. Ours are found for each row as it is computed.
 _CALIBRATED = r"[._](input|output|activation)_(scale|zero_point)$|attn\.([qkv]|kv|prob)_(scale|zero_point)$"
+_SCALES = (".scales", "_scale", "_scale_inv")  # their endings, in any format
 
 
 class QuantizedWeights(Weights):
@@ -25,9 +26,10 @@ class QuantizedWeights(Weights):
         parts, ending = Parts(self, f"{module}.weight"), self._format.order_ending
         if not (scheme := self._format.scheme(parts)):
             return None, None
+        form = scheme, *(parts.dtype(scales) for scales in _SCALES if scales in parts)
         if ending is None or ending not in parts:
-            return scheme, None
-        return scheme, parts.read(ending, ("I32", "I64"), *parts.shape(ending)).tobytes()
+            return form, None
+        return form, parts.read(ending, ("I32", "I64"), *parts.shape(ending)).tobytes()
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         parts = Parts(self, f"{module}.weight", outputs, inputs)

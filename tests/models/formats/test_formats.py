@@ -1,6 +1,7 @@
 """Quantized checkpoints give the answers of the floats that their own tools read back from them."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -184,13 +185,60 @@ def test_older_gptq_has_its_settings_apart_and_biases_of_zero(tmp_path):
     assert_answers_as(quantized, oracle)
 
 
+def redeclare(folder, change):
+    """Replace the quantization_config by `change(quantization_config)`."""
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = change(config["quantization_config"])
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("stored", "declared"), [("gptq_v2", "gptq"), ("gptq", "gptq_v2")])
+def test_symmetric_gptq_may_declare_the_wrong_version(tmp_path, bits, stored, declared):
+    quantized, oracle = written(tmp_path, "llama", Gptq(bits, checkpoint_format=stored))
+    redeclare(quantized, lambda settings: settings | {"checkpoint_format": declared})
+    assert_answers_as(quantized, oracle)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("awq", {"quant_method": "awq_marlin", "bits": 4, "group_size": 32, "version": "gemm"}),
+        ("awq", {"quant_method": "awq", "w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
+        ("gptq", {"quant_method": "gptq_marlin", "bits": 4, "group_size": 32, "sym": True}),
+    ],
+)
+def test_settings_may_be_spelled_for_vllm(tmp_path, name, settings):
+    quantized, oracle = written(tmp_path, "llama", WRITERS[name])
+    redeclare(quantized, lambda _: settings)
+    assert_answers_as(quantized, oracle)
+
+
+def test_an_index_of_groups_that_was_never_filled_means_no_order(tmp_path):
+    quantized, oracle = written(tmp_path, "llama", Gptq())
+    rewrite(quantized, lambda old: {name: 0 * old[name] if "g_idx" in name else old[name] for name in old})
+    assert_answers_as(quantized, oracle)
+
+
+@pytest.mark.parametrize("name", ["awq", "fp8 powers of two"])
+def test_one_expert_may_have_scales_of_another_type(tmp_path, name):
+    quantized, oracle = written(tmp_path, "granitemoe", WRITERS[name])
+
+    def changed(tensors):
+        odd = next(name for name in tensors if re.search(r"experts\.1\.up_proj.*scale", name))
+        return tensors | {odd: tensors[odd].bfloat16() if tensors[odd].itemsize == 4 else tensors[odd].float()}
+
+    rewrite(quantized, changed)
+    assert_answers_as(quantized, oracle)
+
+
 def test_a_zero_of_0_in_gptq_has_borrowed_from_its_neighbour(tmp_path):
     """GPTQModel makes the first version from the second by subtracting from whole words."""
     second, _ = written(tmp_path, "llama", Gptq(sym=False, checkpoint_format="gptq_v2"))
     rewrite(second, lambda old: {name: old[name] & ~0xF00 if "qzeros" in name else old[name] for name in old})
     expected = answers(second)
     rewrite(second, lambda old: {name: old[name] - 0x11111111 if "qzeros" in name else old[name] for name in old})
-    (second / "config.json").write_text((second / "config.json").read_text().replace("gptq_v2", "gptq"))
+    redeclare(second, lambda settings: settings | {"checkpoint_format": "gptq"})
     assert_same_greedy_answers(answers(second), expected, 0)
 
 

@@ -1,7 +1,5 @@
 """What cannot be run right is refused by name: from config.json if that shows it, and otherwise by its tensor."""
 
-import json
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ from paddlewheel.models.load import load_model
 from paddlewheel.ops import SetupError
 from paddlewheel.ops.cpu import CpuBackend
 from tests.checkpoints import tiny_checkpoint
-from tests.models.formats.test_formats import rewrite, written
+from tests.models.formats.test_formats import redeclare, rewrite, written
 from tests.models.formats.tools import WRITERS, Fp8
 from tests.models.oracle import FLOAT32
 
@@ -40,6 +38,8 @@ def compressed(format="pack-quantized", targets=("Linear",), **weights):
         (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 2}}}, r"\+:\.\*mlp in dynamic.*bits = 2"),
         (GPTQ | {"dynamic": {"+:(": {}}}, "dynamic.*not a regular expression"),
         (AWQ | {"version": "gemv"}, "version.*gemv"),
+        (AWQ | {"quant_method": "awq_marlin", "version": "marlin"}, "version.*marlin"),
+        ({"quant_method": "awq", "w_bit": 3}, "bits = 3"),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (AWQ | {"bits": 8}, "bits = 8.*of 4 bits"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt.*e5m2"),
@@ -80,7 +80,7 @@ def test_a_scheme_that_we_lack_is_refused_before_any_weight_is_looked_for(tmp_pa
         ("awq", "scales", lambda old: old[:1], r"of shape \[1, 64\]"),
         ("awq", "qzeros", None, ""),
         ("gptq", "g_idx", lambda old: old // 2, "with groups that do not each hold 32"),
-        ("gptq", "qzeros", lambda old: old + 0x11111111, "with zeros.*checkpoint_format"),
+        ("gptq", "qzeros", lambda old: old + 0x01010101, "with zeros that are not symmetric"),
         ("gptq", "bias", lambda _: torch.ones(64), ""),
         ("fp8 ragged blocks", "weight_scale_inv", lambda old: old[:, :1], r"of shape \[1, 1\].*\[1, 2\]"),
         ("fp8 ragged blocks", "weight_scale_inv", None, ""),
@@ -114,8 +114,6 @@ def test_a_quantized_stack_with_its_inputs_first_is_refused(tmp_path):
 def test_the_command_runs_a_quantized_checkpoint_and_refuses_another_with_status_2(main, tmp_path):
     quantized, _ = written(tmp_path, "llama", WRITERS["awq"])
     assert main(f"model.path={quantized}", "input.path=rows.jsonl", tiny=False)[0] == 0
-    config = json.loads((quantized / "config.json").read_text())
-    config["quantization_config"]["version"] = "gemv"
-    (quantized / "config.json").write_text(json.dumps(config))
+    redeclare(quantized, lambda settings: settings | {"version": "gemv"})
     status, _, screen = main(f"model.path={quantized}", "input.path=rows.jsonl", tiny=False)
     assert status == 2 and "gemv" in screen
