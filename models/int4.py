@@ -5,7 +5,8 @@ A few inputs of most matrices are hundreds of times larger than the rest, and tr
 - The columns that read a large channel of the residual stream are small, above all in the value and up projections.
 - A neuron that can fire very strongly has long gate and up rows.
 
-Only operations that IEEE 754 rounds exactly are used here, so every host arrives at the same codes.
+Only operations that IEEE 754 rounds exactly are used here, so every host arrives at the same codes. A change to
+these rules changes answers, and so must raise `ARITHMETIC`.
 """
 
 import re

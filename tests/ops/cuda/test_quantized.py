@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from paddlewheel.ops import Precision
+from paddlewheel.ops import Precision, Routing
 from paddlewheel.ops.check.case import BFLOAT16, matrix, normal
 from paddlewheel.ops.check.quantized import Scheme
 from paddlewheel.ops.cuda import CudaBackend, Gpu
@@ -46,6 +46,28 @@ def test_every_tile_gives_the_same_bits_of_exact_weights_times_rounded_rows(sche
     for operation, name in list(backend.variants.offered):
         with backend.variants.forcing({operation: name}):
             assert np.array_equal(backend.get(backend.linear(backend.put(x), linear)), default), name
+
+
+@pytest.mark.parametrize("scheme", [Scheme("int4", 64, 128, zeros=True), Scheme("fp8", 128, 128)], ids=str)
+@pytest.mark.parametrize("kind", ["gated", "experts"])
+def test_every_tile_of_a_gated_or_an_expert_product_gives_the_bits_of_the_default(scheme, kind):
+    backend, x = backend_on(90), normal(0, 3, scheme.inputs)
+    gate, up = ([scheme.matrix(seed, 128) for seed in seeds] for seeds in ((1, 2), (3, 4)))
+    gated = backend.load_gated(gate[0], up[0], BFLOAT16)
+    experts = backend.load_experts(gate, up, [scheme.matrix(seed, 40) for seed in (5, 6)], BFLOAT16)
+
+    def product():
+        if kind == "gated":
+            return backend.get(backend.gated(backend.put(x), gated))
+        routes = backend.route(backend.put(np.float32([[1, 0], [0, 1], [1, 0]])), Routing(1))
+        rows = backend.experts(backend.put(x), routes, experts)
+        return backend.get(backend.zip_add(backend.put(np.zeros((3, 40), np.float32)), rows, *routes.ranks))
+
+    default = product()
+    assert default.all() and any("TMA" in name for _, name in backend.variants.offered)
+    for operation, name in list(backend.variants.offered):
+        with backend.variants.forcing({operation: name}):
+            assert np.array_equal(product(), default), (operation, name)
 
 
 def test_fp8_scales_each_output_and_each_row_by_itself():
