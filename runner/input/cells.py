@@ -69,8 +69,8 @@ class Dialect:
 class CellReader:
     """A stray quote fails its own line and swallows no other. `dialect` may be changed between rows."""
 
-    def __init__(self, lines: Iterator[str], first_line: int, dialect: Dialect) -> None:
-        self.dialect = dialect
+    def __init__(self, lines: Iterator[str], first_line: int, dialect: Dialect, file: str = "the input") -> None:
+        self.dialect, self._file = dialect, file
         self._lines = enumerate(lines, first_line)
         self._put_back: tuple[int, str] | None = None
         self._warnings = 0
@@ -109,10 +109,11 @@ class CellReader:
         if self._warnings < _MOST_WARNINGS and self.dialect.look_like_rows(lines):
             self._warnings += 1
             logger.warning(
-                "Lines {} to {} of the input each look like a row, but quotes make them one. If they are rows, put "
+                "Lines {} to {} of {} each look like a row, but quotes make them one. If they are rows, put "
                 'the cell with the stray quote in quotes, and write that quote as "".',
                 first,
                 first + len(lines) - 1,
+                self._file,
             )
         text = "".join(lines)
         return self._row(first, text, self.dialect.split(text))

@@ -57,7 +57,8 @@ def find_header(head: Sequence[str], settings: InputSettings) -> Header:
             f"the table. If it is the header, set input.header_line={header.start + 1}."
         )
     if any(line.strip(_SEPARATORS + " \n") for line in head[: header.start]):
-        logger.warning("The header is on line {}, so the text above it is taken for a title.", header.start + 1)
+        where = f"line {header.start + 1} of {settings.file_name}"
+        logger.warning("The header is on {}, so the text above it is taken for a title.", where)
     return header
 
 

@@ -129,19 +129,21 @@ def _read_text(stream: IO[bytes], head: str, kind: str | None, settings: InputSe
     pieces = chain([next(pieces, "").removeprefix("\ufeff")], pieces)
     if kind == "json":
         return (respelled(record, settings) for record in read_json_document(pieces, settings.text_field))
-    pieces = _noting_joins(pieces)
+    pieces = _noting_joins(pieces, settings.file_name)
     if kind == "text":
         return _read_prompt_lines(pieces, settings.text_field)
     return read_delimited(pieces, settings)
 
 
-def _noting_joins(lines: Iterator[str]) -> Iterator[str]:
+def _noting_joins(lines: Iterator[str], file: str) -> Iterator[str]:
     """Where a file lacks its last line break, `cat` runs its last line into the next file's first."""
     for number, line in enumerate(lines, 1):
         yield line
         if "\ufeff" in line.lstrip("\ufeff"):
             logger.warning(
-                "Line {} holds a byte-order mark. If two files were joined there, add a line break before it.", number
+                "Line {} of {} holds a byte-order mark. If two files were joined there, add a line break before it.",
+                number,
+                file,
             )
             break
     yield from lines

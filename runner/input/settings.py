@@ -1,5 +1,6 @@
 """The `input` section of the config."""
 
+import copy
 import io
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -81,8 +82,24 @@ class InputSettings:
 
     @cached_property
     def system_fields(self) -> list[str]:
-        """The names in the braces of `system`. Each is a field in the rows that have it."""
-        return list(dict.fromkeys(name for _, name in self.system_pieces if name is not None))
+        """The names in the single braces of `system`. Each is a field in the rows that have it."""
+        return list(dict.fromkeys(name for _, name in self.system_pieces if name and name[0] != "{"))
+
+    @cached_property
+    def system_escapes(self) -> list[str]:
+        """The names in its double braces. Each loses a pair in the rows that have it."""
+        return [name[1:-1] for _, name in self.system_pieces if name and name[0] == "{"]
+
+    def with_plain_system(self) -> "InputSettings":
+        """As earlier releases read them: all braces in `system` are text."""
+        plain = copy.copy(self)
+        vars(plain).update(system_pieces=[(self.system or "", None)], system_fields=[], system_escapes=[])
+        return plain
+
+    @property
+    def file_name(self) -> str:
+        """For a message about a line."""
+        return "the input" if self.path in (None, "-") else str(self.path)
 
     @property
     def prompt_setting(self) -> str:

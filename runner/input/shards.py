@@ -1,6 +1,8 @@
 """Finds the files that `input.path` stands for: one file, a glob, a folder of shards, or any of these behind a URL."""
 
+import glob
 import json
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,7 +46,7 @@ class Shard(NamedTuple):
 
 
 def is_remote(path: str) -> bool:
-    return bool(_URL.match(path))
+    return bool(_URL.match(path)) and not os.path.exists(path)  # noqa: PTH110  (a long URL would make Path raise)
 
 
 def find_shards(path: str) -> list[Shard]:
@@ -57,7 +59,7 @@ def find_shards(path: str) -> list[Shard]:
 
     with remote_faults(path):
         files, place = fsspec.url_to_fs(path) if is_remote(path) else (fsspec.filesystem("file"), str(local.absolute()))
-        if _WILDCARD.search(place) and not files.exists(place):
+        if _WILDCARD.search(path) and not files.exists(place):
             return _matches(files, place, path)
         if files.isdir(place):
             return _contents(files, place.rstrip("/"), path)
@@ -79,12 +81,16 @@ def remote_faults(path: str) -> Iterator[None]:
 
 
 def _matches(files: Any, pattern: str, path: str) -> list[Shard]:
-    root = _WILDCARD.split(pattern)[0].rpartition("/")[0]
-    found = (match[len(root) + 1 :] for match in files.glob(pattern) if files.isfile(match))
-    names = [name for name in found if not any(map(_NOT_DATA.fullmatch, name.split("/")))]
+    if is_remote(path):
+        root = _WILDCARD.split(pattern)[0].rpartition("/")[0]
+        found = [match[len(root) + 1 :] for match in files.glob(pattern)]
+    else:  # the folders that exist are no part of the pattern, whatever their names hold
+        root = str(next(filter(Path.is_dir, Path(pattern).parents))).rstrip("/")
+        found = glob.glob(pattern[len(root) + 1 :], root_dir=f"{root}/", recursive=True)  # noqa: PTH207
+    names = [it for it in found if files.isfile(f"{root}/{it}") and not any(map(_NOT_DATA.fullmatch, it.split("/")))]
     if not names:
         raise SetupError(f"input.path is {path}, which matches no file of rows. Check the pattern.")
-    return _shards(files, root, names, _WILDCARD.split(path)[0].rpartition("/")[0] or ".")
+    return _shards(files, root, names, path.removesuffix(pattern[len(root) + 1 :]).removesuffix("/") or ".")
 
 
 def _contents(files: Any, folder: str, path: str) -> list[Shard]:

@@ -35,7 +35,7 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
         return
     header = find_header(head, settings)
     table = _Table(header, head[header.start], settings)
-    reader = CellReader(chain(head[header.end :], lines), header.end + 1, table.dialect)
+    reader = CellReader(chain(head[header.end :], lines), header.end + 1, table.dialect, settings.file_name)
     fenced = any(line.startswith(_FENCE) for line in head[: header.start])
     for cells in reader:
         if fenced and cells.text.strip() == _FENCE:
@@ -50,7 +50,8 @@ def read_delimited(lines: Iterator[str], settings: InputSettings) -> Iterator[Re
             names, table = table.names, _Table(joined, cells.text, settings)
             reader.dialect = table.dialect
             if {*map(folded, names)} != {*map(folded, table.names)}:
-                logger.warning("Line {} is taken for a joined file's header: {}.", cells.line, listed(table.names))
+                where = f"{cells.line} of {settings.file_name}"
+                logger.warning("Line {} is taken for a joined file's header: {}.", where, listed(table.names))
 
 
 class _Table:

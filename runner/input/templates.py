@@ -12,7 +12,7 @@ from .records import shown
 Pieces = list[tuple[str, str | None]]  # literal text, then a field's name or None
 
 _STRAY_BRACE = re.compile(r"\{\{|\}\}|\{[^{}:!]+\}|([{}])")
-_SYSTEM_FIELD = re.compile(r"(?<!\{)\{(\w[\w. -]*)\}")
+_SYSTEM_FIELD = re.compile(r"(?<!\{)\{(\w[\w. -]*|\{\w[\w. -]*\})\}")
 
 
 def read_template(path: str) -> str:
@@ -42,7 +42,7 @@ def template_pieces(template: str, setting: str) -> Pieces:
 
 
 def system_pieces(system: str) -> Pieces:
-    """A system text needs no escapes: only a name in single braces may be a field."""
+    """Only a name in braces may be a field. One in double braces keeps the inner pair, and is that field's escape."""
     parts: list[Any] = [*_SYSTEM_FIELD.split(system), None]
     return list(zip(parts[::2], parts[1::2], strict=True))
 

@@ -106,11 +106,13 @@ class Writer:
         adds_system = settings.system is not None and turns_of(parts)[0]["role"] != "system"
         in_system = self._system_texts(fields) if adds_system else {}
         parts = [*parts, *in_system.values()]
+        braced = (f"{{{name}}}" for name in settings.system_escapes if field_at(fields, name) is not ABSENT)
+        escapes = {text: text for text in braced}
 
         def all_turns(parts: Sequence[str]) -> list[dict[str, Any]]:
             if not adds_system:
                 return turns_of(parts)
-            system = filled(settings.system_pieces, dict(zip(in_system, parts[own:], strict=True)))
+            system = filled(settings.system_pieces, escapes | dict(zip(in_system, parts[own:], strict=True)))
             return [{"role": "system", "content": system}, *turns_of(parts[:own])]
 
         def render(parts: Sequence[str]) -> str:

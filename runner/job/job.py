@@ -37,9 +37,9 @@ from .dry_run import dry_run
 from .idle import Idle
 from .launch import Launch
 from .loop import answer
-from .manifest import Manifest
+from .manifest import Manifest, fills_system
 from .outcome import Invocation, Outcome, Status
-from .reuse import Reuse, folders_to_draw_on, reused_folders
+from .reuse import Reuse, folders_to_draw_on, refuse_to_shrink, reused_folders
 from .write_up import WriteUp
 
 _FAILURES_LOGGED = 10
@@ -95,7 +95,9 @@ class _Job:
         with self._loading():
             self._checkpoint = config.model.open()
             self._context = config.model.context_length(self._checkpoint)
-        config = self._config = replace(config, input=settings_for(self._checkpoint, config.input))
+        given = settings_for(self._checkpoint, config.input)
+        plain_system = not config.output.overwrite and Manifest.has_plain_system(self._folder, given.system)
+        config = self._config = replace(config, input=given.with_plain_system() if plain_system else given)
         spool = resources.enter_context(tempfile.TemporaryFile(dir=self._folder.path))  # noqa: SIM115
         with closing(read_records(config.input)) as records:
             with self._loading():  # drawing a sample reads the whole input, which says nothing of the job's speed
@@ -105,6 +107,11 @@ class _Job:
             if not starts_anew and Manifest.reads_keys_as_spelled(self._folder):
                 chosen = map(self._as_spelled, chosen)
             self._rows = Rows(chosen, config.input, config.sampling.n, spool)
+        if plain_system and fills_system(self._rows, given):
+            logger.warning(
+                "This job began when the braces in input.system were mere text, and they stay so."
+                " To have them filled, use output.overwrite=true."
+            )
         self._reuse = Reuse(config, self._rows, resources)
         self._write_up = WriteUp(config, self._rows, self._folder, lambda: self._prompter, self._checkpoint.pipeline)
 
@@ -117,6 +124,7 @@ class _Job:
         if resuming or (folder.manifest.exists() and not config.output.overwrite):
             earlier = Manifest.read(folder)  # a job.json that is not ours is refused, even with no results
             if resuming and folder in self._reused:
+                refuse_to_shrink(config.input, len(self._rows), earlier, folder)
                 resuming = not self._manifest.differences(earlier, folder, self._rows)
             if resuming:
                 self._manifest.take_over(earlier, folder, self._rows, self._invocation.reuse_command)
@@ -131,7 +139,7 @@ class _Job:
         summary = folder.final_summary() if resuming else None
         if summary and summary["rows"] == len(self._rows) and not summary["retryable"]:
             logger.info("This job is already complete. These are the figures of the run that ended it.")
-            summary.setdefault("rows_per_second", rows_per_second(summary))  # earlier releases did not store it
+            summary["rows_per_second"] = rows_per_second(summary)
             summary = self._write_up.refresh(summary)
             self._write_copies()
         else:
@@ -150,10 +158,10 @@ class _Job:
         worker = self._first_worker()
         # Only now is the folder changed, so that a job that cannot start loses nothing.
         with self._claimed(earlier, worker) as journal:
-            resumed = len(rows) - sum(1 for _ in journal.missing()) if journal.totals.results else 0
-            if resumed:
+            if resumed := journal.count_done():
                 logger.info("Going on from {:,} rows that are done", resumed)
             reuse.copy(prompter, journal)
+            copied = journal.count_done() - resumed if reuse.copied else 0
             requests = (prompter.task(rows[number], samples).request for number, samples in journal.missing())
             if isinstance(worker, Idle) and any(isinstance(request, Request) for request in requests):
                 worker = self._loaded()
@@ -168,7 +176,7 @@ class _Job:
             worker.profiler.write(folder.profile)
             logger.info("{}\n", worker.profiler.table())
         seconds = perf_counter() - self._start - self._load_seconds
-        summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256)
+        summary = summarize(worker, journal.totals, len(rows), resumed, self._load_seconds, seconds, sha256, copied)
         summary |= {"reused": reuse.copied, "continued": reuse.continued}
         if self._config.logging.entropy:
             summary["mean_entropy"] = mean_entropy(folder.results)

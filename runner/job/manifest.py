@@ -17,7 +17,7 @@ from ..input.nested import ABSENT, field_at
 from ..input.reading import waits_for_thinking
 from ..input.records import shown
 from ..input.rows import Rows
-from ..input.settings import SHAPING_KEYS
+from ..input.settings import SHAPING_KEYS, InputSettings
 from ..output.folder import Folder, replacing, write_json
 from ..output.journal import json_line
 from ..text.thinking import thinking_of
@@ -27,8 +27,10 @@ from .keys import ADDED_KEYS
 from .outcome import Invocation
 
 FORMAT_VERSION = 2  # 1 had no check values, and its digests followed the order of each row's keys
+# Where `input.system` has names in braces: whether any row has one. Jobs that leave all braces as text lack the key.
+_FILLS_SYSTEM = "input.system_fields"
 # Results can be reused across these alone. Any other setting, known or not, is taken to change every answer.
-_HARMLESS_TO_REUSE = ("sampling.n", "sampling.max_tokens")
+_HARMLESS_TO_REUSE = ("sampling.n", "sampling.max_tokens", _FILLS_SYSTEM)
 _CURE = "Put that back to go on, choose another output.dir, or start again with output.overwrite=true."
 
 
@@ -60,9 +62,8 @@ class Manifest:
             **{f"input.{key}": getattr(config.input, key) for key in SHAPING_KEYS},
             "output.parse": _parse_changes_answers(config, checkpoint, rows),
         }
-        names = config.input.system_fields  # earlier releases left these as text, so their results cannot be kept
-        if names and any(field_at(row.fields, name) is not ABSENT for row in rows for name in names):
-            settings["input.system_fields"] = names
+        if config.input.system_fields or config.input.system_escapes:
+            settings[_FILLS_SYSTEM] = fills_system(rows, config.input)
         settings = json.loads(json_line(settings))  # as they will be read back
         started = datetime.now().astimezone().isoformat(timespec="seconds")
         return cls(checkpoint.name, started, settings, len(rows), hashlib.sha256(rows.digests).hexdigest())
@@ -92,6 +93,14 @@ class Manifest:
             return folder.has_results and cls.read(folder).keys_as_spelled
         return False
 
+    @classmethod
+    def has_plain_system(cls, folder: Folder, system: str | None) -> bool:
+        """Whether the folder's job has this system text, and has taken its braces for text."""
+        with suppress(SetupError):
+            stored = cls.read(folder).settings
+            return stored.get("input.system") == system and _FILLS_SYSTEM not in stored
+        return False
+
     @property
     def start(self) -> datetime:
         return datetime.fromisoformat(self.started)
@@ -111,9 +120,8 @@ class Manifest:
     def differences(self, earlier: "Manifest", folder: Folder, rows: Rows) -> list[str]:
         """What keeps this job from being that one, with more rows at most."""
         added = {key: value for key, value in ADDED_KEYS.items() if key in self.settings}
-        added["input.system_fields"] = "absent"
         changed = [key for key, then in (added | earlier.settings).items() if self._setting(key, then) != then]
-        differences = [self._change(key, earlier) for key in changed]
+        differences = [self._change(key, earlier) for key in changed if key != _FILLS_SYSTEM]
         digests = rows.digests if earlier.format_version > 1 else rows.literal_digests()
         if hashlib.sha256(digests[: earlier.rows * DIGEST_BYTES]).hexdigest() != earlier.rows_sha256:
             differences.append(_changed_rows(earlier.rows, folder, rows, digests))
@@ -122,11 +130,14 @@ class Manifest:
     def obstacles_to_reuse(self, earlier: "Manifest") -> list[str]:
         """Settings are compared as text, since a template tells true from 1, and shows the order of keys."""
         keys = (key for key in earlier.settings | self.settings if key not in _HARMLESS_TO_REUSE)
-        return [
+        obstacles = [
             self._change(key, earlier)
             for key in keys
             if json_line(self._setting(key, "absent")) != json_line(earlier._setting(key, "absent"))
         ]
+        if not obstacles and {self.settings.get(_FILLS_SYSTEM), earlier.settings.get(_FILLS_SYSTEM)} == {True, None}:
+            return ["one job fills the braces of input.system, and the other began when they were text"]
+        return obstacles
 
     def _setting(self, key: str, otherwise: Any) -> Any:
         return self.settings.get(key, ADDED_KEYS.get(key, otherwise))
@@ -166,6 +177,11 @@ class Manifest:
         with replacing(folder.digests) as file:
             file.write(rows.digests)
         write_json(folder.manifest, {"format_version": self.format_version} | asdict(self))
+
+
+def fills_system(rows: Rows, settings: InputSettings) -> bool:
+    names = settings.system_fields + settings.system_escapes
+    return bool(names) and any(field_at(row.fields, name) is not ABSENT for row in rows for name in names)
 
 
 def _parse_changes_answers(config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> bool:

@@ -15,7 +15,9 @@ from loguru import logger
 from ...ops import SetupError
 from ..engine.request import Beginning, Request
 from ..input.prompts import Prompter
+from ..input.reading import own_settings
 from ..input.rows import Row, Rows
+from ..input.settings import InputSettings
 from ..input.task import Task
 from ..output.answers import Answer
 from ..output.folder import Folder
@@ -48,6 +50,16 @@ def folders_to_draw_on(named: list[Folder], own: Folder, resuming: bool, overwri
     folders = [] if overwrite else own.earlier() if resuming or own not in named else [own, *own.earlier()]
     folders += [each for folder in named if folder is not own for each in (folder, *folder.earlier())]
     return [it for it in folders if it.has_results and (it.journal.exists() or it.results.exists())]
+
+
+def refuse_to_shrink(settings: InputSettings, count: int, earlier: Manifest, own: Folder) -> None:
+    """A trial on a few rows must not take the place of a whole job."""
+    for key, most in (("limit", settings.limit), ("sample", settings.sample)):
+        if most == count < earlier.rows:
+            raise SetupError(
+                f"input.{key} is {most}, so this job would drop the other results of the {earlier.rows:,} rows in"
+                f" {own.path}. Keep output.reuse, and choose another output.dir."
+            )
 
 
 class Reuse:
@@ -103,15 +115,14 @@ class Reuse:
 
     def _finished(self, prompter: Prompter, missing: Iterable[tuple[int, list[int]]]) -> Iterator[Answer]:
         for number, samples in missing:
-            row = None
-            for source in self.sources:
-                if not samples or not source.has(number) or (row := row or self._rows[number]).error:
-                    continue
+            row = self._rows[number]
+            for source in () if row.error else self.sources:
                 for line, is_whole in self._lines(source, prompter, row, tuple(samples)):
                     if is_whole:
                         samples.remove(line["sample"])
                         line["id"] = row.id
-                        if data := prompter.data_of(row):  # a digest is the same for keys in another order
+                        line.pop("input", None)
+                        if data := prompter.data_of(row):
                             line["input"] = data
                         yield Answer(number, line)
 
@@ -121,11 +132,24 @@ class Reuse:
         """The stored lines whose tokens this job would pick too, each with whether it would end where they do."""
         lines = [line for sample in samples if (line := source.answer(row, sample))]
         then, now = source.manifest.settings["sampling.max_tokens"], self._config.sampling.max_tokens
-        if not lines or not self._asks_the_same(source, prompter, row, lines[0], then):
+        if not lines or not (source.has(row.number) or self._only_data_differs(source, prompter, row, lines[0])):
+            return []
+        if not self._asks_the_same(source, prompter, row, lines[0], then):
             return []
         if then != now:  # unless the row has its own
             then, now = (it.sampling_of(row).max_tokens for it in (prompter.with_max_tokens(then), prompter))
         return [(line, then == now or _fits(line, then, now)) for line in lines]
+
+    def _only_data_differs(self, source: Source, prompter: Prompter, row: Row, line: dict[str, Any]) -> bool:
+        """With the line's data put back, the row must be one that the job had, and make the same request."""
+        data, settings = prompter.data_of(row), self._config.input
+        rest = {name: value for name, value in row.fields.items() if name not in data}
+        former = row._replace(fields=rest | line.get("input", {}))
+        if source.manifest.format_version == 1 or "truncated" in line or not source.had(former):
+            return False
+        then, now = prompter.task(former, ()), prompter.task(row, ())
+        alike = then.request == now.request and own_settings(former, settings) == own_settings(row, settings)
+        return alike and isinstance(now.request, Request) and not (then.truncated or now.truncated)
 
     def _asks_the_same(self, source: Source, prompter: Prompter, row: Row, line: dict[str, Any], limit: int) -> bool:
         """Whether the row still has the prompt and the noise of that line. Most are spared the tokenizing."""

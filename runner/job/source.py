@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...ops import ARITHMETIC, SetupError
-from ..input.digests import DIGEST_BYTES
+from ..input.digests import DIGEST_BYTES, digest_of_values
 from ..input.rows import Row, Rows, own_id
 from ..input.settings import InputSettings
 from ..output.folder import Folder
@@ -52,16 +52,30 @@ class Source:
         return None
 
     def has(self, number: int) -> bool:
+        """Whether it had a row with the same fields as this one."""
         return self._places[number] != _NOWHERE
 
     def answer(self, row: Row, sample: int) -> dict[str, Any] | None:
         """The line that it stored for a row with the same fields, under the id that the row had there.
 
         A digest covers the row's own id, so equal digests mean equal ids. A row without one went by its place.
+        Where no row had the same fields, it is the line with the same id.
         """
-        if (place := self._places[row.number]) == _NOWHERE:
-            return None
-        return self._results.answer(place if own_id(row.fields, self._settings) is None else row.id, sample)
+        place = self._places[row.number]
+        by_place = place != _NOWHERE and own_id(row.fields, self._settings) is None
+        return self._results.answer(place if by_place else row.id, sample)
+
+    def had(self, row: Row) -> bool:
+        """Whether the row that had this id there had just these fields."""
+        digest = digest_of_values(row.fields, self._settings)
+        if own_id(row.fields, self._settings) is None:
+            return digest == self._digests[row.number * DIGEST_BYTES : (row.number + 1) * DIGEST_BYTES]
+        wanted, known = np.frombuffer(digest, np.uint64)[0], self._sorted_digests
+        return bool(known[min(known.searchsorted(wanted), len(known) - 1)] == wanted)
+
+    @cached_property
+    def _sorted_digests(self) -> np.ndarray:
+        return np.sort(np.frombuffer(self._digests, np.uint64))
 
     @cached_property
     def _results(self) -> StoredResults:

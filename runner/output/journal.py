@@ -101,6 +101,10 @@ class Journal:
             if samples := [slot - slots.start for slot in slots if offsets[slot] == _MISSING]:
                 yield number, samples
 
+    def count_done(self) -> int:
+        """The rows that lack no sample."""
+        return len(self._rows) - sum(1 for _ in self.missing()) if self.totals.results else 0
+
     def append(self, answers: Sequence[Answer]) -> None:
         if self._sync_error is not None:
             raise self._sync_error

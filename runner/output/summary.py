@@ -16,8 +16,16 @@ _LABELS_SHOWN = 8
 
 
 def summarize(
-    worker: Worker, totals: Totals, rows: int, resumed: int, load_seconds: float, seconds: float, sha256: str
+    worker: Worker,
+    totals: Totals,
+    rows: int,
+    resumed: int,
+    load_seconds: float,
+    seconds: float,
+    sha256: str,
+    copied: int = 0,
 ) -> dict[str, Any]:
+    """`copied` counts the rows that `output.reuse` left nothing to do for."""
     engine = worker.statistics.summary()
     whole_job = {
         "rows": rows,
@@ -34,7 +42,7 @@ def summarize(
         "load_seconds": load_seconds,
         "seconds": seconds,
         "tokens_per_second": engine["generated_tokens"] / seconds,
-        "rows_per_second": rows_per_second(whole_job | {"seconds": seconds}),
+        "rows_per_second": (rows - resumed - copied) / seconds,
         **{key: value for key, value in engine.items() if key not in whole_job},
         "backend": worker.backend_name,
         "exact": worker.exact,
@@ -44,7 +52,8 @@ def summarize(
 
 
 def rows_per_second(summary: Mapping[str, Any]) -> float:
-    return float((summary["rows"] - summary["resumed"]) / summary["seconds"])
+    """Earlier releases did not store it."""
+    return float(summary.get("rows_per_second", (summary["rows"] - summary["resumed"]) / summary["seconds"]))
 
 
 def mean_entropy(results: Path) -> float | None:

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 import shutil
 import sys
 import tempfile
@@ -108,7 +109,29 @@ def test_two_stars_enter_folders_but_not_hidden_ones():
 
 def test_a_name_that_exists_is_no_pattern():
     save({"rows [1].jsonl": lines(ROWS), "in [2]/a.jsonl": lines(ROWS)})
-    assert fields("rows [1].jsonl") == fields("in [2]") == ROWS
+    assert fields("rows [1].jsonl") == fields("in [2]") == fields("in [2]/*.jsonl") == ROWS
+    os.chdir("in [2]")
+    assert fields("*.jsonl") == fields(".") == ROWS
+
+
+def test_a_name_that_exists_is_no_url():
+    save({"mirror://a.jsonl": lines(ROWS)})
+    assert fields("mirror://a.jsonl") == ROWS
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "Title\nprompt,tag\na,x\n",
+        "prompt,tag\na,x\n\ufeffprompt,n\nb,1\n",
+        'prompt,tag\n"a,x\nb",y\n',
+        "prompt\na\ufeffb\n",
+    ],
+)
+def test_a_warning_about_a_line_names_its_shard(jobs, capsys, odd):
+    save({"d/1.csv": b"prompt\na\n", "d/2.csv": odd.encode()})
+    jobs.run(input__path="d")
+    assert " of d/2.csv" in capsys.readouterr().err
 
 
 def test_a_folder_that_datasets_saved_is_read_without_its_caches():

@@ -6,6 +6,7 @@ from paddlewheel.ops import SetupError
 from paddlewheel.runner.input.settings import InputSettings
 from paddlewheel.runner.job.outcome import Status
 from tests.checkpoints import tiny_checkpoint
+from tests.reruns import fresh
 from tests.runner.input.prompting import Model, chat, turn
 
 
@@ -60,7 +61,9 @@ def test_a_nested_field_that_no_row_has_is_refused_with_those_that_there_are(job
     assert jobs.run(input__template="{parsed.city}").summary["failed"] == 1
 
 
-@pytest.mark.parametrize("system", ['Reply as {"a": {"b": 1}}', "{answer} {} { } }{", "{{a}} {{{a}}}", "{a!r} {a:3}"])
+@pytest.mark.parametrize(
+    "system", ['Reply as {"a": {"b": 1}}', "{answer} {} { } }{", "{{b}} {{{a}}} {{a}", "{a!r} {a:3}"]
+)
 def test_braces_in_a_system_text_that_name_no_field_stay_as_they_are(llama, system):
     assert llama.prompt({"prompt": "hi", "a": "x"}, system=system) == turn("system", system) + chat("hi")
 
@@ -74,6 +77,11 @@ def test_a_system_text_takes_the_rows_fields(llama, fields, keys):
     assert prompt == turn("system", '{b.c} {"n": 2}') + chat("hi")
 
 
+def test_double_braces_keep_a_fields_name_in_a_system_text(llama):
+    prompt = llama.prompt({"prompt": "hi", "a": "x"}, system="{{a}} is {a}")
+    assert prompt == turn("system", "{a} is x") + chat("hi")
+
+
 def test_a_long_field_in_the_system_text_is_the_one_that_is_truncated(llama):
     task = llama.task({"prompt": "hi", "page": "the row " * 900}, system="Read {page}!", overlong="truncate")
     assert task.truncated and llama.text(task.request.prompt).endswith("!<|end|>\n" + chat("hi"))
@@ -85,9 +93,39 @@ def test_a_change_that_reaches_the_prompt_through_a_nested_field_is_noticed(jobs
     assert "has changed" in jobs.run([{"q": "hi", "a": {"b": 12.0}}], **keys).error
 
 
-def test_a_job_whose_system_text_was_never_filled_is_not_mixed_with_one_that_is(jobs):
-    jobs.run([{"prompt": "hi", "a": "x"}], input__system="Be {a} {b}")
-    manifest = json.loads((jobs.out / "job.json").read_text())
-    del manifest["settings"]["input.system_fields"]  # as earlier releases stored it
-    (jobs.out / "job.json").write_text(json.dumps(manifest))
-    assert "input.system_fields was" in jobs.run(input__system="Be {a} {b}").error
+def test_a_job_that_began_when_system_texts_had_no_fields_goes_on_so_until_it_is_overwritten(jobs, capsys):
+    def begin_as_released():
+        jobs.run(rows[:2], input__system="unfilled", output__overwrite=True)
+        manifest = json.loads((jobs.out / "job.json").read_text())
+        manifest["settings"]["input.system"] = system
+        (jobs.out / "job.json").write_text(json.dumps(manifest))
+
+    def systems():
+        return [model.text(request.prompt).partition("<|end|>")[0].rpartition("\n")[2] for request in jobs.requests]
+
+    model, system = Model(jobs.model), "Be {a} {{a}}"
+    rows = [{"id": id, "prompt": "hi", "a": 12.0} for id in range(5)]
+    begin_as_released()
+    before = jobs.bytes()
+    for count in (3, 4):
+        assert jobs.run(rows[:count], input__system=system).summary["resumed"] == count - 1
+        assert systems() == [system] and jobs.bytes().startswith(before)
+    assert "mere text" in capsys.readouterr().err
+    assert jobs.run(rows[1:], input__system=system, output__reuse=jobs.out).summary["reused"] == 3
+    assert systems() == [system]
+
+    assert jobs.run(input__system=system, output__reuse=jobs.out, out=jobs.folder / "new").summary["reused"] == 0
+    assert systems() == ["Be 12.0 {a}"] * 4
+    jobs.run(input__system=system, output__overwrite=True)
+    assert jobs.bytes() == jobs.bytes(jobs.folder / "new")
+    begin_as_released()
+    jobs.run(input__system="Do {a}", output__reuse=jobs.out)
+    assert systems() == ["Do 12.0"] * 2
+
+
+def test_rows_that_fill_a_system_text_may_join_a_job_that_had_none(jobs):
+    rows = [{"id": 0, "prompt": "hi"}, {"id": 1, "prompt": "hi", "a": "x"}]
+    jobs.run(rows[:1], input__system="Be {a}")
+    assert jobs.run(rows, input__system="Be {a}").summary["resumed"] == 1
+    assert jobs.bytes() == fresh(jobs, input__system="Be {a}")
+    assert jobs.run(rows[:1], input__system="Be {a}", output__reuse=jobs.out).summary["reused"] == 1

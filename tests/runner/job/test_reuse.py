@@ -1,6 +1,7 @@
 """`output.reuse`. The oracle is a fresh job with the same rows and settings."""
 
 import json
+import math
 import shlex
 import shutil
 from pathlib import Path
@@ -318,3 +319,40 @@ def test_parsing_may_be_turned_on_and_off_over_reused_thoughts_unless_it_changes
     assert rerun(jobs, prompts(3), **settings)["reused"] == 3
     jobs.run(**settings, sampling__regex="ab", output__overwrite=True)
     assert rerun(jobs, **settings, sampling__regex="ab", output__parse=True)["reused"] == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "edit", "settings", "reused"),
+    [
+        ({"id": "a", "prompt": "hi", "label": "x"}, {"label": "y"}, {"input__gold": "label"}, True),
+        ({"prompt": "hi"}, {"note": "new"}, {}, True),
+        ({"prompt": "hi", "note": "old"}, {"note": None}, {}, True),
+        ({"id": 3, "a": {"b": "hi", "c": 1}}, {"a": {"b": "hi", "c": 2}}, {"input__template": "{a.b}"}, True),
+        ({"id": 3, "a": {"b": "hi", "c": 1}}, {"a": {"b": "ho", "c": 1}}, {"input__template": "{a.b}"}, False),
+        ({"a": math.nan, "b": "hi"}, {"a": ""}, {"input__template": "{a}{b}"}, False),  # it is stored as null
+        ({"id": "a", "prompt": "hi", "note": 1}, {"note": 2}, {"input__system": "{note}"}, False),
+        ({"id": "a", "prompt": "hi", "note": 1}, {"note": 2, "prompt": "ho"}, {}, False),
+        ({"prompt": "hi", "top_k": 1, "note": 1}, {"top_k": None, "note": 2}, {}, False),
+        ({"prompt": "hi", "best_of": 1}, {"best_of": 2}, {}, False),
+    ],
+)
+def test_an_edit_of_data_that_no_prompt_uses_computes_nothing(jobs, row, edit, settings, reused):
+    jobs.run([row], **SAMPLED, **settings)
+    row = {name: value for name, value in (row | edit).items() if value is not None}
+    summary = rerun(jobs, [row], **SAMPLED, **settings, sampling__max_tokens=7)
+    assert summary["reused"] + summary["continued"] == 2 * reused
+
+
+def test_rows_that_were_copied_do_not_count_as_speed(jobs):
+    jobs.run(prompts(5))
+    summary = rerun(jobs, prompts(7)[1:])
+    assert summary["rows_per_second"] == 2 / summary["seconds"]
+
+
+@pytest.mark.parametrize("key", ["input__limit", "input__sample"])
+def test_a_trial_on_a_few_rows_cannot_take_the_place_of_the_job_that_it_reuses(jobs, key):
+    jobs.run(prompts(5))
+    before = jobs.bytes()
+    assert "would drop the other results" in jobs.run(output__reuse=jobs.out, **{key: 2}).error
+    assert jobs.run(output__reuse=jobs.out, out=jobs.folder / "trial", **{key: 2}).summary["reused"] == 2
+    assert jobs.bytes() == before
