@@ -1,6 +1,7 @@
 """Installs the peers into an environment of their own, under the user's cache folder.
 
     python -m benchmarks.peers.install
+    python -m benchmarks.peers.install embeddings    # sentence-transformers alone, which compiles nothing
 
 llama.cpp is compiled for this processor, which takes a C++ compiler and about ten minutes. CMAKE_ARGS reaches its
 build, and PIP_EXTRA_INDEX_URL can name a source of torch's CPU-only build, which is gigabytes smaller.
@@ -8,6 +9,8 @@ build, and PIP_EXTRA_INDEX_URL can name a source of torch's CPU-only build, whic
 
 import os
 import subprocess
+import sys
+import sysconfig
 import tarfile
 import tempfile
 import venv
@@ -15,17 +18,28 @@ from pathlib import Path
 
 HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddlewheel/peers"
 PYTHON = HOME / "venv/bin/python"
+EMBEDDINGS_PYTHON = HOME / "embeddings/bin/python"  # apart, as the ONNX back end needs an older transformers
 LLAMA_SOURCE = HOME / "llama.cpp"  # for its converter, which the installed package lacks
 LLAMA = "llama-cpp-python==0.3.38"
 OPENVINO = "openvino-genai==2026.4.1.0"
 CONVERTERS = ("optimum-intel[openvino]==2.4.0", "sentencepiece", "torch==2.13.0")
+EMBEDDERS = ("sentence-transformers[onnx]==5.7.0", "onnxruntime==1.32.0", "torch==2.13.0")
 FROM_SOURCE = ("--no-binary", "llama-cpp-python", "--no-cache-dir")  # a wheel may be for another processor
 
 
-def pip(command: str, *arguments: str | Path) -> None:
+def pip(command: str, *arguments: str | Path, python: Path = PYTHON) -> None:
     cmake = {"CMAKE_ARGS": f"-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF {os.environ.get('CMAKE_ARGS', '')}"}
-    if subprocess.run([PYTHON, "-m", "pip", command, *arguments], env=os.environ | cmake).returncode:
+    if subprocess.run([python, "-m", "pip", command, *arguments], env=os.environ | cmake).returncode:
         raise SystemExit(f"pip {command} failed, for the reason above. The same command goes on from there.")
+
+
+def install_embedders() -> None:
+    """What the other peers' environment has already, torch above all, is read from there."""
+    venv.create(EMBEDDINGS_PYTHON.parents[1], with_pip=True, symlinks=True)
+    own, shared = (sysconfig.get_path("purelib", vars={"base": it.parents[1]}) for it in (EMBEDDINGS_PYTHON, PYTHON))
+    Path(own, "peers.pth").write_text(shared, "utf-8")
+    pip("install", "--no-warn-conflicts", *EMBEDDERS, python=EMBEDDINGS_PYTHON)
+    print(f"The peers are in {HOME}. Next: python -m benchmarks.embeddings")
 
 
 def main() -> None:
@@ -44,4 +58,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    install_embedders() if sys.argv[1:] == ["embeddings"] else main()

@@ -24,7 +24,7 @@ _TUNING = frozenset(
     """.split()  # noqa: SIM905
 )
 _OFF: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("runner", "task"), ("auto", "generate")),
+    **dict.fromkeys(("runner", "task"), ("auto", "generate", "pooling", "embed", "score")),
     **dict.fromkeys(("convert", "config_format", "model_impl", "lora_dtype", "device"), ("auto",)),
     **dict.fromkeys(("disable_sliding_window", "enable_prompt_embeds", "enable_return_routed_experts"), (False,)),
     "tokenizer_mode": ("auto", "hf", "slow"),

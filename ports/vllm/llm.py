@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from ..models.config import Config
 from ..runner import api
 from ..runner.text.template import ChatTemplate
+from . import pooling
 from .engine_args import our_keywords, sampling_defaults
 from .inputs import Prompt, tokenized
 from .outputs import Line, RequestOutput, Translator
@@ -56,8 +57,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """No chat template is applied."""
         refuse_unless_off(others, {})
-        is_one = isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(next(iter(prompts)), Integral))
-        given = [prompts] if is_one else list(prompts)
+        if self._llm.checkpoint.pipeline:
+            raise Refusal(f"{self._llm.checkpoint.name} generates no text: call embed or score.")
+        given = _listed(prompts)
         params = _one_each(sampling_params or self.get_default_sampling_params(), SamplingParams, len(given))
         fitted = [self._fitted(*each, dict(tokenization_kwargs or {})) for each in zip(given, params, strict=True)]
         ids = range(self._requests, self._requests + len(given))
@@ -100,6 +102,15 @@ class LLM:
         texts = [template.render(list(turns), variables, date.today()) for turns in conversations]
         tokenizing = {"add_special_tokens": False, **(tokenization_kwargs or {})}
         return self.generate(texts, sampling_params, use_tqdm=use_tqdm, tokenization_kwargs=tokenizing, **others)
+
+    def embed(self, prompts: Any, *, use_tqdm: Any = True, **others: Any) -> list[pooling.EmbeddingRequestOutput]:
+        return pooling.embed(self._llm, _listed(prompts), use_tqdm, others)
+
+    def score(
+        self, queries: Any, documents: Any, /, *, use_tqdm: Any = True, **others: Any
+    ) -> list[pooling.ScoringRequestOutput]:
+        """One query for all the documents, or one for each."""
+        return pooling.score(self._llm, _listed(queries), _listed(documents), use_tqdm, others)
 
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._defaults)
@@ -149,6 +160,11 @@ class LLM:
         outputs = [self._translator.completion(line, prompt.tokens, params) for line in samples]
         scores = [None, *(score for line in lines[f"{id}'s prompt"] for score in self._translator.logprobs(line))]
         return RequestOutput(str(id), *prompt, None if params.prompt_logprobs is None else scores, outputs)
+
+
+def _listed(prompts: Any) -> list[Any]:
+    is_one = isinstance(prompts, str | Mapping) or (len(prompts) and isinstance(next(iter(prompts)), Integral))
+    return [prompts] if is_one else list(prompts)
 
 
 def _one_each(given: Any, kind: type, count: int) -> list[Any]:

@@ -1,0 +1,165 @@
+"""Embedding models and cross-encoders against sentence-transformers, and what is refused."""
+
+import json
+
+import numpy as np
+import pytest
+
+from paddlewheel import LLM
+from paddlewheel.ops import SetupError
+from tests.embedders import LENGTH, cross_encoder, edit, embedder, texts
+
+ALL_MODES = ["lasttoken", "weightedmean", "mean_sqrt_len_tokens", "mean", "max", "cls"]
+FLAGS = {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True, "pooling_mode_mean_tokens": False}
+LAST = {"pooling_mode": "lasttoken"}
+EMBEDDERS = {
+    "bert, a mean": ({}, None),
+    "bert, older flags, not normalized": ({"pooling": FLAGS, "normalize": False}, None),
+    "bert, every mode without the prompt": ({"pooling": {"pooling_mode": ALL_MODES, "include_prompt": False}}, "query"),
+    "roberta, dense, lower case": ({"family": "roberta", "dense": True, "transformer": {"do_lower_case": True}}, None),
+    "xlm-roberta, the first token, a default prompt, fewer dimensions": (
+        {
+            "family": "xlm-roberta",
+            "pooling": {"pooling_mode": "cls"},
+            "model": {"default_prompt_name": "document", "truncate_dim": 24},
+        },
+        None,
+    ),
+    "qwen3, the last token": ({"family": "qwen3", "pooling": LAST}, "query"),
+    "mistral, a weighted mean": ({"family": "mistral", "pooling": {"pooling_mode": "weightedmean"}}, None),
+}
+
+
+def ours(path, rows, field, device="cpu", prompt_name=None, **settings):
+    llm = LLM(str(path), device=device, threads=1, **{"dtype": "float32"} | settings)
+    lines = sorted(llm.generate(rows, prompt_name=prompt_name), key=lambda line: line["id"])
+    return np.array([line[field] for line in lines]), lines
+
+
+def pairs(count):
+    return list(zip(texts(count, 1), texts(count, 2)[::-1], strict=True))
+
+
+def pair_rows(pairs):
+    return [{"query": query, "document": document} for query, document in pairs]
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_vectors_are_those_of_sentence_transformers(tmp_path, name):
+    from sentence_transformers import SentenceTransformer
+
+    (options, prompt), rows = EMBEDDERS[name], [*texts(12), "long " * 2000, ""]
+    folder = embedder(tmp_path, **options)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(rows[: -1 if prompt else None], prompt_name=prompt)
+    found, lines = ours(folder, rows[: len(expected)], "embedding", prompt_name=prompt)
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+    assert lines[12]["truncated"] and lines[12]["prompt_tokens"] == LENGTH and "truncated" not in lines[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("bert", {}),
+        ("bert", {"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}}),
+        ("xlm-roberta", {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}),
+    ],
+)
+def test_scores_are_those_of_sentence_transformers_whichever_text_is_cut(tmp_path, family, config):
+    from sentence_transformers import CrossEncoder
+
+    folder = cross_encoder(tmp_path / "model", family, **config)
+    theirs = CrossEncoder(str(folder), device="cpu")
+    theirs.save(str(tmp_path / "saved"), create_model_card=False)
+    for path in (folder, tmp_path / "saved"):
+        np.testing.assert_allclose(ours(path, pair_rows(pairs(24)), "score")[0], theirs.predict(pairs(24)), atol=2e-5)
+
+
+def test_a_checkpoint_that_sentence_transformers_saves_today_gives_the_same_vectors(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    folder = embedder(tmp_path / "old", dense=True, model={"default_prompt_name": "query"})
+    SentenceTransformer(str(folder), device="cpu").save(str(tmp_path / "new"), create_model_card=False)
+    assert ours(tmp_path / "new", texts(6), "embedding")[1] == ours(folder, texts(6), "embedding")[1]
+
+
+def test_all_minilm_is_within_a_ten_thousandth_of_sentence_transformers():
+    from sentence_transformers import SentenceTransformer
+
+    name, rows = "sentence-transformers/all-MiniLM-L6-v2", [*texts(4), "The river bends. " * 100]
+    expected = SentenceTransformer(name, device="cpu").encode(rows)
+    np.testing.assert_allclose(ours(name, rows, "embedding")[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["portable", "cuda"])
+def test_the_other_backends_agree_with_the_cpu(tmp_path, device):
+    def backend():
+        if device == "portable":
+            return device
+        pytest.importorskip("triton")
+        from paddlewheel.ops.cuda import CudaBackend
+        from tests.ops.cuda.interpreter import InterpretedMemory
+
+        return CudaBackend(InterpretedMemory())
+
+    small = {"max_batch_size": 2, "chunk_size": 16, "num_blocks": 8}
+    for folder, rows, field in (
+        (embedder(tmp_path / "embedder", dense=True), ["a", "the other"], "embedding"),
+        (cross_encoder(tmp_path / "scorer"), pair_rows([("a", "the other")]), "score"),
+    ):
+        found = ours(folder, rows, field, backend(), **small)[0]
+        np.testing.assert_allclose(found, ours(folder, rows, field)[0], atol=2e-5)
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+@pytest.mark.parametrize(("quantization", "least"), [(None, 0.999), ("int8", 0.99), ("int4", 0.9)])
+def test_rounded_weights_keep_the_directions(tmp_path, family, quantization, least):
+    folder = embedder(tmp_path, family)
+    exact = ours(folder, texts(6), "embedding")[0]
+    rounded = ours(folder, texts(6), "embedding", dtype="bfloat16", quantization=quantization)[0]
+    assert (exact * rounded).sum(axis=1).min() > least and not np.array_equal(exact, rounded)
+
+
+@pytest.mark.parametrize(
+    ("file", "keys", "message"),
+    [
+        ("config.json", {"hidden_act": "relu"}, "hidden_act"),
+        ("config.json", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("config.json", {"model_type": "mpnet"}, "mpnet.*To embed, use bert"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode.*median"),
+        ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.GELU"}, "activation_function"),
+        ("2_Dense/config.json", {"in_features": 9}, "takes vectors of 9, but gets 64"),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
+        ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "absent"}, "default_prompt_name"),
+        ("tokenizer_config.json", {"truncation_side": "left"}, "truncation_side"),
+    ],
+)
+def test_what_would_give_other_vectors_is_refused_by_name(tmp_path, file, keys, message):
+    edit(embedder(tmp_path, dense=True) / file, **keys)
+    with pytest.raises(SetupError, match=message):
+        LLM(str(tmp_path), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"type": "sentence_transformers.models.LayerNorm"}, "the module LayerNorm"),
+        ({"type": "own_code.Pooling"}, "the module own_code.Pooling"),
+        ({"path": "../elsewhere"}, "its Pooling at '../elsewhere'"),
+        ({"type": "sentence_transformers.models.Normalize"}, "lists Transformer, Normalize, Normalize"),
+    ],
+)
+def test_an_unknown_or_misplaced_module_is_refused_by_name(tmp_path, change, message):
+    file = embedder(tmp_path) / "modules.json"
+    first, second, third = json.loads(file.read_text())
+    file.write_text(json.dumps([first, second | change, third]))
+    with pytest.raises(SetupError, match=message):
+        LLM(str(tmp_path), device="cpu")
+
+
+def test_a_bare_encoder_and_a_classifier_of_several_labels_are_refused(tmp_path):
+    (embedder(tmp_path / "bare") / "modules.json").unlink()
+    with pytest.raises(SetupError, match=r"needs a modules\.json"):
+        LLM(str(tmp_path / "bare"), device="cpu")
+    with pytest.raises(SetupError, match="2 labels"):
+        LLM(str(cross_encoder(tmp_path / "two", id2label={"0": "no", "1": "yes"})), device="cpu")

@@ -1,0 +1,41 @@
+"""The promise for vectors: a text's has the same bits in any batch."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.embedders import cross_encoder, embedder
+from tests.runners import cpu_backend, make_runner, random_prompt, request, run
+
+MODELS = {
+    "an encoder": lambda folder: embedder(folder, dense=True),
+    "a cross-encoder": cross_encoder,
+    "a decoder's last token": lambda folder: embedder(folder, "qwen3", {"pooling_mode": "lasttoken"}),
+    "a windowed decoder's mean": lambda folder: embedder(folder, "gemma3_text", {"include_prompt": False}),
+    "a hybrid's last token": lambda folder: embedder(folder, "qwen3_5_text", {"pooling_mode": "lasttoken"}),
+}
+SPEED_SETTINGS = [
+    {},
+    {"threads": 2, "chunk_size": 7},
+    {"max_batch_size": 3, "block_size": 32, "chunked": False},
+    {"num_blocks": 4, "chunk_size": 60},
+]
+
+
+def workload():
+    stem = random_prompt(32)
+    prompts = [stem[: 32 * (n % 2)] + random_prompt(1 + n, n) for n in range(16)]
+    return [replace(request(n, prompt), first_part=n % 5) for n, prompt in enumerate(prompts * 2)]
+
+
+@pytest.mark.parametrize("precision", [{}, {"quantization": "int8", "cache_dtype": "int8"}], ids=str)
+@pytest.mark.parametrize("model", MODELS)
+def test_no_speed_setting_changes_a_bit_of_a_vector(tmp_path, model, precision):
+    folder = MODELS[model](tmp_path)
+    alone = run(make_runner(folder, max_batch_size=1, prefix=False, **precision), workload())
+    assert len({(result.embedding, result.score) for result in alone}) >= 16
+    for settings in map(dict, SPEED_SETTINGS):
+        runner = make_runner(folder, cpu_backend(settings.pop("threads", 1)), **settings, **precision)
+        assert run(runner, workload()) == alone, settings
+        if not settings:
+            assert bool(runner.statistics.cached_prompt_tokens) == ("last token" in model)
