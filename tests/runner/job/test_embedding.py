@@ -128,7 +128,9 @@ def test_a_model_that_makes_text_refuses_the_keys_of_embeddings(jobs):
 
 def test_the_command_prints_one_vector_dry_runs_and_sweeps(main, tmp_path):
     def embedding(*arguments):
-        return main(f"model.path={embedder(tmp_path / 'embedder')}", "device=cpu", "device.threads=1", *arguments, tiny=False)
+        return main(
+            f"model.path={embedder(tmp_path / 'embedder')}", "device=cpu", "device.threads=1", *arguments, tiny=False
+        )
 
     status, output, _ = embedding("input.prompt=river")
     assert status == 0 and np.linalg.norm(json.loads(output)) == pytest.approx(1, abs=1e-6)
