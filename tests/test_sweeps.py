@@ -131,6 +131,7 @@ def test_control_characters_are_spelled_out_and_the_table_keeps_its_columns(main
         ("input.path=-", "cannot be a pipe"),
         ("input.path=sweep/sweep.csv", "would overwrite"),
         ("output.dir=a,b", "cannot be swept"),
+        ("input.gold=a,b", "changes no answer"),
     ],
 )
 def test_what_cannot_be_swept_is_refused_before_any_job(main, ran, argument, cure):

@@ -9,6 +9,7 @@ from paddlewheel import SetupError
 from paddlewheel.vllm import LLM, SamplingParams, TokensPrompt
 from paddlewheel.vllm.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from tests.checkpoints import END, tiny_checkpoint
+from tests.thinkers import OPEN, thinker
 
 PROMPTS = ["in an inner room", "the", "a row of the rest"]
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -108,6 +109,31 @@ def test_structured_outputs_bind_the_answer(llm):
         assert json.loads(answer.text) in (1, "two")
 
 
+def test_the_text_keeps_the_thinking_which_a_budget_closes_and_a_stop_string_may_cut(tmp_path):
+    llm = LLM(str(thinker(tmp_path)), reasoning_parser="qwen3")
+    x = llm.get_tokenizer().convert_tokens_to_ids("x")
+    prompt, settings = [5, OPEN], {"logit_bias": {x: 100}, "thinking_token_budget": 3, "max_tokens": 9}
+    assert first(llm, prompt, **settings).text == "xxx\n</think>\n\nxx"
+    cut = first(llm, prompt, stop="xx", **settings)
+    assert (cut.text, cut.token_ids, cut.stop_reason) == ("", [x, x], "xx")
+    bound = first(llm, prompt, structured_outputs=StructuredOutputsParams(choice=["y"]), **settings)
+    assert (bound.text, bound.finish_reason) == ("xxx\n</think>\n\ny", "stop")
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"structured_outputs_config": {"backend": "xgrammar"}}, "y"),
+        ({"structured_outputs_config": {"reasoning_parser": "qwen3", "enable_in_reasoning": False}}, "xxx"),
+        ({"reasoning_parser": "qwen3"}, "xxx"),
+    ],
+)
+def test_structured_outputs_wait_for_the_thinking_only_with_a_reasoning_parser(tmp_path, options, text):
+    llm = LLM(str(thinker(tmp_path)), **options)
+    bias, bound = {llm.get_tokenizer().convert_tokens_to_ids("x"): 100}, StructuredOutputsParams(choice=["y"])
+    assert first(llm, [5, OPEN], logit_bias=bias, structured_outputs=bound, max_tokens=3).text == text
+
+
 def test_truncation_keeps_the_end_of_a_prompt(llm):
     (output,) = llm.generate([5, 6, 7, 8], tokenization_kwargs={"truncate_prompt_tokens": 2})
     assert output.prompt_token_ids == [7, 8]
@@ -124,6 +150,7 @@ def test_truncation_keeps_the_end_of_a_prompt(llm):
         ("exactly one", lambda llm, path: StructuredOutputsParams(regex="a", choice=["a"])),
         ("dtype", lambda llm, path: LLM(path, dtype="half")),
         ("hf_overrides", lambda llm, path: LLM(path, hf_overrides={"rope_theta": 1})),
+        ("in_reasoning", lambda llm, path: LLM(path, structured_outputs_config={"enable_in_reasoning": True})),
         ("quantization", lambda llm, path: LLM(path, quantization="awq")),
         ("multi_modal_data", lambda llm, path: llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})),
         ("max_model_len", lambda llm, path: llm.generate(["a", [5] * 48])),

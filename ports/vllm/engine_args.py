@@ -56,6 +56,16 @@ def our_keywords(model: str, options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in ours.items() if value not in (None, "auto")}
 
 
+def take_reasoning_parser(options: dict[str, Any]) -> bool:
+    """Whether one is named, so that structured outputs wait for the thinking. Its marks are the checkpoint's."""
+    config = options.pop("structured_outputs_config", None) or {}
+    config = dict(config if isinstance(config, dict) else vars(config))
+    named = {options.pop("reasoning_parser", None), config.pop("reasoning_parser", None)}
+    config.pop("backend", None)
+    refuse_unless_off(config, dict.fromkeys(config, (False, "")))
+    return bool(named - {None, "", "none"})
+
+
 def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
     """What vLLM takes from a checkpoint, for a call that brings no parameters at all."""
     given = {key: generation_config[key] for key in _SAMPLING_DEFAULTS if generation_config.get(key) is not None}

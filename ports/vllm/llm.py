@@ -14,7 +14,7 @@ from ..models.config import Config
 from ..runner import api
 from ..runner.text.template import ChatTemplate
 from . import pooling
-from .engine_args import our_keywords, sampling_defaults
+from .engine_args import our_keywords, sampling_defaults, take_reasoning_parser
 from .inputs import Prompt, tokenized
 from .outputs import Line, RequestOutput, Translator
 from .refusal import Refusal, refuse_unless_off
@@ -36,6 +36,7 @@ class LLM:
         override_generation_config: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
+        self._parse = take_reasoning_parser(options)
         self._llm = api.LLM(model, **our_keywords(model, options))
         self._seed, self._chat_template, self._requests = seed or 0, chat_template, 0
         checkpoint, tokenizer = self._llm.checkpoint, self._llm.tokenizer
@@ -68,7 +69,9 @@ class LLM:
         rows = [row for request in zip(ids, fitted, params, strict=True) for row in self._rows(*request)]
         lines: dict[object, list[Line]] = defaultdict(list)
         total, bar = sum(row.get("n", 1) for row in rows), use_tqdm if callable(use_tqdm) else tqdm
-        for line in bar(self._llm.generate(rows, seed=self._seed), total=total, disable=not use_tqdm):
+        for line in bar(
+            self._llm.generate(rows, seed=self._seed, parse=self._parse), total=total, disable=not use_tqdm
+        ):
             if "error" in line:
                 raise Refusal(f"Request {line['id']} failed: {line['error'].partition(': ')[2]}")
             lines[line["id"]].append(line)

@@ -49,7 +49,8 @@ class Manifest:
     @classmethod
     def of(cls, config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> "Manifest":
         precision = config.model.precision(checkpoint)
-        sampling = asdict(config.sampling) | {"json_schema": config.sampling.schema_text}
+        biases = dict(sorted(config.sampling.biases.items()))
+        sampling = asdict(config.sampling) | {"json_schema": config.sampling.schema_text, "logit_bias": biases}
         settings = {
             "model.revision": checkpoint.fingerprint,
             "model.dtype": precision.dtype,

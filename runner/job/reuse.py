@@ -132,7 +132,7 @@ class Reuse:
         """The stored lines whose tokens this job would pick too, each with whether it would end where they do."""
         lines = [line for sample in samples if (line := source.answer(row, sample))]
         then, now = source.manifest.settings["sampling.max_tokens"], self._config.sampling.max_tokens
-        if not lines or not (source.has(row.number) or self._only_data_differs(source, prompter, row, lines[0])):
+        if not lines or not self._is_the_row(source, prompter, row, lines[0]):
             return []
         if not self._asks_the_same(source, prompter, row, lines[0], then):
             return []
@@ -140,9 +140,11 @@ class Reuse:
             then, now = (it.sampling_of(row).max_tokens for it in (prompter.with_max_tokens(then), prompter))
         return [(line, then == now or _fits(line, then, now)) for line in lines]
 
-    def _only_data_differs(self, source: Source, prompter: Prompter, row: Row, line: dict[str, Any]) -> bool:
-        """With the line's data put back, the row must be one that the job had, and make the same request."""
+    def _is_the_row(self, source: Source, prompter: Prompter, row: Row, line: dict[str, Any]) -> bool:
+        """If it was edited: with the line's data put back, the job must have had it, and the request be the same."""
         data, settings = prompter.data_of(row), self._config.input
+        if source.has(row.number):  # unless an earlier release took one of its settings for data
+            return bool(line.get("input", {}).keys() <= data.keys())
         rest = {name: value for name, value in row.fields.items() if name not in data}
         former = row._replace(fields=rest | line.get("input", {}))
         if source.manifest.format_version == 1 or "truncated" in line or not source.had(former):

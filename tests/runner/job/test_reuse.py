@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from paddlewheel.runner.input import row_settings
 from paddlewheel.runner.job import manifest
 from paddlewheel.runner.job.job import run_job
 from paddlewheel.runner.job.outcome import Status
@@ -356,3 +357,18 @@ def test_a_trial_on_a_few_rows_cannot_take_the_place_of_the_job_that_it_reuses(j
     assert "would drop the other results" in jobs.run(output__reuse=jobs.out, **{key: 2}).error
     assert jobs.run(output__reuse=jobs.out, out=jobs.folder / "trial", **{key: 2}).summary["reused"] == 2
     assert jobs.bytes() == before
+
+
+@pytest.mark.parametrize("field", [{"logit_bias": {"7": 100}}, {"max_new_tokens": 2}])
+def test_a_result_whose_setting_was_once_taken_for_data_is_not_reused(jobs, monkeypatch, field):
+    with monkeypatch.context() as earlier:
+        for names in ("SETTING_NAMES", "HONOURED", "_OURS"):
+            earlier.setattr(row_settings, names, getattr(row_settings, names) - field.keys())
+        jobs.run([{"id": "a", "prompt": "hi"} | field, {"id": "b", "prompt": "hi"}])
+    assert jobs.results()[0]["input"] == field
+    assert rerun(jobs, sampling__n=2)["reused"] == 1
+
+
+def test_a_bias_is_the_same_however_it_is_written(jobs):
+    jobs.run(prompts(2), sampling__logit_bias={5: 3, 7: 1})
+    assert rerun(jobs, prompts(3), sampling__logit_bias={"7": 1.0, "5": 3}, sampling__n=2)["reused"] == 2
