@@ -25,6 +25,7 @@ class Scheme:
     group: int | None = None  # None: all inputs
     rows: int | None = 1  # None: all outputs
     zeros: bool = False
+    ordered: bool = False  # its groups are not runs of inputs, so a tensor must give them
 
     @property
     def bits(self) -> int:
@@ -95,7 +96,7 @@ class Parts:
 
     def input_order(self, ending: str, scheme: Scheme) -> np.ndarray | None:
         """From a tensor that gives each input's group: the inputs sorted by group, unless they are already."""
-        if ending not in self:
+        if ending not in self and not (scheme.ordered and self.grid(scheme)[1] > 1):
             return None
         groups = self.read(ending, ("I32", "I64"), self.inputs)
         regular = np.arange(self.inputs) // self.group(scheme)

@@ -35,7 +35,8 @@ class Schemes:
             if own.integer("bits") not in bits:
                 own.refuse("bits", f"Use a checkpoint of {' or '.join(map(str, bits))} bits.")
             group = checked_group(own, "group_size", own.get("group_size", -1))
-            return Scheme("int4" if own["bits"] == 4 else "int8", group, zeros=not own.flag("sym"))
+            ordered = own.flag("desc_act") and not own.flag("static_groups")
+            return Scheme("int4" if own["bits"] == 4 else "int8", group, zeros=not own.flag("sym"), ordered=ordered)
 
         usual, dynamic, exceptions = scheme(settings), settings.section("dynamic"), []
         for key in (key for key in dynamic if not key.startswith("-:")):  # those are left in floats

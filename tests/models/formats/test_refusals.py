@@ -80,6 +80,7 @@ def test_a_scheme_that_we_lack_is_refused_before_any_weight_is_looked_for(tmp_pa
         ("awq", "scales", lambda old: old[:1], r"of shape \[1, 64\]"),
         ("awq", "qzeros", None, ""),
         ("gptq", "g_idx", lambda old: old // 2, "with groups that do not each hold 32"),
+        ("gptq zeros, activation order", "g_idx", None, ""),
         ("gptq", "qzeros", lambda old: old + 0x01010101, "with zeros that are not symmetric"),
         ("gptq", "bias", lambda _: torch.ones(64), ""),
         ("fp8 ragged blocks", "weight_scale_inv", lambda old: old[:, :1], r"of shape \[1, 1\].*\[1, 2\]"),
