@@ -7,6 +7,7 @@ import pytest
 
 from paddlewheel import SetupError
 from paddlewheel.vllm import LLM, SamplingParams, TokensPrompt
+from paddlewheel.vllm.engine_args import our_keywords
 from paddlewheel.vllm.sampling_params import GuidedDecodingParams, StructuredOutputsParams
 from tests.checkpoints import END, tiny_checkpoint
 from tests.thinkers import OPEN, thinker
@@ -132,6 +133,11 @@ def test_structured_outputs_wait_for_the_thinking_only_with_a_reasoning_parser(t
     llm = LLM(str(thinker(tmp_path)), **options)
     bias, bound = {llm.get_tokenizer().convert_tokens_to_ids("x"): 100}, StructuredOutputsParams(choice=["y"])
     assert first(llm, [5, OPEN], logit_bias=bias, structured_outputs=bound, max_tokens=3).text == text
+
+
+def test_a_quantized_checkpoint_takes_its_methods_name_wherever_it_keeps_its_settings(tmp_path):
+    (tiny_checkpoint(tmp_path) / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
+    assert our_keywords(str(tmp_path), {"quantization": "gptq"}) == {}
 
 
 def test_truncation_keeps_the_end_of_a_prompt(llm):

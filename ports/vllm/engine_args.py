@@ -80,10 +80,7 @@ def _translated(name: str, value: Any, meanings: dict[str, str]) -> str:
 
 def _quantization(method: str | None, model: str, revision: str | None) -> str | None:
     """For a quantized checkpoint, vLLM's keyword only picks kernels."""
-    if method is None:
-        return None
-    config = Checkpoint.open(model, revision).config
-    if config.section("quantization_config") or config.section("text_config").section("quantization_config"):
+    if method is None or Checkpoint.open(model, revision).format:
         return None
     if method not in ("fp8", "int8", "int4"):
         raise Refusal.of("quantization", method, f"{model} is not quantized: use fp8, int8 or int4, or remove it.")
