@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 Encoding: TypeAlias = Literal["int4", "int8", "fp4", "fp8"]
+BITS: dict[Encoding, int] = {"int4": 4, "int8": 8, "fp4": 4, "fp8": 8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,7 @@ class Matrix:
 
     @property
     def bits(self) -> int:
-        return 4 if self.encoding in ("int4", "fp4") else 8
+        return BITS[self.encoding]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -117,6 +118,6 @@ def levels(encoding: Encoding) -> np.ndarray:
     """What each code stands for, in float32."""
     import ml_dtypes  # too slow to import for `--help`
 
-    codes = np.arange(16 if encoding in ("int4", "fp4") else 256, dtype=np.uint8)
+    codes = np.arange(1 << BITS[encoding], dtype=np.uint8)
     floats = {"fp4": ml_dtypes.float4_e2m1fn, "fp8": ml_dtypes.float8_e4m3fn}
     return codes.view(floats.get(encoding, np.uint8)).astype(np.float32)

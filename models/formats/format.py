@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 
 import numpy as np
 
-from ...ops.matrix import Encoding, Matrix
+from ...ops.matrix import BITS, Encoding, Matrix
 from ..config import Config
 from ..weights import FLOATS, Weights
 
@@ -29,7 +29,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.encoding in ("int4", "fp4") else 8
+        return BITS[self.encoding]
 
 
 @dataclass(frozen=True)

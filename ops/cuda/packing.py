@@ -21,7 +21,7 @@ from math import gcd
 import numpy as np
 
 from ..backend import Precision
-from ..matrix import Encoding, Matrix, Weight
+from ..matrix import BITS, Encoding, Matrix, Weight
 from .launch import tiles
 from .memory import Gpu, Memory, stored
 from .products import Matrices
@@ -59,7 +59,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.encoding in ("int4", "fp4") else 8
+        return BITS[self.encoding]
 
     @property
     def scale_bits(self) -> int:
