@@ -12,7 +12,9 @@ class QueuedBackend(CpuBackend):
 
     appetite = Appetite()
 
-    def __init__(self, kind=None, threads=1, isa="auto", place=None, memory_gib=None, pad=None, buckets=None):
+    def __init__(
+        self, kind=None, threads=1, isa="auto", place=None, memory_gib=None, pad=None, buckets=None, parallel=1
+    ):
         super().__init__(threads, isa)
         self.ahead = 0  # steps that were queued behind another
         self.fed = 0  # tokens that never came by the host

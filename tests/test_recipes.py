@@ -95,7 +95,7 @@ def test_fields_are_extracted_to_typed_columns(run):
 def test_four_samples_are_generated_and_judged_in_a_second_job(run):
     run(JUDGE)
     samples, judged = read_lines(Path("samples/results.jsonl")), read_csv("judged/results.csv")
-    assert [line["id"] for line in judged] == [f"{id}/{sample}" for id in ("river", "spider") for sample in range(4)]
+    assert [line["id"] for line in judged] == [f"{id}/{sample}" for id in ("kettle", "tent") for sample in range(4)]
     for sample, line in zip(samples, judged, strict=True):
-        assert (line["input.question"], line["input.text"]) == (sample["input"]["question"], sample["text"])
-        assert 0 < float(line["choice_probs.Yes"]) < 1
+        assert (line["input.product"], line["input.text"]) == (sample["input"]["product"], sample["text"])
+        assert 0 < float(line["choice_probs.Negative"]) < 1

@@ -17,7 +17,6 @@ from ..input.settings import InputSettings
 from ..job.config import JobConfig
 from ..job.launch import Launch
 from ..job.outcome import Invocation, Status
-from ..output.folder import Folder
 from ..output.settings import OutputSettings
 from ..speculation import SpeculationSettings
 from .keywords import DEFAULT_MODEL, Keywords
@@ -47,9 +46,8 @@ def run(
     `settings` are the keywords of `LLM`, and the keys of the config's input, sampling, output, logging and cluster
     sections, but `parse` is true by default. A bad row gets an `error`. What cannot be used raises SetupError.
     """
-    import pyarrow.parquet
-
     from ..job.job import run_job
+    from ..output.copies import read_table
 
     keywords, home = Keywords({"parse": True} | settings), Path(folder).expanduser()
     engine = keywords.engine(model, device, threads, speculation)
@@ -71,15 +69,18 @@ def run(
         else:
             file = Path(resources.enter_context(tempfile.TemporaryDirectory())) / "rows.jsonl"
             _write(file, rows_of(rows), config.input.text_field)
+            if not file.stat().st_size:
+                raise SetupError("rows is empty. Give at least one.")
             config.input = replace(config.input, path=str(file), format="jsonl", encoding="utf-8")
         resources.enter_context(leave_logging_to_the_job())
+        with_reuse = f"the same call with reuse={str(folder)!r}"
         launch = Launch(config, engine.make_backend, engine.speculation, load_runner)
-        outcome = run_job(config, launch, Invocation(home, "the same call"))
+        outcome = run_job(config, launch, Invocation(home, "the same call", reuse_command=with_reuse))
     if outcome.status is Status.INTERRUPTED:
         raise KeyboardInterrupt
     if outcome.error is not None:
         raise (SetupError if outcome.status is Status.UNUSABLE else RuntimeError)(outcome.error)
-    return pyarrow.parquet.read_table(Folder(home).copies["parquet"])
+    return read_table(home)
 
 
 def _write(file: Path, rows: Iterable[Any], text_field: str) -> None:

@@ -202,9 +202,11 @@ class Table:
 
 
 def _cell(value: str) -> str:
-    """On one line, and as wide as it will be shown."""
+    """On one line, and as wide as it will be shown. A long path loses whole folders."""
     text = escaped(value).replace("\n", r"\n").replace("\t", r"\t")
-    return text if len(text) <= 40 else f"…{text[-39:]}"
+    if len(text) <= 40:
+        return text
+    return "…" + text[max(text.find("/", -39, -1), len(text) - 39) :]
 
 
 def results_of(job: Job) -> str:

@@ -286,6 +286,19 @@ def test_run_is_the_commands_job_and_returns_its_table(tmp_path):
     assert paddlewheel.run(jobs.input, tmp_path / "python", **settings) == table
 
 
+def test_run_redoes_only_what_changed_and_gives_the_table_of_a_fresh_job(llm, tmp_path):
+    settings = {"template": "{q}", "choices": ["a", "b"], "gold": "label", "columns": ["q", "text", "correct"]}
+    run = partial(paddlewheel.run, model=llm.checkpoint.folder, device="cpu", **settings)
+    run(pandas.DataFrame({"q": ["one", "two", "three"], "label": ["a", "a", None]}), tmp_path)
+    edited = pandas.DataFrame({"q": ["one", "2", "three"], "label": ["b", "a", "a"]})
+    with pytest.raises(SetupError, match=f"the same call with reuse='{tmp_path}'"):
+        run(edited, tmp_path)
+    assert run(edited, tmp_path, reuse=tmp_path) == run(edited, tmp_path / "fresh")
+    assert json.loads((tmp_path / "summary.json").read_text())["reused"] == 2
+    with pytest.raises(SetupError, match="rows is empty"):
+        run(edited[:0], tmp_path, reuse=tmp_path)
+
+
 def test_run_raises_what_the_command_would_end_with(llm, tmp_path, monkeypatch):
     run = partial(paddlewheel.run, folder=tmp_path, model=llm.checkpoint.folder, device="cpu", max_tokens=2)
     assert [bool(error) for error in run(["fine", "half a \ud800", 7])["error"].to_pylist()] == [False, True, True]

@@ -22,6 +22,7 @@ from paddlewheel.runner.cluster.connection import connected
 from paddlewheel.runner.cluster.settings import ClusterSettings
 from tests.clusters import TwoNodes
 from tests.jobs import MAIN, Jobs, prompts, read_lines
+from tests.thinkers import thinker
 
 ROWS = 40
 PATIENCE_SECONDS = 600  # only a hang takes so long
@@ -274,3 +275,13 @@ def test_workers_go_on_from_the_tokens_of_a_reused_job(driver, alone):
     driver.start("cluster.workers=1", f"output.reuse={driver.out}").ends_with(0)
     assert alone.bytes(driver.out) == alone.bytes()
     assert driver.summary["generated_in_this_run"] == driver.summary["generated_tokens"] - earlier["generated_tokens"]
+
+
+def test_workers_think_choose_and_call_tools_as_one_process_does(driver, tmp_path):
+    jobs, model = Jobs(tmp_path / "thinking"), thinker(tmp_path / "thinker", "opened")
+    call = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required", "max_tokens": 400}
+    rows = [{"prompt": "hi", "reasoning_tokens": 3} | own for own in ({"choices": ["a", "b"]}, {"stop": "e"}, call)]
+    jobs.run(rows, model__path=model, **{key.replace(".", "__"): value for key, value in SETTINGS.items()})
+    assert all(result["reasoning"] for result in jobs.results()) and jobs.results()[-1]["tool_calls"]
+    driver.start("cluster.workers=1", f"model.path={model}", f"input.path={jobs.input}").ends_with(0)
+    assert jobs.bytes(driver.out) == jobs.bytes()

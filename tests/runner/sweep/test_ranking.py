@@ -44,3 +44,9 @@ def test_jobs_are_ranked_by_accuracy_and_a_lead_is_judged_row_by_row(tmp_path):
     ]
     assert "over prompt=sampled is within noise: it does better on 3 rows and worse on 0" in table.lead
     assert "more than noise" in Table([table.jobs[3], table.jobs[0]]).lead
+
+
+def test_a_long_path_in_the_table_loses_whole_folders(tmp_path):
+    jobs = [job(tmp_path, name, "1") for name in "ab"]
+    jobs[0].overrides["prompt"] = "experiments/sentiment_of_reviews/prompts/with_examples.txt"
+    assert " …/prompts/with_examples.txt " in "".join(Table(jobs).text_lines())
