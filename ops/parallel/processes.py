@@ -49,7 +49,7 @@ class _Child:
                 stdout=self.output,
                 stderr=self.output,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"},
                 start_new_session=True,  # Ctrl-C is for the job, which first finishes its step
             )
 

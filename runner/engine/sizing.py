@@ -100,6 +100,7 @@ def block_pool(
         raise SetupError(
             f"Only {free >> 20} MiB are free once the weights are loaded, which leaves no room for the cache:"
             " free some memory, or use a smaller model or model.quantization=int8 or int4."
+            + ("" if on_host else " device.parallel shares a model among several devices.")
         )
     block_bytes = max(sum(group.paged for group in groups), 1) * cache.block_size
     retained = RETAINED_BYTES // block_bytes if on_host else None

@@ -44,6 +44,14 @@ def test_workers_that_could_never_be_placed_are_refused(nodes, workers, threads,
         divide(nodes, workers, threads, device)
 
 
+def test_a_worker_takes_its_parallel_accelerators_from_one_node():
+    assert divide([GPUS, GPUS], None, None, "cuda", parallel=2) == Share(4, 16, 200, "GPU", 2)
+    assert divide([GPUS, GPUS], None, None, "cuda", parallel=3) == Share(2, 32, 400, "GPU", 3)
+    assert divide([GPUS], None, None, "cpu", parallel=2) == Share(1, 32, 400, None)
+    with pytest.raises(SetupError, match=r"room for 0.*8 of its GPUs.*Lower device\.parallel"):
+        divide([GPUS, GPUS], None, None, "cuda", parallel=8)
+
+
 def test_unlike_processors_agree_on_the_best_instruction_set_that_all_have():
     newer, older, arm = ["avx512_bf16", "avx2", "generic"], ["avx2", "generic"], ["neon", "generic"]
     assert common_instruction_set([newer, newer]) == "avx512_bf16"

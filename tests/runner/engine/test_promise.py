@@ -7,6 +7,7 @@ from dataclasses import asdict
 import pytest
 
 from paddlewheel.models.marks import Thinking
+from paddlewheel.ops.devices import open_device
 from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
 from tests.queued import QueuedBackend
@@ -138,6 +139,12 @@ def test_results_have_the_same_bytes_when_real_drafters_share_the_queue(method, 
     runner = make_runner(folder, backend, drafts, entropy=True, overlap=overlap, max_batch_size=5)
     assert lines(run(runner, rows)) == lines(expected)
     assert overlap or not backend.fed
+
+
+def test_results_have_the_same_bytes_when_three_devices_share_the_model_under_eviction(reference):
+    folder, rows, expected = reference
+    runner = make_runner(folder, open_device("cpu", parallel=3), entropy=True, chunk_size=17, **SMALL_POOL)
+    assert lines(run(runner, rows)) == lines(expected)
 
 
 def test_shuffled_rows_keep_their_results_on_a_runner_that_has_seen_them_before(reference):

@@ -1,0 +1,51 @@
+"""CUDA ranks, as real processes, in Triton's interpreter."""
+
+import numpy as np
+import pytest
+
+pytest.importorskip("triton")
+
+from paddlewheel.ops import Accelerator, Precision
+from paddlewheel.ops.check.case import normal
+from paddlewheel.ops.cuda import CudaBackend
+from paddlewheel.ops.matrix import Matrix
+from paddlewheel.ops.parallel import Processes, over
+from tests.checkpoints import tiny_checkpoint
+from tests.ops.cuda.interpreter import InterpretedMemory
+from tests.ops.parallel.interpreted import launches_outside_graphs, open_rank, with_programs
+from tests.runners import make_runner, request, run
+
+
+@pytest.fixture(scope="module")
+def team():
+    team = Processes(2, open_rank)
+    yield team
+    team.close()
+
+
+def test_a_hybrid_with_experts_has_one_gpus_bits_from_graphs_that_overlap(team, tmp_path):
+    """Its one attention head of keys is repeated, and its vocabulary and shared expert are split unevenly."""
+    shape = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1}
+    folder = tiny_checkpoint(tmp_path, "qwen3_5_moe_text", num_experts=3, num_experts_per_tok=2, **shape)
+    rows = [request("a", [40, 200, 90], max_tokens=2, ignore_eos=True, logprobs=True, temperature=1.0)]
+    backends = over(team), CudaBackend(InterpretedMemory())
+    shared, alone = (run(make_runner(folder, each, max_length=16, max_batch_size=1), rows) for each in backends)
+    assert shared == alone and len(alone[0].logprobs) == 2
+    assert isinstance(backends[0], Accelerator) and backends[0].name == backends[1].name
+    assert team.ask(launches_outside_graphs, ranks=2) == [0, 0]
+
+
+def test_a_share_of_a_quantized_matrix_is_summed_in_the_segments_of_the_whole(team, monkeypatch):
+    """Alone, a matrix of half the outputs is cut into more segments, to fill the card."""
+    monkeypatch.setattr("paddlewheel.ops.cuda.quantized._PROGRAMS", 2)
+    team.load(with_programs, 2)
+    random = np.random.default_rng(0)
+    codes, scales = random.integers(256, size=(128, 256), dtype=np.uint8), random.random((128, 16), np.float32)
+    matrix, x = Matrix(codes, "int4", scales, None, 32), normal(1, 1, 512)
+
+    def product(backend, weight):
+        return backend.get(backend.linear(backend.put(x), backend.load_linear(weight, Precision("float32"))))
+
+    whole, half = (product(CudaBackend(InterpretedMemory()), weight) for weight in (matrix, matrix[:64]))
+    assert (half != whole[:, :64]).any()
+    np.testing.assert_array_equal(product(over(team), matrix), whole)
