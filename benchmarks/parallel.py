@@ -11,6 +11,7 @@ import argparse
 import random
 import sys
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -56,9 +57,9 @@ def compare(one: LLM, several: LLM, rounds: int) -> bool:
             results = []
             for llm, times in zip((one, several), seconds, strict=True):
                 start = perf_counter()
-                results.append(llm.generate(prompts, max_tokens=new, ignore_eos=True, logprobs=True))
+                results.append(list(llm.generate(prompts, max_tokens=new, ignore_eos=True, logprobs=True)))
                 times.append(perf_counter() - start)
-            same &= results[0] == results[1]
+            same &= sorted(results[0], key=itemgetter("id")) == sorted(results[1], key=itemgetter("id"))
         ratios = [alone / shared for alone, shared in zip(*seconds, strict=True)][1:]
         spread = f"{min(ratios):.0%} to {max(ratios):.0%}"
         print(f"{name:8} {median(ratios):.0%} of one rank's speed ({spread}), which takes {median(seconds[0]):.2f} s")
@@ -140,7 +141,7 @@ def main() -> int:
         traffic()
         return 0
     device = {"device": "cpu", "threads": options.ranks} if options.what == "speed" else {"device": "cuda"}
-    small = {"max_length": 1024, "max_batch_size": 16, "num_blocks": 256}
+    small = {"max_length": 1024, "max_batch_size": 16, "num_blocks": 256, "speculation": "none"}
     one, several = (LLM(options.model, parallel=ranks, **device, **small) for ranks in (1, options.ranks))
     return 0 if compare(one, several, options.rounds) else 1
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..models.checkpoint import Checkpoint
+from ..ops.devices import count_accelerators
 from .refusal import Refusal, refuse_unless_off
 
 # Speed, memory, logs and limits: none bears on an answer here, and paddlewheel chooses its own.
@@ -20,7 +21,7 @@ _TUNING = frozenset(
     offload_group_size offload_num_in_group offload_params offload_prefetch_step optimization_level performance_mode
     pipeline_parallel_size preemption_mode prefix_caching_hash_algo profiler_config safetensors_load_strategy
     scheduling_policy served_model_name skip_mm_profiling skip_tokenizer_init spec_method spec_model spec_tokens
-    speculative_config swap_space tensor_parallel_size trust_remote_code use_tqdm_on_load
+    speculative_config swap_space trust_remote_code use_tqdm_on_load
     """.split()  # noqa: SIM905
 )
 _OFF: dict[str, tuple[Any, ...]] = {
@@ -47,6 +48,7 @@ def our_keywords(model: str, options: dict[str, Any]) -> dict[str, Any]:
     revision, length = rest.pop("revision", None), rest.pop("max_model_len", None)
     ours = {
         "revision": revision,
+        "parallel": _parallel(rest.pop("tensor_parallel_size", 1)),
         "max_length": None if length in (-1, "auto") else length,
         "dtype": _translated("dtype", rest.pop("dtype", "auto"), _DTYPES),
         "cache_dtype": _translated("kv_cache_dtype", rest.pop("kv_cache_dtype", "auto"), _CACHE_DTYPES),
@@ -76,6 +78,11 @@ def _translated(name: str, value: Any, meanings: dict[str, str]) -> str:
     if (meaning := meanings.get(str(value).removeprefix("torch."))) is None:
         raise Refusal.of(name, value, f"Use one of {', '.join(meanings)}.")
     return meaning
+
+
+def _parallel(count: Any) -> int | None:
+    """It changes no answer, so a script that was written for more accelerators than there are here runs on one."""
+    return count if type(count) is int and count > 1 and count <= count_accelerators() else None
 
 
 def _quantization(method: str | None, model: str, revision: str | None) -> str | None:
