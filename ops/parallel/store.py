@@ -46,12 +46,13 @@ class _Client(socketserver.StreamRequestHandler):
 
     def _answer(self, command: int, key: bytes) -> bytes:
         store, values = self.server, self.server.values
-        given = self._number("q") if command == _Command.ADD else self._bytes() if command == _Command.SET else None
+        step = self._number("q") if command == _Command.ADD else 0
+        given = self._bytes() if command == _Command.SET else b""
         with store.changed:
             store.changed.notify_all()  # they wake once this is done
             match command:
                 case _Command.ADD:
-                    values[key] = b"%d" % (int(values.get(key, 0)) + given)
+                    values[key] = b"%d" % (int(values.get(key, 0)) + step)
                     return struct.pack("q", int(values[key]))
                 case _Command.GET:
                     return struct.pack("N", len(values[key])) + values[key]
