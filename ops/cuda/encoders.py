@@ -1,5 +1,7 @@
 """Launches what encoders and embedding models need besides: learned positions, layer norm, the exact GELU, pooling."""
 
+from typing import Any
+
 from ..backend import Pooling
 from .launch import Extent, Launch, tiles
 from .program import DeviceBatch, Program
@@ -12,13 +14,13 @@ _POOLED_COLUMNS = 128  # fewer, as there are few spans, and each is walked row b
 
 def add_positions(program: Program, x: Rows, table: Table, batch: DeviceBatch, second: int) -> Rows:
     x = converted(program, x, FLOAT32)
-    operands = {"table": table.data, "tokens": batch.tokens, "picks": batch.picks, "second": second}
+    operands: dict[str, Any] = {"table": table.data, "tokens": batch.tokens, "picks": batch.picks, "second": second}
     return _each_row(program, "add_positions", x, _COLUMNS, **operands)
 
 
 def layer_norm(program: Program, x: Rows, weights: Table, epsilon: float) -> Rows:
-    x, operands = converted(program, x, FLOAT32), {"weights": weights.data, "epsilon": float(epsilon)}
-    return _each_row(program, "layer_norm", x, norm_columns(x.width), warps=NORM_WARPS, **operands)
+    x, columns = converted(program, x, FLOAT32), norm_columns(x.width)
+    return _each_row(program, "layer_norm", x, columns, NORM_WARPS, weights=weights.data, epsilon=float(epsilon))
 
 
 def gelu(program: Program, x: Rows) -> Rows:
@@ -27,13 +29,13 @@ def gelu(program: Program, x: Rows) -> Rows:
 
 def pool(program: Program, x: Rows, batch: DeviceBatch, kind: Pooling, skips: bool) -> Rows:
     out = program.rows(batch.pick_count, x.width, FLOAT32)
-    operands = {"x": x.data, "spans": batch.spans, "picks": batch.picks, "skips": int(skips)}
+    operands: dict[str, Any] = {"x": x.data, "spans": batch.spans, "picks": batch.picks, "skips": int(skips)}
     kinds = {name.upper(): kind == name for name in ("first", "max", "root_mean", "weighted_mean")}
     flags = {f"IS_{name}": chosen for name, chosen in kinds.items()}
     return _each_row(program, "pool", out, _POOLED_COLUMNS, **operands, **flags)
 
 
-def _each_row(program: Program, kernel: str, out: Rows, columns: int, warps: int = 4, **operands: object) -> Rows:
+def _each_row(program: Program, kernel: str, out: Rows, columns: int, warps: int = 4, **operands: Any) -> Rows:
     operands |= {"out": out.data, **out.count.arguments, "width": Extent(out.width), "COLUMNS": columns}
     across = tiles(out.width, columns)
     program.add(kernel, out.count, lambda rows: Launch(f"encoders.{kernel}", (rows, across), warps, 1, **operands))
