@@ -9,6 +9,7 @@ import pytest
 
 import paddlewheel
 from paddlewheel import vllm
+from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.runner.job.outcome import Status
 from tests.checkpoints import tiny_checkpoint
 from tests.embedders import LENGTH, PROMPTS, WIDTH, cross_encoder, embedder, texts
@@ -164,3 +165,15 @@ def test_run_and_vllms_embed_and_score_give_the_jobs_results(jobs):
     ]
     with pytest.raises(ValueError, match="makes no embeddings"):
         scorer.embed("a")
+
+
+def test_a_parcel_for_ray_workers_holds_the_folders_of_the_modules(tmp_path, monkeypatch):
+    ray = pytest.importorskip("ray")
+    from paddlewheel.runner.cluster.checkpoints import Parcel
+
+    for name in ("put", "get"):
+        monkeypatch.setattr(ray, name, bytes)
+    folder = embedder(tmp_path / "model", dense=True)
+    parcel = Parcel(str(folder), Checkpoint.open(folder).fingerprint)
+    parcel.pack()
+    assert Checkpoint.open(parcel.unpack(tmp_path / "copy")).fingerprint == parcel.fingerprint
