@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..ops import Backend, Precision
+from .adapters.settings import Adapters
 from .checkpoint import Checkpoint
 from .formats.weights import QuantizedWeights
 from .loader import Loader
@@ -17,6 +18,7 @@ def load_model(
     precision: Precision,
     max_length: int | None = None,
     moe_subbatch_rows: int = ModelSettings.moe_subbatch_rows,
+    adapters: Adapters | None = None,
 ) -> Model:
     """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
     architecture = checkpoint.architecture
@@ -30,6 +32,13 @@ def load_model(
 
         int4 = Int4(weights, getattr(backend, "threads", None))
         loader = replace(loader, precision=replace(precision, quantization=None), int4=int4)
+    adapting = None
+    if adapters:
+        from .adapters.loader import AdaptingLoader  # it imports int4
+
+        loader = adapting = AdaptingLoader.over(loader, adapters.by_number)
     model = architecture.load(loader, max_length or checkpoint.max_length)
+    if adapting:
+        adapting.check_all_used()
     weights.check_all_read()
     return model

@@ -1,9 +1,11 @@
 """The `model` section of the config."""
 
-from dataclasses import dataclass
-from typing import Final, Literal
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any, Final, Literal
 
 from ..ops import Precision, SetupError
+from .adapters.settings import Adapters
 from .checkpoint import Checkpoint
 
 QUANTIZATIONS: dict[str | None, Literal["int8", "int4", "fp8"] | None] = {
@@ -24,6 +26,8 @@ class ModelSettings:
     quantization: str | None = None
     max_length: int | None = None
     moe_subbatch_rows: int = 1024
+    adapter: str | None = None
+    adapters: dict[Any, Any] = field(default_factory=dict)  # a name may look like a number
 
     def __post_init__(self) -> None:
         if not self.path:
@@ -36,9 +40,27 @@ class ModelSettings:
             raise SetupError(f"model.max_length is {self.max_length}. Use 2 or more, or null for the model's own.")
         if self.moe_subbatch_rows < 1:
             raise SetupError(f"model.moe_subbatch_rows is {self.moe_subbatch_rows}. Use 1 or more.")
+        if self.adapter == "":
+            raise SetupError("model.adapter is empty. Give a PEFT folder or a hub name, or null for none.")
+        if self.adapter and self.adapters:
+            raise SetupError(
+                "model.adapter and model.adapters are both set. Keep the first for all rows, or the second."
+            )
+        for name, path in self.adapters.items():
+            if not (path and isinstance(path, str | PathLike)):
+                raise SetupError(f"model.adapters.{name} is {path!r}. Give a PEFT folder or a hub name.")
+        self.adapters = {str(name): str(path) for name, path in self.adapters.items()}
 
     def open(self) -> Checkpoint:
         return Checkpoint.open(self.path, self.revision)
+
+    def open_adapters(self, checkpoint: Checkpoint) -> Adapters:
+        return Adapters(checkpoint, self.adapter, self.adapters)
+
+    def with_adapters_at(self, places: dict[str, str]) -> "ModelSettings":
+        """The same, where some adapters' paths have become others."""
+        named = {name: places.get(path, path) for name, path in self.adapters.items()}
+        return replace(self, adapter=self.adapter and places.get(self.adapter, self.adapter), adapters=named)
 
     def precision(self, checkpoint: Checkpoint) -> Precision:
         """`auto` is bfloat16 for every family so far: it has float32's range, and the residual stream is float32."""

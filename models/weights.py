@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -71,6 +71,13 @@ class Weights:
 
     def __contains__(self, tensor: str) -> bool:
         return tensor in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def borrow(self, tensors: Mapping[str, tuple["Weights", str]]) -> None:
+        """From now on, each of these names stands for that tensor of other files."""
+        self._tensors |= {name: lender._tensors[tensor] for name, (lender, tensor) in tensors.items()}
 
     def find(self, *spellings: str) -> str:
         """The first of a tensor's names that the files use, or else the first."""
@@ -158,12 +165,12 @@ def _contents(file: Path) -> dict[str, _Stored]:
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{file} is cut off or unreadable ({error}). Download it again.") from error
     return {
-        _unwrapped(name): _Stored(file, start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+        unwrapped(name): _Stored(file, start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
         for name, entry in entries.items()
     }
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     return next((own + name.removeprefix(outer) for outer, own in _PREFIXES.items() if name.startswith(outer)), name)
 
 

@@ -19,6 +19,7 @@ Linear: TypeAlias = Any
 Gated: TypeAlias = Any
 Experts: TypeAlias = Any
 Norm: TypeAlias = Any
+LowRank: TypeAlias = Any  # two thin matrices for each adapter
 Table: TypeAlias = Any  # float32 constants
 Cache: TypeAlias = Any  # one layer's keys and values
 ByHead: TypeAlias = Any  # a matrix for each head
@@ -157,6 +158,9 @@ class Backend(Protocol):
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> ByHead:
         """Pack [heads, outputs, inputs] matrices."""
 
+    def load_low_rank(self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision) -> LowRank:
+        """Pack [adapters, rank, inputs] and [adapters, outputs, rank]. Zeros that pad a rank's end change no bit."""
+
     def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
         """Keep, as float32, [channels, taps] weights with the newest input's last, and two [value_heads] vectors."""
 
@@ -246,6 +250,20 @@ class Backend(Protocol):
 
     def gated(self, x: Rows, weight: Gated, activation: Activation = "silu") -> Rows:
         """activation(x·gateᵀ) × x·upᵀ."""
+
+    def adapt(self, x: Rows, weights: LowRank, batch: Batch, picked: bool, *, add_to: Rows, scale: float = 1.0) -> Rows:
+        """add_to + scale × x·downᵀ·upᵀ, by the adapter of each row's span. Rows of other adapters stay as they are.
+
+        The rows are the batch's tokens, or if `picked` its picks.
+        """
+
+    def choose(self, x: Rows, adapter: int, batch: Batch, picked: bool, *, into: Rows) -> Rows:
+        """The rows of `x` that belong to this adapter, and the others of `into`, which may be overwritten."""
+
+    def activate(
+        self, x: Rows, precision: Precision, gate: Rows | None = None, activation: Activation = "silu"
+    ) -> Rows:
+        """End results of `linear` with the very bits of `gated`, or without a gate, of `relu`. It may overwrite `x`."""
 
     def rotate_and_cache(
         self,

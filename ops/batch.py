@@ -50,6 +50,7 @@ SPAN = np.dtype(
         ("source_length", np.int32),
         ("source_table", np.int32),
         ("window_table", np.int32),
+        ("adapter", np.int32),
         *((name, np.int32) for name in Recurrence._fields),
     ]
 )
@@ -153,6 +154,7 @@ class Span:
     # before the window of the span's first query may be the null block, or another sequence's by now.
     window_blocks: Sequence[int] | None = None
     recurrence: Recurrence | None = None
+    adapter: int = 0  # its number: see `Backend.adapt`
 
 
 class _HeapFull(ValueError):
@@ -315,8 +317,9 @@ class Batch:
             self._store(_bias_words(sampler.logit_bias)) if sampler.logit_bias else 0,
             len(sampler.logit_bias),
         )
+        source = span.source_length, self._store(span.source_blocks)
         self._seats[self._seated] = (
-            (0, 0, 0, table, span.source_length, self._store(span.source_blocks), seat.window_table, *Recurrence()),
+            (0, 0, 0, table, *source, seat.window_table, span.adapter, *Recurrence()),
             (0, 0, 0, 0, *lists, *settings),
             sampler.key % 2**64,
             min(sampler.held_until, 2**31 - 1),

@@ -11,6 +11,7 @@ from rich.text import Text
 from ..backend import Backend
 from ..errors import SetupError
 from . import (
+    adapters,
     attention,
     caches,
     dense,
@@ -37,7 +38,7 @@ that batching changes no bit, and on a GPU that no kernel which the card may cho
 def cases() -> list[Case]:
     """Every check. One marked `promise` is for exact backends only."""
     modules = (dense, rowwise, attention, caches, rounded_caches, scan, experts, fusions, quantized, routing, sampling)
-    return [case for module in (*modules, encoders) for case in module.cases()]
+    return [case for module in (*modules, encoders, adapters) for case in module.cases()]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

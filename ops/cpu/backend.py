@@ -98,6 +98,9 @@ class CpuBackend:
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Any:
         return self._pack(precision, list(weights))
 
+    def load_low_rank(self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision) -> Any:
+        return self._kernels.LowRank(self._pack(precision, list(down)), self._pack(precision, list(up)), list(adapters))
+
     def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Any:
         tables = map(self.load_table, (convolution.T, rate[None], bias[None]))
         return self._kernels.Delta(self._kernels.DeltaShape(*astuple(shape)), *tables)
@@ -245,6 +248,24 @@ class CpuBackend:
         out = self._new(x.native.count, weight.outputs)
         self._device.gated(x.native, weight, self._kernels.Activation[activation], out.native)
         return out
+
+    def adapt(self, x: _Rows, weights: Any, batch: Batch, picked: bool, *, add_to: _Rows, scale: float = 1.0) -> _Rows:
+        inner = self._new(x.native.count, weights.rank)
+        self._device.adapt(x.native, weights, self._batches[batch], picked, scale, inner.native, add_to.native)
+        return add_to
+
+    def choose(self, x: _Rows, adapter: int, batch: Batch, picked: bool, *, into: _Rows) -> _Rows:
+        self._device.choose(x.native, adapter, self._batches[batch], picked, into.native)
+        return into
+
+    def activate(
+        self, x: _Rows, precision: Precision, gate: _Rows | None = None, activation: Activation = "silu"
+    ) -> _Rows:
+        if gate:
+            self._device.gate(gate.native, x.native, self._kernels.Activation[activation], x.native)
+        else:
+            self._device.rectify(x.native)
+        return x
 
     def rotate_and_cache(
         self,

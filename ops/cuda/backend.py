@@ -10,9 +10,10 @@ from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Pooling, 
 from ..batch import PICK, TOKEN, Batch
 from ..matrix import Weight
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
+from . import adapters, elementwise, encoders, fusions, heads, packing, quantized
 from . import attention as paged
-from . import elementwise, encoders, fusions, heads, packing, quantized
 from . import rows as rowwise
+from .adapters import LowRank
 from .attention import Cache
 from .experts import Experts, Routes, route, run_experts
 from .memory import Memory, fetched, require_triton, stored
@@ -65,6 +66,9 @@ class CudaBackend(Steps):
         if precision.quantization == "fp8":  # these are small, and their kernel has no FP8
             precision = replace(precision, quantization=None)
         return Matrices.load(self._memory, list(weights), precision)
+
+    def load_low_rank(self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision) -> LowRank:
+        return LowRank.load(self._memory, down, up, adapters, precision)
 
     def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
         return Delta.load(self._memory, shape, convolution, rate, bias)
@@ -149,6 +153,17 @@ class CudaBackend(Steps):
         if isinstance(weight, Packed):
             return quantized.gated(self._program, x, weight, gelu=activation == "gelu_tanh")
         return fusions.gated(self._program, x, weight, gelu=activation == "gelu_tanh")
+
+    def adapt(self, x: Rows, weights: LowRank, batch: Batch, picked: bool, *, add_to: Rows, scale: float = 1.0) -> Rows:
+        return adapters.adapt(self._program, x, weights, self._batches[batch], picked, add_to, scale)
+
+    def choose(self, x: Rows, adapter: int, batch: Batch, picked: bool, *, into: Rows) -> Rows:
+        return adapters.choose(self._program, x, adapter, self._batches[batch], picked, into)
+
+    def activate(
+        self, x: Rows, precision: Precision, gate: Rows | None = None, activation: Activation = "silu"
+    ) -> Rows:
+        return adapters.activate(self._program, x, precision, gate, activation)
 
     def rotate_and_cache(
         self,

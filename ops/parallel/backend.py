@@ -50,7 +50,8 @@ class ParallelBackend(Loading):
                 operand.held, operand.layout, operand.copies = self._whole(operand), self._all(operand), {}
             return self._whole(operand) if isinstance(operand, Rows) else operand.held
 
-        width = options["add_to"].layout.width if options.get("add_to") else UNKNOWN_WIDTH
+        overwritten = options.get("add_to") or options.get("into")
+        width = overwritten.layout.width if overwritten else UNKNOWN_WIDTH
         arguments, options = mapped((arguments, options), (Rows, Repeated, Shared), held)
         if name.startswith(("load_", "new_")):
             return Repeated(self._team.load(name, *arguments, **options))

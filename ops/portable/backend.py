@@ -24,6 +24,7 @@ from . import encoders
 from . import experts as mixture
 from . import scan as recurrent
 from .activations import activated, capped
+from .adapters import LowRank, choose
 from .buckets import Buckets, NoBuckets, Shape
 from .layout import Layout
 from .memory import Memory, Tensor, paddle
@@ -124,6 +125,10 @@ class PortableBackend:
     @_operation
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Matrix:
         return Matrix.load(self.memory, weights, precision)
+
+    @_operation
+    def load_low_rank(self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision) -> LowRank:
+        return LowRank.load(self.memory, down, up, adapters, precision)
 
     @_operation
     def load_delta(
@@ -266,6 +271,20 @@ class PortableBackend:
     @_operation
     def gated(self, x: Rows, weight: Gated, activation: Activation = "silu") -> Rows:
         return Rows(weight.times(x.tensor, activation), x.live)
+
+    @_operation
+    def adapt(self, x: Rows, weights: LowRank, batch: Batch, picked: bool, *, add_to: Rows, scale: float = 1.0) -> Rows:
+        return Rows(add_to.tensor + weights.times(x.tensor, self._layout.adapters[picked]) * scale, x.live)
+
+    @_operation
+    def choose(self, x: Rows, adapter: int, batch: Batch, picked: bool, *, into: Rows) -> Rows:
+        return Rows(choose(x.tensor, adapter, self._layout.adapters[picked], into.tensor), x.live)
+
+    @_operation
+    def activate(
+        self, x: Rows, precision: Precision, gate: Rows | None = None, activation: Activation = "silu"
+    ) -> Rows:
+        return self.gate(gate, x, activation) if gate else Rows(paddle.nn.functional.relu(x.tensor), x.live)
 
     @_operation
     def rotate_and_cache(

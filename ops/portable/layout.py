@@ -67,6 +67,15 @@ class Layout:
         return self._views[kind]
 
     @cached_property
+    def adapters(self) -> tuple[Tensor, Tensor]:
+        """Of each token, and of each pick, as float32 columns."""
+        batch = self.batch
+        of_tokens = batch.spans["adapter"][batch.tokens["span"][: self.live_tokens], None].astype(np.float32)
+        of_picks = of_tokens[batch.picks["row"][: self.live_picks]]
+        upload = self.memory.upload
+        return upload(padded(of_tokens, self.shape.tokens)), upload(padded(of_picks, self.shape.picks))
+
+    @cached_property
     def lanes(self) -> "Lanes":
         return Lanes(self)
 

@@ -54,6 +54,7 @@ class LLM:
 
         self.checkpoint = model.open()
         self.context_length = model.context_length(self.checkpoint)
+        self._adapters = list(model.adapters)
         self.tokenizer = Tokenizer(self.checkpoint)
         self._runner = SharedRunner(load_runner(make_backend(), model, scheduler, cache, prefill, drafts, logging))
 
@@ -75,7 +76,7 @@ class LLM:
         keywords.refuse_the_rest()
         settle(sampling)
         fitter = Fitter(self.tokenizer, self.checkpoint, self.context_length, shaping.overlong)
-        prompter = prompter_for(self.checkpoint, fitter, shaping, sampling, date.today(), parse)
+        prompter = prompter_for(self.checkpoint, fitter, shaping, sampling, date.today(), parse, self._adapters)
 
         def tasks() -> Iterator[Task]:
             for number, given in enumerate(source):

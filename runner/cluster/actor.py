@@ -121,6 +121,6 @@ class _Rationed:
 
 
 def _moved(launch: Recipe, copies: dict[str, str]) -> Recipe:
-    model, drafts = launch.config.model, launch.speculation.models
+    model, drafts = launch.config.model.with_adapters_at(copies), launch.speculation.models
     speculation = replace(launch.speculation, models=drafts and [copies.get(path, path) for path in drafts])
     return launch.of(replace(model, path=copies.get(model.path, model.path)), speculation)

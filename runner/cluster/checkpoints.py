@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from loguru import logger
 
+from ...models.adapters.files import FILES, Adapter
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 
@@ -23,20 +24,20 @@ class Parcel:
     path: str
     fingerprint: str
     pieces: dict[str, list[Any]] = field(default_factory=dict)  # each file's, in Ray's object store
+    is_adapter: bool = False
 
     def is_here(self) -> bool:
         with suppress(SetupError):
-            return is_folder(self.path) and Checkpoint.open(self.path).fingerprint == self.fingerprint
+            return is_folder(self.path) and self._open().fingerprint == self.fingerprint
         return False
 
     def pack(self) -> None:
         if self.pieces:
             return
         logger.info("Sending {} to the workers that have no copy at that path", self.path)
-        checkpoint = Checkpoint.open(self.path)
-        small = [file for pattern in _SMALL_FILES for file in checkpoint.folder.glob(pattern)]
-        for name in [file.name for file in small + checkpoint.weight_files()] + checkpoint.module_files:
-            with (checkpoint.folder / name).open("rb") as stream:
+        source = self._open()
+        for name in FILES if isinstance(source, Adapter) else _files_of(source):
+            with (source.folder / name).open("rb") as stream:
                 self.pieces[name] = [ray.put(piece) for piece in iter(partial(stream.read, _PIECE_BYTES), b"")]
 
     def unpack(self, folder: Path) -> str:
@@ -46,6 +47,14 @@ class Parcel:
             with (folder / name).open("wb") as stream:
                 stream.writelines(map(ray.get, pieces))
         return str(folder)
+
+    def _open(self) -> Checkpoint | Adapter:
+        return Adapter.open(self.path) if self.is_adapter else Checkpoint.open(self.path)
+
+
+def _files_of(checkpoint: Checkpoint) -> list[str]:
+    small = [file for pattern in _SMALL_FILES for file in checkpoint.folder.glob(pattern)]
+    return [file.name for file in small + checkpoint.weight_files()] + checkpoint.module_files
 
 
 def is_folder(path: str) -> bool:

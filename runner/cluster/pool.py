@@ -227,6 +227,9 @@ def _pinned(launch: Recipe) -> tuple[Recipe, list[Parcel]]:
     drafts = launch.speculation.models if launch.speculation.method in ("draft", "cascade") else None
     folders = filter(is_folder, dict.fromkeys([model.path, *(drafts or ())]))
     parcels = [Parcel(path, Checkpoint.open(path).fingerprint) for path in folders]
+    adapters = model.open_adapters(model.open()).by_number.values()  # those from the hub travel as folders too
+    parcels += [Parcel(str(adapter.folder), adapter.fingerprint, is_adapter=True) for adapter in adapters]
+    model = model.with_adapters_at({adapter.name: str(adapter.folder) for adapter in adapters})
     return launch.of(model, launch.speculation), parcels
 
 

@@ -6,7 +6,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 _TAKES_A_PATH = re.compile(r"-c[dnp]|--(config|experimental)[^=]*")  # so the next word is its own, even with an =
-_OPEN_MAPPING = re.compile(r"^(?=sampling\.logit_bias[.=])")  # Hydra takes a new key in a mapping only after a plus
+_OPEN_MAPPING = re.compile(
+    r"^(?=(?:sampling\.logit_bias|model\.adapters)[.=])"
+)  # Hydra takes a new key in a mapping only after a plus
 
 
 class Arguments(NamedTuple):

@@ -1,7 +1,7 @@
 """What turning requests into sequences, and sequences into results, needs to know of the model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ...models.pipeline import Pipeline
 from ..text.grammar import Grammars
@@ -20,6 +20,7 @@ class Language:
     can_grow: bool = True  # whether model.max_length is short of the model's limit
     handover_token: int | None = None  # ends a tool call, and never an answer
     pipeline: Pipeline | None = None  # of a model that makes vectors
+    adapters: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # each name's number and fingerprint
 
     def split(self, prompt: list[int]) -> tuple[list[int], Sequence[int]]:
         """What the decoder starts with, and the encoder's input."""

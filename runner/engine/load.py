@@ -44,8 +44,10 @@ def load_runner(
     precision = cache.applied_to(model.precision(checkpoint))
     if speculation:
         speculation.check(checkpoint)
-    tokenizer = Tokenizer(checkpoint)
-    target = load_model(checkpoint, backend, precision, model.context_length(checkpoint), model.moe_subbatch_rows)
+    tokenizer, adapters = Tokenizer(checkpoint), model.open_adapters(checkpoint)
+    target = load_model(
+        checkpoint, backend, precision, model.context_length(checkpoint), model.moe_subbatch_rows, adapters
+    )
     drafter = speculation.load(backend, checkpoint, target, precision) if speculation else None
 
     vocabulary = min(tokenizer.size, target.token_rows)
@@ -79,6 +81,7 @@ def load_runner(
         can_grow,
         checkpoint.handover_token,
         checkpoint.pipeline,
+        adapters.named,
     )
 
     _warm_up(Runner(backend, language, Scheduler(pool.emptied(), budget, Statistics()), executor, profiler))

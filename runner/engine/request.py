@@ -178,6 +178,7 @@ class Request:
     begun: dict[int, Beginning] = field(default_factory=dict)  # by sample: what is known, and need not be picked again
     thinking: Thinking | None = None  # if given, constraints and stop strings wait for its end, and the cap holds
     first_part: int = 0  # tokens: of a pair's first text, or of a prompt that an embedding may leave out
+    adapter: str | None = None  # a name in `model.adapters`
 
 
 class TopLogprob(NamedTuple):

@@ -58,13 +58,13 @@ class Row:
 
     def sequences(self) -> Iterator[Sequence]:
         """Made on demand, so that a large `n` takes memory only for the samples under way."""
-        yield from self._scorings
+        yield from map(self._adapted, self._scorings)
         for sample in () if self._answers else samples_of(self._request):
             generation = self._generation(sample)
             if sample in self._request.begun:
                 generation.go_on_from(self._request.begun[sample])
             self._sample_of[generation] = sample
-            yield generation
+            yield self._adapted(generation)
 
     def finish(self, sequence: Sequence) -> list[Result]:
         """The results that were waiting only for this sequence."""
@@ -80,6 +80,11 @@ class Row:
         return [self._result(self._sample_of.pop(generation), generation) for generation in generated]
 
     # From the request to sequences
+
+    def _adapted(self, sequence: Sequence) -> Sequence:
+        if self._request.adapter is not None:
+            sequence.adapt(*self._language.adapters[self._request.adapter])
+        return sequence
 
     def _scored_answers(self) -> list[Scoring]:
         request, language = self._request, self._language

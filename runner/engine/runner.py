@@ -100,6 +100,8 @@ class Runner:
         self._results.clear()
 
     def _row(self, request: Request) -> _Row:
+        if request.adapter is not None and request.adapter not in self._language.adapters:
+            raise ValueError(f"adapter is {request.adapter!r}: add it to model.adapters.")
         if pipeline := self._language.pipeline:
             self._language.check(request)
             return EmbeddedRow(request, pipeline, self.statistics)

@@ -231,7 +231,7 @@ class Scheduler:
         if to_encode:
             pool.resize(sequence.source_table, to_encode)
             pool.publish(sequence.source_table, padded, len(padded))
-            plan.sources.append(Span(source, 0, to_encode, sequence.source_table.blocks))
+            plan.sources.append(Span(source, 0, to_encode, sequence.source_table.blocks, adapter=sequence.adapter))
             plan.prompt_tokens += to_encode
         sequence.computed = sequence.planned = computed
         if sequence.reused is None:

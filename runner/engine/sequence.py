@@ -21,6 +21,7 @@ class Sequence(ABC):
     quiet_until = 0  # before so many are known, a token that is none of `stoppers` needs only to be appended
     stoppers: abc.Container[int] = ()
     horizon = 0  # up to here, a position can be planned before its token is known
+    adapter = 0
 
     def __init__(self, tokens: list[int], source: abc.Sequence[int], sampler: Sampler) -> None:
         self.tokens = tokens  # the prompt and the output; for an encoder-decoder, the start token and the output
@@ -44,6 +45,12 @@ class Sequence(ABC):
         self.error: str | None = None
         self.retry = False
 
+    def adapt(self, number: int, fingerprint: str) -> None:
+        """Before it is scheduled. It then shares cached blocks and states only with the same adapter's sequences."""
+        self.adapter = number
+        self.table.salt += fingerprint.encode()
+        self.source_table.salt += fingerprint.encode()
+
     def fail(self, error: str, retry: bool = False) -> None:
         self.finished, self.error, self.retry = True, error, retry
 
@@ -58,7 +65,9 @@ class Sequence(ABC):
         end += len(draft)
         start, source = self.planned, (self.source_table.blocks, len(self.source))
         picks = max(0, end - max(start, self.next_row))
-        return Span(tokens, start, end, self.table.blocks, picks, self.sampler, None, *source, self.seat)
+        return Span(
+            tokens, start, end, self.table.blocks, picks, self.sampler, None, *source, self.seat, adapter=self.adapter
+        )
 
     def run_ahead(self, row: int) -> Span:
         """Plan the position of the token that the step under way is picking. Its own pick will be in `row`.

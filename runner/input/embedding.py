@@ -1,5 +1,6 @@
 """Turns a row into a request for an embedding model or a cross-encoder, as sentence-transformers would tokenize it."""
 
+from collections.abc import Collection
 from dataclasses import fields
 from datetime import date
 from functools import cached_property
@@ -47,13 +48,19 @@ def settings_for(checkpoint: Checkpoint, settings: InputSettings) -> InputSettin
 
 
 def prompter_for(
-    checkpoint: Checkpoint, fitter: Fitter, settings: InputSettings, sampling: SamplingParams, today: date, parse: bool
+    checkpoint: Checkpoint,
+    fitter: Fitter,
+    settings: InputSettings,
+    sampling: SamplingParams,
+    today: date,
+    parse: bool,
+    adapters: Collection[str] = (),
 ) -> Prompter:
     if checkpoint.pipeline:
         return EmbeddingPrompter(checkpoint, checkpoint.pipeline, fitter, settings, sampling, today)
     if settings.prompt_name is not None:
         raise SetupError(f"input.prompt_name is set, but {checkpoint.name} is no embedding model. Leave it null.")
-    return Prompter(checkpoint, fitter, settings, sampling, today, parse)
+    return Prompter(checkpoint, fitter, settings, sampling, today, parse, adapters)
 
 
 class _PlainWriter(Writer):

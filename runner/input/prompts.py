@@ -1,7 +1,7 @@
 """Turns a row into a request: its prompt's tokens, and its own sampling settings."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -14,6 +14,7 @@ from ...ops import SetupError
 from ..engine.request import CONSTRAINTS, Request, SamplingParams
 from ..text.thinking import thinking_after, thinking_of
 from . import openai_batch
+from .adapters import adapter_of
 from .fitting import Fitter
 from .near_misses import NearMisses
 from .reading import Reading, implies_parse, own_settings
@@ -36,6 +37,7 @@ class Prompter:
         sampling: SamplingParams,
         today: date,
         parse: bool = False,
+        adapters: Collection[str] = (),
     ) -> None:
         """With `parse`, a model may think before a constraint binds it or a stop string stops it."""
         self.fitter = fitter
@@ -43,6 +45,7 @@ class Prompter:
         self._sampling = sampling
         self._checkpoint = checkpoint
         self._parse = parse
+        self._adapters = adapters
         self._writer = Writer(checkpoint, settings, today)
         self._near_misses = NearMisses()
         if sampling.reasoning_tokens is not None and self.thinking is None:
@@ -120,6 +123,7 @@ class Prompter:
         else:
             fitted = self.fitter.fit_tokens(source, continuation, room)
         request = Request(row.id, fitted.prompt, sampling, "seed" in own, fitted.continuation, samples)
+        request.adapter = adapter_of(row.fields, self._settings, self._adapters, self._checkpoint.name)
         if thinks and (thinking := self._thinking_after(request, source)):
             may_call = thinking.channels_after and not sampling.constrained and self._tools(own)  # on another channel
             request.thinking = replace(thinking, gap=thinking.channels_after) if may_call else thinking

@@ -301,7 +301,9 @@ class _Job:
         today = date.today() if config.dry_run else self._manifest.start.date()
         with self._loading():
             fitter = Fitter(Tokenizer(checkpoint), checkpoint, self._context, config.input.overlong)
-            return prompter_for(checkpoint, fitter, config.input, config.sampling, today, config.parses)
+            return prompter_for(
+                checkpoint, fitter, config.input, config.sampling, today, config.parses, config.model.adapters
+            )
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

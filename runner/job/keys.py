@@ -6,6 +6,8 @@ from typing import Any
 # their gaps from it, and a sweep's folder is named as if a key at this value were absent.
 ADDED_KEYS: dict[str, Any] = {
     "scheduler.overlap": True,
+    "model.adapter": None,
+    "model.adapters": {},
     "cache.dtype": "auto",
     "device.parallel": 1,
     "input.gold": None,

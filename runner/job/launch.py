@@ -27,6 +27,7 @@ class Launch:
 
     def check(self, checkpoint: "Checkpoint") -> None:
         """Refuse what can be refused before any weight loads."""
+        self.config.model.open_adapters(checkpoint)
         if not checkpoint.embedder:
             self.speculation.check(checkpoint)
         kind = getattr(self.make_backend, "keywords", {}).get("kind", "auto")

@@ -56,6 +56,7 @@ class Manifest:
             "model.dtype": precision.dtype,
             "model.quantization": precision.quantization,
             "model.max_length": config.model.context_length(checkpoint),
+            **config.model.open_adapters(checkpoint).pinned,
             "cache.dtype": config.cache.dtype,
             **{f"sampling.{key}": value for key, value in sampling.items()},
             "logging.entropy": config.logging.entropy,

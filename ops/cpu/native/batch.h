@@ -15,7 +15,7 @@ struct Token {
 };
 
 struct Span {
-  int32_t first, start, end, table, source_length, source_table, window_table;
+  int32_t first, start, end, table, source_length, source_table, window_table, adapter;
   int32_t state_from, state_to, state_end, snapshot, snapshot_end;
 };
 

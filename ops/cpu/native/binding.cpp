@@ -9,6 +9,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "adapters.h"
 #include "attention.h"
 #include "crew.h"
 #include "device.h"
@@ -359,6 +360,27 @@ void bind_experts(nb::class_<Device>& device) {
           "pieces"_a, "rows"_a, "index"_a.noconvert());
 }
 
+void bind_adapters(nb::module_& m, nb::class_<Device>& device) {
+  nb::class_<LowRank>(m, "LowRank")
+      .def(nb::init<Matrix, Matrix, std::vector<int>>())
+      .def_prop_ro("rank", [](const LowRank& self) { return self.down.outputs; });
+  device
+      .def("adapt",
+           [](Device& self, Rows x, LowRank weights, shared_ptr<Batch> batch, bool picked, float scale, Rows inner,
+              Rows out) {
+             submit(self, "adapt", [=, batch = present(batch)](Pool& pool) {
+               adapt(pool, x, weights, adapters_of_rows(*batch, picked), scale, inner, out);
+             });
+           })
+      .def("choose",
+           [](Device& self, Rows x, int adapter, shared_ptr<Batch> batch, bool picked, Rows out) {
+             submit(self, "choose", [=, batch = present(batch)](Pool& pool) {
+               choose(pool, x, adapter, adapters_of_rows(*batch, picked), out);
+             });
+           })
+      .def("rectify", [](Device& self, Rows x) { submit(self, "rectify", [=](Pool& pool) { rectify(pool, x); }); });
+}
+
 void bind_crew(nb::module_& m, nb::class_<Device>& device) {
   nb::class_<Crew>(m, "Crew")
       .def(nb::init<>())
@@ -411,5 +433,6 @@ PW_DEFINE_MODULE(PW_MODULE, m) {
   PW_ISA::bind_mixers(device);
   PW_ISA::bind_encoders(m, device);
   PW_ISA::bind_experts(device);
+  PW_ISA::bind_adapters(m, device);
   PW_ISA::bind_crew(m, device);
 }

@@ -1,0 +1,140 @@
+"""An adapter in PEFT's format, found by hub name or folder, and checked before the model's weights are read."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from ...ops import SetupError
+from .. import hub
+from ..checkpoint import Checkpoint
+from ..config import Config
+from ..weights import FLOATS, Weights, unwrapped
+from .options import Options
+
+FILES = CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+
+_TENSOR = re.compile(
+    r"(?:base_model\.model\.)?(.+?)\.(?:lora_(?:embedding_)?([AB])(?:\.weight)?|(?:base_layer\.|modules_to_save\.)?weight)"
+)
+_OF_EXPERTS = re.compile(r"\.(experts|router|input_linear|output_linear)(\.|$)|\.gate$")
+_HEAD_NORM = re.compile(r"\.([qk]_|linear_attn\.)norm$")  # these are part of a larger operation
+_ADVICE = "Check that the adapter was made for this model."
+
+
+class Pair(NamedTuple):
+    """What is added to a matrix: up · down. The adapter's scale is in `up`."""
+
+    down: np.ndarray  # float32 [rank, inputs]
+    up: np.ndarray  # float32 [outputs, rank]
+
+
+class Adapter:
+    """Modules go by the names that layers ask for, which in a multimodal checkpoint are those of its text model."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        if not (folder / CONFIG).is_file():
+            raise SetupError(f"The adapter {name} has no {CONFIG}. Name what peft's save_pretrained wrote.")
+        self._options = Options(Config.read(folder / CONFIG))
+        if not (folder / TENSORS).is_file():
+            raise SetupError(
+                f"The adapter {name} has no {TENSORS}. Pickled weights (.bin) can run code, so they are never read: "
+                "if you trust them, load them with peft and call save_pretrained."
+            )
+        self.tensors = Weights(f"The adapter {name}", [folder / TENSORS], _ADVICE)
+        self.pairs: dict[str, dict[str, str]] = {}  # the tensors A and B of each module
+        self.saved: dict[str, str] = {}  # the tensor that replaces each module's weight
+        self._strays: list[str] = []
+        for tensor in self.tensors:
+            if not (parts := _TENSOR.fullmatch(tensor)):
+                self._strays.append(tensor)
+            elif parts[2]:
+                self.pairs.setdefault(_own_name(parts[1]), {})[parts[2]] = tensor
+            else:
+                self.saved[_own_name(parts[1])] = tensor
+
+    @classmethod
+    def open(cls, path: str) -> "Adapter":
+        folder = Path(path).expanduser()
+        if folder.is_file():
+            raise SetupError(f"The adapter {path} is a file. Name the folder that holds {CONFIG} and {TENSORS}.")
+        if not folder.is_dir():
+            folder = hub.fetch(path, None, FILES, lambda cached: all((cached / name).is_file() for name in FILES))
+        return cls(path, folder.resolve())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of both files, wherever they came from."""
+        digest = hashlib.sha256()
+        for name in FILES:
+            with (self.folder / name).open("rb") as stream:
+                while piece := stream.read(1 << 20):
+                    digest.update(piece)
+        return digest.hexdigest()
+
+    def fit(self, checkpoint: Checkpoint, shared: bool) -> None:
+        """Drop what belongs to parts of the checkpoint that never run, and refuse what cannot be run."""
+        idle = [*checkpoint.skipped, getattr(checkpoint.architecture, "unused", "^$")]
+        self.pairs, self.saved = (
+            {module: value for module, value in each.items() if not any(re.search(one, module) for one in idle)}
+            for each in (self.pairs, self.saved)
+        )
+        self.refuse_any(self._strays, "has tensors that are beyond plain LoRA")
+        if not self.pairs and not self.saved:
+            self.refuse("has no tensors for the text model")
+        self.refuse_any([module for module in self.pairs if _OF_EXPERTS.search(module)], "adapts experts or routers")
+        self.refuse_any([module for module in self.pairs if module.endswith(".kv_b_proj")], "adapts absorbed matrices")
+        self.refuse_any([module for module, both in self.pairs.items() if len(both) < 2], "lacks lora_A or lora_B for")
+        aimless = [module for module in self.pairs if not self._options.adapts(self._their_name(module))]
+        self.refuse_any(
+            [module for module in aimless if module not in (EMBEDDING, HEAD)],
+            "has tensors that its configuration does not target",
+        )
+        others = [module for module in self.saved if module not in (EMBEDDING, HEAD) and "norm" not in module]
+        self.refuse_any(others, "has modules_to_save other than lm_head, embed_tokens and norms")
+        if shared and (inside := sorted(filter(_HEAD_NORM.search, self.saved))):
+            raise SetupError(
+                f"The adapter {self.name} replaces {inside[0]}, and rows that share a batch cannot differ in a head's "
+                "norm. Give it as model.adapter, in a job of its own."
+            )
+
+    def pair(self, module: str, outputs: int, inputs: int) -> Pair:
+        theirs = self._their_name(module)
+        rank, tensors = self._options.rank(theirs), self.pairs[module]
+        down, up = self._read(tensors["A"], rank, inputs), self._read(tensors["B"], outputs, rank)
+        return Pair(down.astype(np.float32), up.astype(np.float32) * np.float32(self._options.scale(theirs)))
+
+    def replacement(self, module: str, *shape: int) -> np.ndarray:
+        return self._read(self.saved[module], *shape)
+
+    def refuse_any(self, names: Sequence[str], fault: str) -> None:
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            self.refuse(f"{fault}: {', '.join(sorted(names)[:3])}{more}")
+
+    def refuse(self, fault: str) -> NoReturn:
+        raise SetupError(
+            f"The adapter {self.name} {fault}. {_ADVICE} If so, merge it with peft's merge_and_unload, and give the "
+            "result as model.path."
+        )
+
+    def _read(self, tensor: str, *shape: int) -> np.ndarray:
+        if (found := self.tensors.describe(tensor)[1]) != list(shape):
+            self.refuse(f"has {tensor} of shape {found}, where the model and {CONFIG} imply {list(shape)}")
+        values = self.tensors.peek(tensor, FLOATS, shape)
+        if not np.isfinite(values).all():
+            raise SetupError(f"The adapter {self.name} has values in {tensor} that are not finite. Train it again.")
+        return values
+
+    def _their_name(self, module: str) -> str:
+        return _TENSOR.sub(r"\1", self.pairs[module]["A"])
+
+
+def _own_name(module: str) -> str:
+    return unwrapped(f"{module}.").removesuffix(".")

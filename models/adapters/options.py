@@ -1,0 +1,91 @@
+"""PEFT's adapter_config.json: what is refused, which modules are adapted, and each one's rank and scale."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from ..config import Config
+
+_MERGE = "Merge the adapter into its model with peft's merge_and_unload, and give the result as model.path."
+# These are read here, or bear only on training. Any other key must be switched off: PEFT adds a variant most months.
+_KNOWN = frozenset(
+    """
+    peft_type r lora_alpha use_rslora rank_pattern alpha_pattern target_modules exclude_modules layers_to_transform
+    layers_pattern modules_to_save init_lora_weights bias task_type auto_mapping base_model_name_or_path revision
+    peft_version inference_mode lora_dropout fan_in_fan_out megatron_config megatron_core qalora_group_size eva_config
+    loftq_config corda_config lora_ga_config runtime_config ensure_weight_tying
+    """.split()  # noqa: SIM905
+)
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "lora_bias": "A bias",
+    "target_parameters": "Adapting experts' parameters",
+    "alora_invocation_tokens": "Activated LoRA",
+}
+_STARTS_FROM_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Options:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        if str(config.get("peft_type")).upper() != "LORA":
+            config.refuse("peft_type", f"Only LORA adapters can be run. {_MERGE}")
+        for key in sorted(config.keys() - _KNOWN):
+            if config[key]:
+                config.refuse(key, f"{_VARIANTS.get(key, 'That')} is beyond plain LoRA. {_MERGE}")
+        if config.get("bias") not in (None, "none"):
+            config.refuse("bias", f"Trained biases are beyond plain LoRA. {_MERGE}")
+        if config.get("init_lora_weights") not in (None, *_STARTS_FROM_THE_BASE):
+            cure = "Save it with peft's path_initial_model_for_weight_conversion, or merge it into its model."
+            config.refuse("init_lora_weights", f"It may have changed the base's weights. {cure}")
+        if config.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+            config.refuse("task_type", "Use an adapter that was trained to generate text.")
+        for key in ("rank_pattern", "alpha_pattern"):
+            self._check_patterns(key, list(config.section(key)))
+        for key in ("target_modules", "exclude_modules", "layers_pattern"):
+            self._check_patterns(key, _listed(config.get(key)))
+        self._layers = config.integers("layers_to_transform")
+
+    def adapts(self, module: str) -> bool:
+        """As PEFT decides it, from the module's name in transformers."""
+        targets = self._config.get("target_modules")
+        if _matches(self._config.get("exclude_modules"), module):
+            return False
+        if not targets or targets == "all-linear":  # a choice for each family, which the tensors tell
+            return True
+        if isinstance(targets, str) or module in targets or not self._layers:
+            return _matches(targets, module)
+        stacks = _listed(self._config.get("layers_pattern")) or ["[^.]*"]
+        layer = next(filter(None, (re.search(rf"(?:^|\.)(?:{stack})\.(?P<n>\d+)\.", module) for stack in stacks)), None)
+        return _matches(targets, module) and layer is not None and int(layer["n"]) in self._layers
+
+    def rank(self, module: str) -> int:
+        patterns, key = self._pattern("rank_pattern", module)
+        return patterns.integer(key) if key else self._config.integer("r", 8)
+
+    def scale(self, module: str) -> float:
+        patterns, key = self._pattern("alpha_pattern", module)
+        alpha = patterns.number(key) if key else self._config.number("lora_alpha", 8)
+        return float(alpha / self.rank(module) ** (0.5 if self._config.flag("use_rslora") else 1))
+
+    def _pattern(self, name: str, module: str) -> tuple[Config, str | None]:
+        """The first that fits the end of the module's name."""
+        patterns = self._config.section(name)
+        return patterns, next((key for key in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+
+    def _check_patterns(self, key: str, patterns: list[Any]) -> None:
+        with suppress(re.error, TypeError):
+            list(map(re.compile, patterns))
+            return
+        self._config.refuse(key, "It must hold modules' names or regular expressions.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _matches(names: str | list[str] | None, module: str) -> bool:
+    """One text is a regular expression for the whole name. A list holds its last parts."""
+    if isinstance(names, str):
+        return re.fullmatch(names, module) is not None
+    return any(f".{module}".endswith(f".{name}") for name in names or ())

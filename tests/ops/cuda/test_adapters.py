@@ -1,0 +1,21 @@
+import pytest
+
+pytest.importorskip("triton")
+
+from paddlewheel.ops.check import adapters
+from paddlewheel.ops.check.case import BFLOAT16
+from paddlewheel.ops.cuda import CudaBackend, Gpu
+from paddlewheel.ops.cuda.compiler import compiled
+from tests.ops.cuda.interpreter import IdleMemory
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_kernels_compile_and_fit_each_card(capability):
+    memory = IdleMemory(Gpu("idle", capability, 2, 163 << 10))
+    backend = CudaBackend(memory)
+    adapters._step(backend, BFLOAT16, [5], [(5, 9)], picked=True)
+    rows = backend.put(adapters.normal(0, 2, 64))
+    backend.activate(rows, BFLOAT16, rows)
+    variants = {launch.variant for launch in memory.ran if launch.variant.kernel.startswith("adapters.")}
+    assert len({variant.kernel for variant in variants}) == 3
+    assert all(compiled(variant, capability).metadata.shared <= 163 << 10 for variant in variants)

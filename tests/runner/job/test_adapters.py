@@ -1,0 +1,96 @@
+import json
+import shutil
+
+import pytest
+
+from paddlewheel.ops import SetupError
+from paddlewheel.runner.api import LLM
+from tests.adapters import tiny_adapter
+from tests.checkpoints import tiny_checkpoint
+from tests.jobs import Jobs, read_lines
+from tests.runners import make_runner
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    return Jobs(tmp_path)
+
+
+def test_rows_name_their_adapters_and_a_wrong_name_fails_only_its_row(jobs, tmp_path):
+    adapters = {"a": tiny_adapter(tmp_path / "a", jobs.model), 7: tiny_adapter(tmp_path / "b", jobs.model, 1)}
+    jobs.run([{"prompt": "the", "adapter": name} for name in ("a", 7, "", None, "c")], model__adapters=adapters)
+    assert [request.adapter for request in jobs.requests] == ["a", "7", None, None]
+    lines = read_lines(jobs.out / "results.jsonl")
+    assert "model.adapters has" in lines[4]["error"]
+    (alone,) = LLM(str(jobs.model), adapter=tmp_path / "a", device="cpu").generate("the", max_tokens=6)
+    assert alone["token_ids"] == lines[0]["token_ids"] != lines[2]["token_ids"]
+
+
+def test_without_adapters_the_field_is_data(jobs):
+    jobs.run([{"prompt": "the", "adapter": "usb"}])
+    (line,) = read_lines(jobs.out / "results.jsonl")
+    assert line["input"] == {"adapter": "usb"} and "error" not in line
+
+
+def test_a_batch_line_names_its_adapter_or_the_base_as_its_model(jobs, tmp_path):
+    bodies = [{"model": name, "prompt": "the", "max_tokens": 2} for name in ("a", "owner/model", "mistyped")]
+    rows = [{"custom_id": str(n), "url": "/v1/completions", "body": body} for n, body in enumerate(bodies)]
+    jobs.run(rows, model__adapters={"a": tiny_adapter(tmp_path / "a", jobs.model)})
+    assert [request.adapter for request in jobs.requests] == ["a", None]
+
+
+def test_a_job_goes_on_with_a_moved_adapter_but_not_with_a_retrained_one(jobs, tmp_path, capsys):
+    jobs.run([{"prompt": "the"}], model__adapter=tiny_adapter(tmp_path / "a", jobs.model))
+    jobs.run([{"prompt": "the"}, {"prompt": "an"}], model__adapter=shutil.move(tmp_path / "a", tmp_path / "b"))
+    assert len(jobs.requests) == 1
+    jobs.run(model__adapter=tiny_adapter(tmp_path / "b", jobs.model, seed=1))
+    assert "model.adapter was" in capsys.readouterr().err and not jobs.requests
+
+
+@pytest.mark.parametrize(
+    ("family", "made", "named"),
+    [
+        ("llama", {"use_dora": True}, "DoRA"),
+        ("llama", {"bias": "all"}, "bias"),
+        ("llama", {"peft_type": "IA3"}, "peft_type"),
+        ("llama", {"target_parameters": ["experts.gate_up_proj"]}, "experts' parameters"),
+        ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ("llama", {"use_next_years_method": True}, "use_next_years_method"),
+        ("llama", {"r": 5}, "of shape"),
+        ("llama", {"target_modules": ["q_proj"]}, "does not target"),
+        ("llama", {"target_modules": "("}, "regular expressions"),
+        ("llama", {"targets": "q_proj", "saves": "up_proj"}, "modules_to_save"),
+        ("gemma3_text", {"saves": "q_norm"}, "Give it as model.adapter"),
+        ("glm4_moe", {"targets": r"mlp\.gate$"}, "experts or routers"),
+        ("deepseek_v3", {"targets": "kv_b_proj"}, "kv_b_proj"),
+    ],
+)
+def test_what_is_beyond_plain_lora_is_refused_by_name(tmp_path, family, made, named):
+    model = tiny_checkpoint(tmp_path / "model", family)
+    with pytest.raises(SetupError, match=named):
+        make_runner(model, adapters={"a": tiny_adapter(tmp_path / "a", model, **made)})
+
+
+def test_an_adapter_of_a_deeper_model_is_refused(jobs, tmp_path):
+    adapter = tiny_adapter(tmp_path / "a", tiny_checkpoint(tmp_path / "deep", num_hidden_layers=3))
+    with pytest.raises(SetupError, match=r"lacks, or cannot adapt: model\.layers\.2"):
+        make_runner(jobs.model, adapter=adapter)
+
+
+def test_a_dry_run_reads_the_adapters_configuration(jobs, tmp_path, capsys):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    jobs.run([{"prompt": "the"}], model__adapter=tmp_path / "a", dry_run=True)
+    assert "Pickled" in capsys.readouterr().err
+
+
+def test_vllms_lora_requests_choose_an_adapter_for_each_prompt(jobs, tmp_path):
+    from paddlewheel import vllm
+    from paddlewheel.vllm.lora.request import LoRARequest
+
+    path, greedy = tiny_adapter(tmp_path / "a", jobs.model), vllm.SamplingParams(temperature=0, max_tokens=6)
+    llm, lora = vllm.LLM(str(jobs.model), enable_lora=True), LoRARequest("a", 1, path)
+    adapted, base = llm.generate(["the"] * 2, greedy, lora_request=[lora, None], use_tqdm=False)
+    (alone,) = LLM(str(jobs.model), adapter=path).generate("the", max_tokens=6, chat=False)
+    assert alone["token_ids"] == list(adapted.outputs[0].token_ids) != list(base.outputs[0].token_ids)
+    assert adapted.lora_request is lora
