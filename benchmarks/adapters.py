@@ -62,7 +62,9 @@ def main() -> None:
         del base, mixed
         _, alone = run(LLM(args.model, adapter=adapters["3"], **settings), rows[3::ADAPTERS])
     same = all(together[id] == line for id, line in alone.items())
-    print(f"Median: {statistics.median(shares):.0%} of the base's speed. One adapter's bytes alone are the same: {same}")
+    print(
+        f"Median: {statistics.median(shares):.0%} of the base's speed. One adapter's bytes alone are the same: {same}"
+    )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """vLLM's `LLM`: whole lists in, and ordered results out."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..models.config import Config
+from ..ops import SetupError
 from ..runner import api
 from ..runner.text.template import ChatTemplate
 from . import pooling
 from .engine_args import our_keywords, sampling_defaults, take_reasoning_parser
 from .inputs import Prompt, tokenized
+from .lora.request import LoRARequest
 from .outputs import Line, RequestOutput, Translator
 from .refusal import Refusal, refuse_unless_off
 from .sampling_params import SamplingParams
@@ -37,7 +40,9 @@ class LLM:
         **options: Any,
     ) -> None:
         self._parse = take_reasoning_parser(options)
-        self._llm = api.LLM(model, **our_keywords(model, options))
+        self._load = partial(api.LLM, model, **our_keywords(model, options))
+        self._llm = self._load()
+        self._adapters: dict[str, str] = {}
         self._seed, self._chat_template, self._requests = seed or 0, chat_template, 0
         checkpoint, tokenizer = self._llm.checkpoint, self._llm.tokenizer
         folder = checkpoint.folder if generation_config == "auto" else Path(generation_config)
@@ -52,6 +57,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: Any = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: object = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
@@ -63,10 +69,16 @@ class LLM:
         given = _listed(prompts)
         params = _one_each(sampling_params or self.get_default_sampling_params(), SamplingParams, len(given))
         fitted = [self._fitted(*each, dict(tokenization_kwargs or {})) for each in zip(given, params, strict=True)]
+        loras = _one_each(lora_request or [None] * len(given), LoRARequest, len(given))
+        self._load_adapters([lora for lora in loras if lora])
         ids = range(self._requests, self._requests + len(given))
         self._requests += len(given)
 
-        rows = [row for request in zip(ids, fitted, params, strict=True) for row in self._rows(*request)]
+        rows = [
+            row | {"adapter": lora and lora.lora_int_id}
+            for lora, request in zip(loras, zip(ids, fitted, params, strict=True), strict=True)
+            for row in self._rows(*request)
+        ]
         lines: dict[object, list[Line]] = defaultdict(list)
         total, bar = sum(row.get("n", 1) for row in rows), use_tqdm if callable(use_tqdm) else tqdm
         for line in bar(
@@ -75,7 +87,10 @@ class LLM:
             if "error" in line:
                 raise Refusal(f"Request {line['id']} failed: {line['error'].partition(': ')[2]}")
             lines[line["id"]].append(line)
-        return [self._output(*request, lines) for request in zip(ids, fitted, params, strict=True)]
+        outputs = [self._output(*request, lines) for request in zip(ids, fitted, params, strict=True)]
+        for output, lora in zip(outputs, loras, strict=True):
+            output.lora_request = lora
+        return outputs
 
     def chat(
         self,
@@ -127,6 +142,19 @@ class LLM:
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(self._llm.checkpoint.folder)
+
+    def _load_adapters(self, loras: list[LoRARequest]) -> None:
+        """New ones load the model again. Two need not fit the device, and a refusal leaves the earlier adapters."""
+        wanted = self._adapters | {str(lora.lora_int_id): str(lora.lora_path) for lora in loras}
+        if wanted == self._adapters and not any(lora.load_inplace for lora in loras):
+            return
+        del self._llm
+        gc.collect()
+        try:
+            self._llm, self._adapters = self._load(adapters=wanted), wanted
+        except SetupError as error:
+            self._llm = self._load(adapters=self._adapters)
+            raise Refusal(str(error)) from None
 
     def _template(self, given: str | Path | None) -> ChatTemplate:
         """`given` is a template, or its file."""

@@ -11,6 +11,7 @@ import pytest
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.job.config import JobConfig
 from paddlewheel.runner.output.journal import Journal
+from tests.adapters import tiny_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.jobs import prompts, read_lines, write_rows
 from tests.reruns import SAMPLED, edited, fresh, missing_tokens
@@ -128,6 +129,8 @@ def test_whichever_one_setting_changes_the_results_are_those_of_a_fresh_job(jobs
     rows = [row | {"tag": f"é{row['id']}"} for row in [*prompts(5), {"id": "long", "prompt": "x" * 508}]]
     (jobs.folder / "tag").write_text("About {tag}")
     given = _GIVEN | {
+        "model__adapter": [adapter := tiny_adapter(jobs.folder / "adapter", jobs.model)],
+        "model__adapters": [{"a": adapter}],
         "model__path": [tiny_checkpoint(jobs.folder / "other", seed=1)],
         "input__path": [write_rows(jobs.folder / "other.jsonl", [row | {"prompt": "other"} for row in rows])],
     }
