@@ -325,11 +325,12 @@ class PortableBackend:
 
     @_operation
     def route(self, logits: Rows, routing: Routing) -> mixture.Routes:
-        return mixture.route(self.memory, logits.tensor, routing)
+        ragged = self.memory.kind == "cpu" and not self._buckets.pads
+        return mixture.route(self.memory, logits.tensor, routing, ragged)
 
     @_operation
     def experts(self, x: Rows, routes: mixture.Routes, weights: Experts) -> Rows:
-        """Padding lies between the experts' rows here, with an index of −1 in every rank."""
+        """Padding may lie between the experts' rows here, with an index of −1 in every rank."""
         rows = mixture.run_experts(x.tensor, routes, weights)
         return Rows(rows, rows.shape[0])
 

@@ -1,30 +1,28 @@
-"""Routing, unzipping and zipping, with no sort and no scatter-add, and with shapes that the routing does not change.
+"""Routing, the experts' grouped products and zipping, with no sort and no scatter-add."""
 
-Each expert's rows are padded to whole tiles, so that one batched product runs every tile against its own expert:
-
-    expert    0        2                 3
-    tiles   | a b c  | a d e  | f . .  | b c .  | . . . |      a to f are tokens; . is padding
-
-Counts and places are float32, which is exact at these sizes and has the sums and the division that both devices need.
-"""
-
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..backend import Routing
 from .memory import Memory, Tensor, paddle
-from .tensors import argmax, cut, running_sum, where
-from .weights import Experts, as_type
+from .tensors import argmax, cut, where
+from .tiles import Group, Tiling
+from .weights import Experts, Gated, Matrix, as_type
 
 
 @dataclass(frozen=True)
 class Routes:
-    tile_experts: Tensor  # [tiles]
+    tile_experts: Tensor | None  # of the tiles that follow those `in_place`, and run against copies
     tokens: Tensor  # of each unzipped row; padding reads token 0
     weights: Tensor  # of each unzipped row
     ranks: list[Tensor]
+    in_place: Sequence[Group] = ()
 
 
-def route(memory: Memory, logits: Tensor, routing: Routing) -> Routes:
+def route(memory: Memory, logits: Tensor, routing: Routing, ragged: bool = False) -> Routes:
+    """With `ragged`, the host reads the routing, and the products take its shapes."""
     tokens, experts = logits.shape
     functional = paddle.nn.functional
     probabilities = functional.sigmoid(logits) if routing.sigmoid else functional.softmax(logits, axis=1)
@@ -34,16 +32,17 @@ def route(memory: Memory, logits: Tensor, routing: Routing) -> Routes:
     if routing.normalize:
         weights = weights / paddle.maximum(weights.sum(axis=0, keepdim=True), memory.full([1], routing.floor))
 
-    assignments = tokens * routing.top
-    height = -(-assignments // experts)  # of a tile: an expert's even share
-    tiles = (assignments + min(assignments, experts) * (height - 1)) // height  # the most that any routing needs
-    tile_experts, places = _arrange(memory, choices.sum(axis=0), tiles, height)
+    tiling = Tiling(0, tokens * routing.top, 1) if ragged else Tiling.cheapest(tokens, experts, routing.top)
+    tile_experts, places = tiling.arrange(memory, choices.sum(axis=0))
+    in_place = [Group(None, experts, tiling.height)] if tiling.own else []
+    if ragged:
+        counts = Counter(memory.download(tile_experts).tolist())
+        tile_experts, in_place = None, [Group(expert, 1, count) for expert, count in counts.items()]
     rows = (choices * places).sum(axis=2).cast("int32")  # [top, tokens]: where each choice is unzipped to
 
     def unzipped(index: Tensor, values: Tensor, fill: int, dtype: str) -> Tensor:
-        return paddle.index_put_(
-            memory.full([tiles * height], fill, dtype), (index.reshape([-1]),), values.reshape([-1])
-        )
+        blank = memory.full([(tiling.own + tiling.spare) * tiling.height], fill, dtype)
+        return paddle.index_put_(blank, (index.reshape([-1]),), values.reshape([-1]))
 
     numbers = memory.count(tokens)
     return Routes(
@@ -51,6 +50,7 @@ def route(memory: Memory, logits: Tensor, routing: Routing) -> Routes:
         tokens=unzipped(rows, numbers.expand(rows.shape), 0, "int32"),
         weights=unzipped(rows, weights * routing.scale, 0, "float32"),
         ranks=[unzipped(rank, numbers, -1, "int32") for rank in cut(memory, rows, [1] * routing.top)],
+        in_place=in_place,
     )
 
 
@@ -74,27 +74,32 @@ def _choose(memory: Memory, scores: Tensor, top: int) -> Tensor:
     return paddle.concat(choices).reshape([top, *scores.shape])
 
 
-def _arrange(memory: Memory, chosen: Tensor, tiles: int, height: int) -> tuple[Tensor, Tensor]:
-    """From which experts each token chose: each tile's expert, and [tokens, experts], the row of each choice."""
-    tile_counts = paddle.floor((chosen.sum(axis=0) + (height - 0.5)) * (1 / height))  # rounds up, clear of any error
-    ends = paddle.cumsum(tile_counts, axis=0)
-    passed = (ends <= memory.count(tiles, "float32").reshape([-1, 1])).cast("float32").sum(axis=1)
-    tile_experts = where(memory, passed < chosen.shape[1], passed, 0).cast("int32")
-    return tile_experts, (ends - tile_counts) * height + running_sum(chosen, axis=0) - 1
-
-
 def run_experts(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     return run_outward(run_inward(x, routes, experts), routes, experts)
 
 
 def run_inward(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    tiles = paddle.index_select(x, routes.tokens).reshape([routes.tile_experts.shape[0], -1, x.shape[1]])
-    return experts.gated.take(routes.tile_experts).times(tiles, experts.gating.activation, experts.gating.limit)
+    rows, gating = paddle.index_select(x, routes.tokens), experts.gating
+    return _grouped(experts.gated, rows, routes, gating.activation, gating.limit)
 
 
 def run_outward(hidden: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    rows = experts.down.take(routes.tile_experts).times(hidden)
-    return rows.reshape([-1, rows.shape[2]]) * routes.weights.reshape([-1, 1])
+    return _grouped(experts.down, hidden, routes) * routes.weights.reshape([-1, 1])
+
+
+def _grouped(stack: Gated | Matrix, rows: Tensor, routes: Routes, *settings: Any) -> Tensor:
+    """Each unzipped row times its own expert of the stack."""
+    groups = list(routes.in_place)
+    if routes.tile_experts is not None:
+        left, tiles = rows.shape[0] - sum(group.tiles * group.height for group in groups), len(routes.tile_experts)
+        groups.append(Group(routes.tile_experts, tiles, left // tiles))
+    results, end = [], 0
+    for experts, tiles, height in groups:
+        start, end = end, end + tiles * height
+        weights = stack if experts is None else stack.take(experts)
+        result = weights.times(rows[start:end].reshape([tiles, height, -1]), *settings)
+        results.append(result.reshape([end - start, -1]))
+    return paddle.concat(results) if len(results) > 1 else results[0]
 
 
 def zip_add(memory: Memory, pieces: list[Tensor], rows: Tensor, index: Tensor) -> list[Tensor]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..matrix import Matrix, levels
 from .memory import Memory, Tensor, paddle
+from .tensors import taken
 
 _HALF = 1 << 16
 
@@ -54,11 +55,11 @@ class Quantized:
             inputs,
         )
 
-    def take(self, index: Tensor) -> "Quantized":
+    def take(self, index: Tensor | int) -> "Quantized":
         """Some rows of a matrix, or some matrices of a stack."""
 
         def some(part: Tensor | None) -> Tensor:
-            return None if part is None else paddle.index_select(part, index)
+            return None if part is None else taken(part, index)
 
         columns = some(self.columns) if self.words.ndim == 3 else self.columns
         return replace(self, words=some(self.words), scales=some(self.scales), zeros=some(self.zeros), columns=columns)

@@ -53,10 +53,8 @@ class PortableRank(PortableBackend):
 
     @_operation
     def experts_inward(self, x: Rows, routes: mixture.Routes, weights: Experts) -> Rows:
-        inner = mixture.run_inward(x.tensor, routes, weights)
-        return Rows(inner.reshape([-1, inner.shape[2]]), routes.tokens.shape[0])
+        return Rows(mixture.run_inward(x.tensor, routes, weights), routes.tokens.shape[0])
 
     @_operation
     def experts_outward(self, inner: Rows, routes: mixture.Routes, weights: Experts) -> Rows:
-        tiles = inner.tensor.reshape([routes.tile_experts.shape[0], -1, inner.tensor.shape[1]])
-        return Rows(mixture.run_outward(tiles, routes, weights), inner.live)
+        return Rows(mixture.run_outward(inner.tensor, routes, weights), inner.live)

@@ -29,6 +29,11 @@ def cut(memory: Memory, integers: Tensor, sizes: Sequence[int], axis: int = 0) -
     return [paddle.index_select(integers, index, axis) for index in indices]
 
 
+def taken(x: Tensor, index: Tensor | int) -> Tensor:
+    """Some entries of the first axis. Given as a number, one is not copied, and it keeps that axis."""
+    return x._slice(index, index + 1) if isinstance(index, int) else paddle.index_select(x, index)
+
+
 def running_sum(x: Tensor, axis: int) -> Tensor:
     """A matrix's cumulative sum. HPU's kernel counts axes from the other end, so the axis is made the middle one."""
     return paddle.cumsum(x.reshape([*x.shape, 1] if axis else [1, *x.shape]), axis=1).reshape(x.shape)

@@ -11,6 +11,7 @@ from ..backend import Activation, Gating, Precision
 from .activations import activated, clamped_gate
 from .memory import Memory, Tensor, paddle
 from .quantized import Quantized
+from .tensors import taken
 
 _SILU = Gating()
 
@@ -52,13 +53,13 @@ class Matrix:
             return cls(memory.upload(np.rint(steps, out=steps).astype(np.int8)), dtype, memory.upload(scales), offsets)
         return cls(memory.upload(rounded(weight, precision).astype(dtype, copy=False)), dtype, bias=offsets)
 
-    def take(self, index: Tensor) -> "Matrix":
+    def take(self, index: Tensor | int) -> "Matrix":
         """Some rows of a matrix, or some matrices of a stack. Neither device can index int8, so that widens first."""
         if isinstance(self.values, Quantized):
             values = self.values.take(index)
         else:
-            values = paddle.index_select(as_type(self.values, self.dtype), index)
-        scales, bias = (None if part is None else paddle.index_select(part, index) for part in (self.scales, self.bias))
+            values = taken(self.values if isinstance(index, int) else as_type(self.values, self.dtype), index)
+        scales, bias = (None if part is None else taken(part, index) for part in (self.scales, self.bias))
         return Matrix(values, self.dtype, scales, bias)
 
     def _operand(self, dtype: str) -> Tensor:
@@ -87,7 +88,7 @@ class Gated:
     gate: Matrix
     up: Matrix
 
-    def take(self, index: Tensor) -> "Gated":
+    def take(self, index: Tensor | int) -> "Gated":
         return Gated(self.gate.take(index), self.up.take(index))
 
     def times(self, x: Tensor, activation: Activation, limit: float | None = None) -> Tensor:

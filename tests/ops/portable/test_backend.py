@@ -5,12 +5,22 @@ import numpy as np
 import pytest
 
 from paddlewheel.ops import Attention, Batch, Capacity, Precision, Routing, SetupError, Span
-from paddlewheel.ops.check.case import matrix, normal
+from paddlewheel.ops.check.case import expect_close, matrix, normal
+from paddlewheel.ops.check.quantized import GPTQ
+from paddlewheel.ops.matrix import as_floats
 from paddlewheel.ops.portable import Buckets, PortableBackend, memory
 from paddlewheel.ops.portable.attention import Cache
 from paddlewheel.ops.portable.memory import paddle
+from paddlewheel.ops.portable.tiles import Tiling
 
 FLOAT32 = Precision("float32")
+PADDED = Buckets(tokens=[8], sequences=[1], blocks=[1])
+LAYOUTS = {  # for 3 of 32 experts: buckets, tokens, and the experts copied
+    "ragged": (None, 40, 0),
+    "only spare tiles": (PADDED, 2, 6),
+    "only own tiles": (PADDED, 20, 0),
+    "own and spare tiles": (PADDED, 300, 17),
+}
 
 
 def attention_layer(backend, batch, blocks):
@@ -66,16 +76,13 @@ def test_a_windowed_layer_reads_only_the_blocks_that_its_window_can_touch(bucket
     assert len(slots) == 3 * 16 and set(slots - 16) == set(range(position - 32, position + 1))
 
 
-def test_a_row_of_nan_spoils_no_other_row_of_an_expert_layer():
-    backend = PortableBackend(threads=1)
+@pytest.mark.parametrize("buckets", [None, PADDED])
+def test_a_row_of_nan_spoils_no_other_row_of_an_expert_layer(buckets):
+    backend = PortableBackend(threads=1, buckets=buckets)
     weights = backend.load_experts(*(list(matrix(seed, 4, 8, 8)) for seed in range(3)), FLOAT32)
 
     def layer(x):
-        routes, total = backend.route(backend.put(x[:, :4]), Routing(3)), None
-        rows = backend.experts(backend.put(x), routes, weights)
-        for index in routes.ranks:
-            total = backend.zip_add(total, rows, index, len(x))
-        return backend.get(total)
+        return expert_layer(backend, weights, x, x[:, :4], 3)
 
     x = normal(3, 6, 8)
     clean, x[0] = layer(x), np.nan
@@ -83,18 +90,56 @@ def test_a_row_of_nan_spoils_no_other_row_of_an_expert_layer():
     np.testing.assert_allclose(layer(x)[1:], clean[1:], atol=1e-6)
 
 
+def expert_layer(backend, weights, x, logits, top):
+    routes, total = backend.route(backend.put(logits), Routing(top)), None
+    rows = backend.experts(backend.put(x), routes, weights)
+    for index in routes.ranks:
+        total = backend.zip_add(total, rows, index, len(x))
+    return backend.get(total)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["float32", "int8", "gptq"])
+@pytest.mark.parametrize("skew", [0, 2, 100])
+def test_each_layout_runs_any_routing_however_uneven(layout, kind, skew):
+    (buckets, tokens, _), count, top = LAYOUTS[layout], 32, 3
+    stacks = [[GPTQ.matrix(count * part + expert, 16, 16) for expert in range(count)] for part in range(3)]
+    floats = [[as_floats(weight) for weight in stack] for stack in stacks]
+    biases = [normal(part, count, 16) for part in range(3)]
+    x, logits = normal(3, tokens, 16), normal(4, tokens, count) + skew * np.linspace(0, 1, count, dtype=np.float32)
+    backend = PortableBackend(threads=1, buckets=buckets)
+    precision = Precision("float32", quantization="int8" if kind == "int8" else None)
+    weights = backend.load_experts(*(stacks if kind == "gptq" else floats), precision, biases)
+
+    gate, up = (np.einsum("ti,eoi->teo", x, np.float64(floats[part])) + biases[part] for part in (0, 1))
+    outputs = np.einsum("tei,eoi->teo", gate / (1 + np.exp(-gate)) * up, floats[2]) + biases[2]
+    shares = np.exp(logits - logits.max(axis=1, keepdims=True)) * (logits >= np.sort(logits)[:, [-top]])
+    expected = np.einsum("te,teo->to", shares / shares.sum(axis=1, keepdims=True), outputs)
+    expect_close(expert_layer(backend, weights, x, logits, top), expected, 3e-2 if kind == "int8" else 1e-5)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_experts_are_copied_only_for_spare_tiles(layout):
+    buckets, tokens, copies = LAYOUTS[layout]
+    backend = PortableBackend(threads=1, buckets=buckets)
+    weights = backend.load_experts(*(list(matrix(seed, 32, 8, 8)) for seed in range(3)), FLOAT32)
+    with patch.object(paddle, "matmul", side_effect=paddle.matmul) as matmul:
+        expert_layer(backend, weights, normal(3, tokens, 8), normal(4, tokens, 32), 3)
+    operands = [call.args[1] for call in matmul.call_args_list]
+    stacks = (weights.down.values, weights.gated.gate.values, weights.gated.up.values)
+    assert operands and sum(len(w) for w in operands if not any(map(w._is_shared_buffer_with, stacks))) == 3 * copies
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_the_tiles_hold_any_routing_however_uneven(seed):
-    random, backend = np.random.default_rng(seed), PortableBackend(threads=1)
-    tokens, experts = random.integers(1, 90), random.integers(2, 40)
-    top = int(random.integers(1, min(experts, 8) + 1))
-    logits = normal(seed, tokens, experts) + seed % 4 * normal(seed + 1, experts)
-    routes = backend.route(backend.put(logits), Routing(top))
-    row_experts = np.repeat(routes.tile_experts.numpy(), len(routes.tokens) // len(routes.tile_experts))
-    for index, expected in zip(routes.ranks, np.argsort(-logits).T, strict=False):
-        rows = np.argsort(index.numpy())[-tokens:]
-        assert index.numpy()[rows].tolist() == list(range(tokens))
-        assert row_experts[rows].tolist() == expected.tolist()
+def test_the_spare_tiles_hold_the_routing_that_needs_the_most(seed):
+    random, device = np.random.default_rng(seed), memory.Memory("cpu")
+    tokens, experts = int(random.integers(400, 1000)), int(random.integers(32, 64))
+    tiling = Tiling.cheapest(tokens, experts, 1)
+    choices = np.arange(tokens) // (tiling.height + 1)  # every expert overflows by one row
+    tile_experts, rows = tiling.arrange(device, device.upload(np.eye(experts, dtype=np.float32)[choices]))
+    rows = rows.numpy()[np.arange(tokens), choices].astype(int)
+    assert len(set(rows)) == tokens
+    assert np.r_[:experts, tile_experts.numpy()][rows // tiling.height].tolist() == choices.tolist()
 
 
 def test_int8_weights_take_a_byte_each():
