@@ -48,7 +48,9 @@ def check(model, folder, expected, shared, backend=None, prompt=PROMPT):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_adapter_on_every_ordinary_projection_gives_pefts_answers(tmp_path, family):
     model = tiny_checkpoint(tmp_path / "model", family)
-    check(model, tmp_path / "lora", made_by_peft(model, tmp_path / "lora"), shared=True)
+    # In these two, peft takes any MLP among the targets to mean the experts too.
+    attention = r".*self_attn\.(q|q_a|q_b|k|v|o|kv_a)_proj.*" if family in ("glm4_moe", "deepseek_v3") else None
+    check(model, tmp_path / "lora", made_by_peft(model, tmp_path / "lora", attention), shared=True)
 
 
 SAVED = ["lm_head", "embed_tokens", "norm"]

@@ -90,7 +90,7 @@ def test_vllms_lora_requests_choose_an_adapter_for_each_prompt(jobs, tmp_path):
 
     path, greedy = tiny_adapter(tmp_path / "a", jobs.model), vllm.SamplingParams(temperature=0, max_tokens=6)
     llm, lora = vllm.LLM(str(jobs.model), enable_lora=True), LoRARequest("a", 1, path)
-    adapted, base = llm.generate(["the"] * 2, greedy, lora_request=[lora, None], use_tqdm=False)
-    (alone,) = LLM(str(jobs.model), adapter=path).generate("the", max_tokens=6, chat=False)
+    adapted, base = llm.generate(["in an inner row"] * 2, greedy, lora_request=[lora, None], use_tqdm=False)
+    (alone,) = LLM(str(jobs.model), adapter=path).generate("in an inner row", max_tokens=6, chat=False)
     assert alone["token_ids"] == list(adapted.outputs[0].token_ids) != list(base.outputs[0].token_ids)
     assert adapted.lora_request is lora
