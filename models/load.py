@@ -9,6 +9,7 @@ from .formats.weights import QuantizedWeights
 from .loader import Loader
 from .model import Model
 from .settings import ModelSettings
+from .size import check_fit
 from .weights import Weights
 
 
@@ -26,6 +27,7 @@ def load_model(
     weights = QuantizedWeights(*source, checkpoint.format) if checkpoint.format else Weights(*source)
     for pattern in checkpoint.skipped:
         weights.ignore(pattern)
+    check_fit(checkpoint.name, weights, backend, precision)
     loader = Loader(weights, backend, precision, moe_subbatch_rows)
     if precision.quantization == "int4":  # made on the host: what stays in floats, the backend must leave so
         from .int4 import Int4  # too slow to import for `--help`

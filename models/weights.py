@@ -79,6 +79,10 @@ class Weights:
         """From now on, each of these names stands for that tensor of other files."""
         self._tensors |= {name: lender._tensors[tensor] for name, (lender, tensor) in tensors.items()}
 
+    @property
+    def unread(self) -> frozenset[str]:
+        return frozenset(self._unread)
+
     def find(self, *spellings: str) -> str:
         """The first of a tensor's names that the files use, or else the first."""
         return next((tensor for tensor in spellings if tensor in self), spellings[0])

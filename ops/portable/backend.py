@@ -17,6 +17,7 @@ from ..errors import SetupError
 from ..host import usable_cores
 from ..matrix import Weight
 from ..paddle_import import explaining_build
+from ..room import PORTABLE_SHARE
 from ..sampling import Entropy, Picks, Sampler
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
@@ -35,7 +36,6 @@ from .weights import Experts, Gated, Matrix, Norm, as_type, rounded
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_CACHE_SHARE = 0.8  # of free memory; the rest is for what operators allocate as they run
 _PLUG_IN_EXHAUSTED = (
     "CustomDevice error, the error code is : 2.",  # C_FAILED, as a plug-in's allocator returns it
     "synDeviceMalloc() failed",  # Gaudi's throws this instead
@@ -98,7 +98,7 @@ class PortableBackend:
         paddle.base.core.set_num_threads(threads or usable_cores())
 
     def free_memory(self) -> int:
-        return int(self.memory.free_bytes() * _CACHE_SHARE)
+        return int(self.memory.free_bytes() * PORTABLE_SHARE)
 
     # Loading
 

@@ -7,13 +7,14 @@ from collections import deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import psutil
 import ray
 from loguru import logger
 
 from ...ops import Backend
+from ...ops.parallel import RankLost
 from ..engine.request import Request, Result
 from ..engine.statistics import Statistics
 from ..engine.worker import Worker
@@ -70,7 +71,7 @@ class Actor:
             os.environ["XPU_VISIBLE_DEVICES"] = ",".join(map(str, devices))
         if not share.accelerator:
             make_backend = launch.make_backend
-            launch = launch.on(lambda: cast(Backend, _Rationed(make_backend(), share.memory)))
+            launch = launch.on(lambda: _rationed(make_backend(), share.memory))
         with tempfile.TemporaryDirectory() as folder:
             copies = {parcel.path: parcel.unpack(Path(folder, str(at))) for at, parcel in enumerate(absent)}
             runner = self._runner = _moved(launch, copies).runner()
@@ -86,7 +87,10 @@ class Actor:
         while (self._arrivals or runner.busy) and perf_counter() < deadline:
             while self._arrivals and (runner.wants_more or not runner.busy):
                 runner.add(self._arrivals.popleft())
-            results += runner.step()
+            try:
+                results += runner.step()
+            except RankLost:  # to the pool that is this worker's death, and it loads anew
+                return self.wake()
         log, self._log = self._log, []
         return Report(results, runner.statistics, self._process.memory_info().rss, log)
 
@@ -107,17 +111,18 @@ class Actor:
         )
 
 
-class _Rationed:
-    """A backend that counts only its worker's share of the memory as free, since the others size their caches too."""
+def _rationed(backend: Backend, share: int) -> Backend:
+    """It counts only its worker's share of the memory as free, since the others size their caches too.
 
-    def __init__(self, backend: Backend, share: int) -> None:
-        self._backend, self._share = backend, share
+    A wrapper would hide from `isinstance` what else the backend is.
+    """
+    all_free = backend.free_memory
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
+    def free_memory() -> int:
+        return min(all_free(), max(share - psutil.Process().memory_full_info().uss, 0))
 
-    def free_memory(self) -> int:
-        return min(self._backend.free_memory(), max(self._share - psutil.Process().memory_full_info().uss, 0))
+    vars(backend)["free_memory"] = free_memory
+    return backend
 
 
 def _moved(launch: Recipe, copies: dict[str, str]) -> Recipe:

@@ -21,6 +21,7 @@ from ray.exceptions import (
 
 from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
+from ...ops.parallel import RankLost
 from ..engine.request import Request, Result
 from ..engine.statistics import Statistics
 from .actor import Actor, Awake, Loaded, Missing, Report
@@ -36,7 +37,7 @@ _PATIENCE_SECONDS = 30  # that the first worker to load waits for the others
 _LOAD_DEATHS = 3  # of one worker in a row, after which the job stops
 _FUTILE_DEATHS = 10  # for each worker, with no result between them, after which the job stops
 # A large reply waits in the object store of the worker's node, and is lost with that node.
-_DEATHS = (RayActorError, OutOfMemoryError, NodeDiedError, WorkerCrashedError, ObjectLostError)
+_DEATHS = (RayActorError, OutOfMemoryError, NodeDiedError, WorkerCrashedError, ObjectLostError, RankLost)
 
 
 @dataclass(eq=False)
@@ -63,7 +64,11 @@ class Pool:
         nodes = [node for node in ray.nodes() if node["Alive"]]
         resources = [node["Resources"] for node in nodes]
         share = self._share = divide(
-            resources, launch.config.cluster.workers, device.get("threads"), device.get("kind")
+            resources,
+            launch.config.cluster.workers,
+            device.get("threads"),
+            device.get("kind"),
+            device.get("parallel", 1),
         )
         logger.info(
             "Ray workers: {}. Cores each: {}. Memory each: {:.1f} GiB", share.workers, share.cores, share.memory / 2**30
@@ -209,8 +214,8 @@ def _start_actor(share: Share) -> Any:
         .options(
             num_cpus=share.cores,
             memory=share.memory,
-            num_gpus=int(share.accelerator == "GPU"),
-            resources={} if share.accelerator in (None, "GPU") else {share.accelerator: 1},
+            num_gpus=share.devices * (share.accelerator == "GPU"),
+            resources={} if share.accelerator in (None, "GPU") else {share.accelerator: share.devices},
             max_restarts=-1,
             scheduling_strategy="SPREAD",
             enable_task_events=False,

@@ -240,8 +240,9 @@ def test_dropping_a_runner_frees_it_and_its_backend_without_the_cycle_collector(
 
 
 def pool_size(folder, free, monkeypatch, **settings):
+    """`free` is what the weights leave."""
     backend = cpu_backend()
-    monkeypatch.setattr(type(backend), "free_memory", lambda _: free)
+    monkeypatch.setattr(type(backend), "free_memory", lambda self: free if self.weight_bytes else 1 << 40)
     return make_runner(folder, backend, dtype="bfloat16", **settings)._scheduler.pool.size
 
 
