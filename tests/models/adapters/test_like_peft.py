@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.checkpoints import FAMILIES, tiny_checkpoint
+from tests.checkpoints import FAMILIES, VOCABULARY, tiny_checkpoint
 from tests.models.oracle import new_backend
 from tests.runners import make_runner, random_prompt, request, run
 
@@ -47,7 +47,7 @@ def check(model, folder, expected, shared, backend=None, prompt=PROMPT):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_adapter_on_every_ordinary_projection_gives_pefts_answers(tmp_path, family):
-    model = tiny_checkpoint(tmp_path / "model", family)
+    model = tiny_checkpoint(tmp_path / "model", family, vocab_size=VOCABULARY)  # peft would pick the spare ids too
     # In these two, peft takes any MLP among the targets to mean the experts too.
     attention = r".*self_attn\.(q|q_a|q_b|k|v|o|kv_a)_proj.*" if family in ("glm4_moe", "deepseek_v3") else None
     check(model, tmp_path / "lora", made_by_peft(model, tmp_path / "lora", attention), shared=True)
