@@ -81,10 +81,10 @@ class Adapter:
     def fit(self, checkpoint: Checkpoint, shared: bool) -> None:
         """Drop what belongs to parts of the checkpoint that never run, and refuse what cannot be run."""
         idle = [*checkpoint.skipped, getattr(checkpoint.architecture, "unused", "^$")]
-        self.pairs, self.saved = (
-            {module: value for module, value in each.items() if not any(re.search(one, module) for one in idle)}
-            for each in (self.pairs, self.saved)
-        )
+        for module in (*self.pairs, *self.saved):
+            if any(re.search(pattern, module) for pattern in idle):
+                self.pairs.pop(module, None)
+                self.saved.pop(module, None)
         self.refuse_any(self._strays, "has tensors that are beyond plain LoRA")
         if not self.pairs and not self.saved:
             self.refuse("has no tensors for the text model")

@@ -27,7 +27,8 @@ class AdaptingLoader(Loader):
     @classmethod
     def over(cls, loader: Loader, adapters: Mapping[int, Adapter]) -> "AdaptingLoader":
         """The norms of an adapter for every row simply take the place of the checkpoint's."""
-        adapting = cls(**vars(loader) | {"backend": Adapting(loader.backend)}, adapters=adapters)
+        parts: dict[str, Any] = {**vars(loader), "backend": Adapting(loader.backend)}
+        adapting = cls(**parts, adapters=adapters)
         if only := adapters.get(EVERY_ROW):
             norms = [module for module in only.saved if "norm" in module and f"{module}.weight" in loader.weights]
             loader.weights.borrow(adapting._replacements(only, norms))
