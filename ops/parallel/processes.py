@@ -118,6 +118,7 @@ class Processes:
         self.pids, self.port = [child.process.pid for child in self._children.all], self._children.store.port
         self._names = count()
         self._dropped: deque[int] = deque()
+        self._owing: deque[Connection] = deque()  # a reply each, oldest first
         self._batches: weakref.WeakKeyDictionary[Batch, _Held] = weakref.WeakKeyDictionary()
         self._taping: Batch | None = None
         self._tapes: list[list[Call]] = []
@@ -151,10 +152,17 @@ class Processes:
         calls = self._calls(Call((), None, operation, arguments, {}), ranks)
         with self._talking():
             self._send(calls)
-            replies = [child.connection.recv() for child in self._children.all[:ranks]]
+            self._owing += [child.connection for child in self._children.all[:ranks]]
+        replies = [self._next_reply() for _ in range(len(self._owing))][-ranks:]
         for level, message in replies[0][1]:
             logger.log(level, "{}", message)
         return [value for value, _ in replies]
+
+    def _next_reply(self) -> Any:
+        """Ctrl-C nearly always comes in this wait, where it costs only the reply, which the next `ask` drops."""
+        self._owing[0].poll(None)
+        with self._talking():
+            return self._owing.popleft().recv()
 
     def gather(self, parts: _Held, widths: Sequence[int]) -> _Held:
         return self.call("gather", parts, widths)

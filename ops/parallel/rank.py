@@ -1,6 +1,7 @@
 """What runs in a rank's process: it opens a device, and does on it what it is sent."""
 
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -114,6 +115,7 @@ def join(backend: Any, pieces: list[Any]) -> Any:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all, and the job first finishes its step
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         _serve(Connection(int(sys.argv[1])))

@@ -1,6 +1,9 @@
 """A rank without a device, which starts quickly."""
 
+import os
+import signal
 import threading
+import time
 
 from paddlewheel.ops import SetupError
 
@@ -16,6 +19,13 @@ class Idle:
 
     def hang(self):
         threading.Event().wait()
+
+    def interrupt_the_job(self):
+        time.sleep(0.3)
+        if not self._rank:
+            os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(0.3)
+        return "too late"
 
     def refuse(self):
         if self._rank:
