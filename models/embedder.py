@@ -31,15 +31,17 @@ class Embedder:
     @classmethod
     def of(cls, config: Config, folder: Path) -> "Embedder | None":
         """None for a checkpoint that generates text."""
-        has_modules = (folder / MODULES).is_file()
-        if config.get("model_type") in ENCODERS:
+        has_modules, is_encoder = (folder / MODULES).is_file(), config.get("model_type") in ENCODERS
+        if not (has_modules or is_encoder):
+            return None
+        if "auto_map" in config:  # such code lets many a decoder attend both ways, and no setting says so
+            config.refuse("auto_map", "Use a checkpoint that needs no code of its own.")
+        if is_encoder:
             encoder = Encoder.of(config)
             if not has_modules and not encoder.classifier:
                 cure = f"An encoder needs a {MODULES}, to say how it pools: save it with sentence-transformers."
                 config.refuse("architectures", cure)
             return cls(encoder, read_pipeline(folder, config, encoder.width, encoder.max_length, encoder.classifier))
-        if not has_modules:
-            return None
         if config.get("model_type") not in families.names() or not isinstance(it := families.describe(config), Decoder):
             config.refuse("model_type", f"To embed, use {', '.join(ENCODERS)}, or a decoder such as qwen3.")
         return cls(replace(it, headless=True), read_pipeline(folder, config, it.width, it.max_length, ()))

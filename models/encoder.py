@@ -44,8 +44,6 @@ class Encoder:
         config.require("hidden_act", "gelu")
         config.require("position_embedding_type", "absolute")
         config.require("is_decoder", False)
-        if "auto_map" in config:
-            config.refuse("auto_map", "Use a checkpoint that needs no code of its own.")
         width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
         if width % heads:
             config.refuse("num_attention_heads", f"It must divide hidden_size, which is {width}.")

@@ -10,8 +10,9 @@ from ..ops import SetupError
 from ..ops.backend import Pooling
 from .config import Config
 
-MODULES, _TRANSFORMER, _MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
-PIPELINE_FILES = (MODULES, _TRANSFORMER, _MODEL)
+MODULES, _MODEL = "modules.json", "config_sentence_transformers.json"
+_TRANSFORMER = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]  # the first counts
+PIPELINE_FILES = (MODULES, *_TRANSFORMER, _MODEL)
 
 Mode = Pooling | Literal["last"]
 # By name, with the flag that older files have instead. Several flags count in this order.
@@ -58,7 +59,8 @@ def module_files(folder: Path) -> list[str]:
 
 def read_pipeline(folder: Path, config: Config, width: int, positions: int, classifier: tuple[Dense, ...]) -> Pipeline:
     """`width` and `positions` are the transformer's, and `classifier` its own head, if it has one."""
-    modules, model, transformer = _modules(folder), Config.read(folder / _MODEL), Config.read(folder / _TRANSFORMER)
+    modules, model = _modules(folder), Config.read(folder / _MODEL)
+    transformer = next(filter(None, (Config.read(folder / name) for name in _TRANSFORMER)), Config({}, ""))
     kind = model.choice("model_type", ["SentenceTransformer", "CrossEncoder"], "SentenceTransformer")
     _check_transformer(transformer)
     head: tuple[Dense | None, ...]
@@ -138,19 +140,19 @@ def _modes(pooling: Config) -> tuple[Mode, ...]:
 
 
 def _head_module(folder: Path, kind: str, path: str) -> Dense | None:
+    if kind not in ("Dense", "Normalize"):
+        raise SetupError(f"{folder / MODULES} has a second {kind}. Use a checkpoint with {_ORDER}.")
+    module, file = Config.read(folder / path / "config.json"), folder / path / "model.safetensors"
+    for key in ("module_input_name", "module_output_name"):
+        module.require(key, "sentence_embedding")
     if kind == "Normalize":
         return None
-    if kind != "Dense":
-        raise SetupError(f"{folder / MODULES} has a second {kind}. Use a checkpoint with {_ORDER}.")
-    dense, file = Config.read(folder / path / "config.json"), folder / path / "model.safetensors"
-    dense.require("use_residual", False)
-    dense.require("module_input_name", "sentence_embedding")
+    module.require("use_residual", False)
     if not file.is_file():
         raise SetupError(f"{file} is missing, and pickled weights are never read. Save the model again as safetensors.")
-    tanh = _is_activation("Tanh", dense, "activation_function")
-    return Dense(
-        "linear", dense.integer("in_features"), dense.integer("out_features"), tanh, dense.flag("bias", True), file
-    )
+    inputs, outputs = module.integer("in_features"), module.integer("out_features")
+    tanh = _is_activation("Tanh", module, "activation_function")
+    return Dense("linear", inputs, outputs, tanh, module.flag("bias", True), file)
 
 
 def _has_sigmoid(config: Config, model: Config) -> bool:

@@ -52,7 +52,7 @@ def cross_encoder(folder, family="bert", **config):
 
 
 def edit(file, **keys):
-    _write(file, json.loads(file.read_text()) | keys)
+    _write(file, (json.loads(file.read_text()) if file.exists() else {}) | keys)
 
 
 def _transformer(folder, family, classifier):

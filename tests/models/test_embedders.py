@@ -127,6 +127,8 @@ def test_rounded_weights_keep_the_directions(tmp_path, family, quantization, lea
         ("config.json", {"model_type": "mpnet"}, "mpnet.*To embed, use bert"),
         ("1_Pooling/config.json", {"pooling_mode": "median"}, "pooling_mode.*median"),
         ("2_Dense/config.json", {"activation_function": "torch.nn.modules.activation.GELU"}, "activation_function"),
+        ("2_Dense/config.json", {"module_output_name": "aside"}, "module_output_name"),
+        ("3_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input_name"),
         ("2_Dense/config.json", {"in_features": 9}, "takes vectors of 9, but gets 64"),
         ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task"),
         ("config_sentence_transformers.json", {"model_type": "SparseEncoder"}, "SparseEncoder"),
@@ -155,6 +157,19 @@ def test_an_unknown_or_misplaced_module_is_refused_by_name(tmp_path, change, mes
     file.write_text(json.dumps([first, second | change, third]))
     with pytest.raises(SetupError, match=message):
         LLM(str(tmp_path), device="cpu")
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_a_checkpoint_with_code_of_its_own_is_refused(tmp_path, family):
+    edit(embedder(tmp_path, family) / "config.json", auto_map={"AutoModel": "modeling.Bidirectional"})
+    with pytest.raises(SetupError, match="auto_map"):
+        LLM(str(tmp_path), device="cpu")
+
+
+def test_the_length_limit_counts_under_its_older_file_name(tmp_path):
+    folder = embedder(tmp_path, "roberta", transformer={"max_seq_length": 9})
+    (folder / "sentence_bert_config.json").rename(folder / "sentence_roberta_config.json")
+    assert LLM(str(folder), device="cpu").context_length == 9
 
 
 def test_a_bare_encoder_and_a_classifier_of_several_labels_are_refused(tmp_path):
