@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from paddlewheel.ops.parallel import RankLost
 from paddlewheel.runner.cluster.node import private_node
 from paddlewheel.runner.engine.load import load_runner
 
@@ -52,4 +53,25 @@ def staged_runner(stage, fatal=None, fatal_once=None, held=None, stall_second_no
         add(request)
 
     runner.add = staged_add
+    return runner
+
+
+def runner_that_loses_ranks(stage, **settings):
+    """Once as it loads, and once in its third step."""
+
+    def lose_once(name):
+        if not Path(stage, name).exists():
+            Path(stage, name).touch()
+            raise RankLost("staged")
+
+    lose_once("loading")
+    runner = load_runner(**settings)
+    step = runner.step
+
+    def staged_step():
+        if runner.statistics.steps == 2:
+            lose_once("stepping")
+        return step()
+
+    runner.step = staged_step
     return runner

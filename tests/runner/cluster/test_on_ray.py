@@ -20,6 +20,7 @@ from paddlewheel.ops.host import usable_cores
 from paddlewheel.runner.cluster import connection
 from paddlewheel.runner.cluster.connection import connected
 from paddlewheel.runner.cluster.settings import ClusterSettings
+from tests.adapters import tiny_adapter
 from tests.clusters import TwoNodes
 from tests.jobs import MAIN, Jobs, prompts, read_lines
 from tests.thinkers import thinker
@@ -155,6 +156,21 @@ def test_two_nodes_without_the_model_give_the_same_bytes_though_a_worker_is_kill
     assert "Sending model to the workers" in driver.log
     assert (driver.summary["workers"], driver.summary["worker_restarts"]) == (2, 1)
     assert len({file.read_text() for file in driver.stage.glob("worker-*")}) == 2
+
+
+def test_a_worker_of_two_ranks_with_an_adapter_gives_the_same_bytes_though_it_loses_them(driver, two_nodes, tmp_path):
+    jobs = driver.alone = Jobs(tmp_path)
+    adapter = tiny_adapter(tmp_path / "lora", jobs.model)
+    jobs.run(
+        prompts(6), tmp_path / "alone", model__adapter=adapter, **{k.replace(".", "__"): v for k, v in SETTINGS.items()}
+    )
+    staged = "runner._target_=tests.clusters.runner_that_loses_ranks"
+    driver.start(two_nodes.override, "cluster.workers=1", "device.parallel=2", "model.adapter=lora", staged).ends_with(
+        0
+    )
+
+    assert jobs.bytes(driver.out) == jobs.bytes(tmp_path / "alone")
+    assert driver.summary["worker_restarts"] == 1
 
 
 def test_a_row_that_keeps_killing_workers_fails_alone(driver, alone, two_nodes):

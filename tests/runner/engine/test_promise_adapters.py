@@ -43,10 +43,21 @@ def test_a_row_gets_its_adapters_own_bytes_in_any_company_and_at_any_speed(tmp_p
             "speculation": SpeculationSettings("suffix"),
         },
         {"speculation": SpeculationSettings("draft", models=[str(model)])},
-        {"backend": open_device("cpu", threads=2, parallel=2)},
+        {"backend": open_device("cpu", threads=2, parallel=3)},
     ]
     for speed in speeds:
         assert answers(make_runner(model, adapters=adapters, **common, **speed), [None, *adapters] * 2) == alone * 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text", "t5"])
+def test_a_cached_prefix_serves_its_own_adapter_and_no_other(tmp_path, family):
+    """One row after another, so that each finds the blocks, windows and states of all before it."""
+    model = tiny_checkpoint(tmp_path / "model", family)
+    common = {"adapters": adapters_for(tmp_path, model), "max_length": 64, "cache_dtype": "int8"}
+    names, runner = [None, *common["adapters"]], make_runner(model, **common)
+    expected = answers(make_runner(model, prefix=False, **common), names)
+    assert [answers(runner, [name])[0] for name in names] == expected and not runner.statistics.cached_prompt_tokens
+    assert [answers(runner, [name])[0] for name in names * 2] == expected * 2 and runner.statistics.cached_prompt_tokens
 
 
 def test_the_gains_that_int4_moves_out_of_a_norm_reach_the_adapter(tmp_path, monkeypatch):

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from paddlewheel.ops.devices import open_device
 from tests.embedders import cross_encoder, embedder
-from tests.runners import cpu_backend, make_runner, random_prompt, request, run
+from tests.runners import make_runner, random_prompt, request, run
 
 MODELS = {
     "an encoder": lambda folder: embedder(folder, dense=True),
@@ -19,6 +20,7 @@ SPEED_SETTINGS = [
     {"threads": 2, "chunk_size": 7},
     {"max_batch_size": 3, "block_size": 32, "chunked": False},
     {"num_blocks": 4, "chunk_size": 60},
+    {"parallel": 3},
 ]
 
 
@@ -35,7 +37,8 @@ def test_no_speed_setting_changes_a_bit_of_a_vector(tmp_path, model, precision):
     alone = run(make_runner(folder, max_batch_size=1, prefix=False, **precision), workload())
     assert len({(result.embedding, result.score) for result in alone}) >= 16
     for settings in map(dict, SPEED_SETTINGS):
-        runner = make_runner(folder, cpu_backend(settings.pop("threads", 1)), **settings, **precision)
-        assert run(runner, workload()) == alone, settings
+        backend = open_device("cpu", settings.pop("threads", 1), parallel=settings.pop("parallel", 1))
+        runner = make_runner(folder, backend, **settings, **precision)
+        assert run(runner, workload()) == alone, (backend, settings)
         if not settings:
             assert bool(runner.statistics.cached_prompt_tokens) == ("last token" in model)

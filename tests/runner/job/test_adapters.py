@@ -1,3 +1,4 @@
+import csv
 import json
 import shutil
 
@@ -5,9 +6,12 @@ import pytest
 
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.api import LLM
+from paddlewheel.runner.job.job import run_job
 from tests.adapters import tiny_adapter
 from tests.checkpoints import tiny_checkpoint
+from tests.embedders import embedder
 from tests.jobs import Jobs, read_lines
+from tests.reruns import fresh
 from tests.runners import make_runner
 
 
@@ -45,6 +49,46 @@ def test_a_job_goes_on_with_a_moved_adapter_but_not_with_a_retrained_one(jobs, t
     assert len(jobs.requests) == 1
     jobs.run(model__adapter=tiny_adapter(tmp_path / "b", jobs.model, seed=1))
     assert "model.adapter was" in capsys.readouterr().err and not jobs.requests
+
+
+def test_only_the_answers_of_the_very_same_adapter_are_reused(jobs, tmp_path, capsys):
+    adapters = {name: tiny_adapter(tmp_path / name, jobs.model, seed) for seed, name in enumerate("ab")}
+    rows = [{"id": number, "prompt": "the", "adapter": name} for number, name in enumerate("aab")]
+    settings = {"model__adapters": adapters, "sampling__logprobs": True}
+
+    def computed(**more):
+        jobs.run(rows, output__reuse=jobs.out, **settings | more)
+        ids = [request.id for request in jobs.requests]
+        assert jobs.bytes() == fresh(jobs, **settings | more)
+        return ids
+
+    jobs.run(rows, **settings)
+    rows[0]["adapter"], rows[1]["note"] = "b", "mere data"
+    assert computed() == [0]
+    tiny_adapter(tmp_path / "a", jobs.model, 0, lora_alpha=9)
+    jobs.run(**settings)
+    assert "model.adapters was" in capsys.readouterr().err and not jobs.requests
+    assert computed() == [0, 1, 2]
+    assert computed(model__adapters={"a": adapters["b"], "b": adapters["a"]}) == [0, 1, 2]
+
+
+def test_a_sweep_gives_each_adapter_one_hash_on_any_number_of_ranks(main, tmp_path, monkeypatch):
+    monkeypatch.setattr("paddlewheel.runner.sweep.process.run_apart", run_job)
+    tiny_adapter(tmp_path / "runs/a", tmp_path / "model")
+    status, _, _ = main(
+        "-m", "input.path=rows.jsonl", "output.dir=s", "model.adapter=null,runs/a", "device.parallel=1,2"
+    )
+    with (tmp_path / "s/sweep.csv").open(encoding="utf-8-sig") as table:
+        base, base_on_two, own, own_on_two = (
+            read_lines(tmp_path / "s" / it["folder"] / "results.jsonl") for it in csv.DictReader(table)
+        )
+    assert status == 0 and base == base_on_two != own == own_on_two
+
+
+def test_an_embedding_model_refuses_an_adapter_by_name(jobs, tmp_path):
+    adapter = tiny_adapter(tmp_path / "a", jobs.model)
+    outcome = jobs.run([{"prompt": "the"}], model__path=embedder(tmp_path / "e", "llama"), model__adapter=adapter)
+    assert "model.adapter is set" in outcome.error and "embedding model" in outcome.error
 
 
 @pytest.mark.parametrize(
