@@ -174,6 +174,15 @@ class CpuBackend:
     def kernel_seconds(self) -> dict[str, float]:
         return dict(self._device.seconds())
 
+    def census(self, run: Callable[[], object]) -> list[Any]:
+        """The jobs that `run` gives the threads, in order. Each has a `kernel`, `items`, and whether a `barrier`."""
+        self._device.start_census()
+        try:
+            run()
+        finally:
+            jobs = self._device.stop_census()
+        return list(jobs)
+
     def put(self, array: np.ndarray) -> _Rows:
         (count, width), bf16 = array.shape, array.dtype == ml_dtypes.bfloat16
         memory = self._memory.allocate(count * self._kernels.Rows.row_bytes(width, bf16))

@@ -128,6 +128,10 @@ void bind_operands(nb::module_& m) {
       .def_ro("picks", &Batch::pick_count);
   nb::class_<Routes>(m, "Routes").def(nb::init<>());
   nb::class_<Program>(m, "Program");
+  nb::class_<Tally>(m, "Tally")
+      .def_ro("kernel", &Tally::kernel)
+      .def_ro("items", &Tally::items)
+      .def_ro("barrier", &Tally::barrier);
 }
 
 void bind_control(nb::class_<Device>& device) {
@@ -146,6 +150,9 @@ void bind_control(nb::class_<Device>& device) {
       .def("time", [](Device& self,
                       bool enabled) { self.exclusively([&](Pool&) { self.timing = enabled, self.seconds.clear(); }); })
       .def("seconds", [](Device& self) { return self.exclusively([&](Pool&) { return self.seconds; }); })
+      .def("start_census", [](Device& self) { self.exclusively([](Pool& pool) { pool.census.emplace(); }); })
+      .def("stop_census",
+           [](Device& self) { return self.exclusively([](Pool& pool) { return std::exchange(pool.census, {}); }); })
       .def("pack",
            [](Device& self, const Matrix& matrix, int copy, const std::vector<Array<nb::ro, nb::ndim<2>>>& arrays) {
              std::vector<Source> sources;

@@ -42,6 +42,7 @@ class Device {
       using Clock = std::chrono::steady_clock;
       for (const Operation& operation : operations) {
         const Clock::time_point start = timing ? Clock::now() : Clock::time_point{};
+        pool.kernel = operation.name;
         operation.run(pool);
         if (timing) seconds[operation.name] += std::chrono::duration<double>(Clock::now() - start).count();
       }

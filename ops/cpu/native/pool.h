@@ -12,6 +12,8 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -39,6 +41,13 @@ struct alignas(kCacheLine) Worker {
   int64_t holds = -1;  // the job's own note of what is in the scratch memory; −1 when a job starts
 
   uint8_t* scratch() { return reinterpret_cast<uint8_t*>(lines.get()); }
+};
+
+// One job, as the census saw it.
+struct Tally {
+  std::string kernel;
+  int64_t items;  // that different threads could take
+  bool barrier;   // otherwise the caller did it alone
 };
 
 class Pool {
@@ -87,6 +96,9 @@ class Pool {
     });
   }
 
+  const char* kernel = "";  // the one that is running
+  std::optional<std::vector<Tally>> census;
+
  private:
   static constexpr uint32_t kOneByOne = std::numeric_limits<uint32_t>::max();
   static constexpr int64_t kStopping = -1;
@@ -97,6 +109,7 @@ class Pool {
   template <class Body>
   void run(int64_t items, int64_t grain, uint32_t parts, const Body& body) {
     if (items <= 0) return;
+    if (census) census->push_back({kernel, ceil_div(items, grain), items > grain && !threads_.empty()});
     for (Worker& worker : workers_) worker.holds = -1;
     if (items <= grain || threads_.empty()) return body(0, items, workers_[0]);
     body_ = &body;
