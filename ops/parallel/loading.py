@@ -110,7 +110,7 @@ class Loading:
             for own, matrix, layout in zip(stacks, matrices, layouts, strict=True):
                 for stack, share in zip(own, shares(matrix, layout), strict=True):
                     stack.append(share)
-        offsets = biases and [shares(bias, layout, axis=1) for bias, layout in zip(biases, layouts, strict=True)]
+        offsets = [shares(*pair, axis=1) for pair in zip(biases, layouts, strict=True)] if biases else None
         return Experts(self._team.load("load_experts", *stacks, precision, offsets, gating), *layouts[1:])
 
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Product:

@@ -73,8 +73,8 @@ class Rank:
 # Operations besides the backend's own
 
 
-def describe(backend: Any) -> tuple[str, bool, list[str]]:
-    return backend.name, backend.exact, [name for name in dir(backend) if callable(getattr(type(backend), name, 0))]
+def describe(backend: Any) -> tuple[str, bool, set[str]]:
+    return backend.name, backend.exact, {name for name in dir(backend) if callable(getattr(type(backend), name, 0))}
 
 
 def nothing(backend: Any) -> None:

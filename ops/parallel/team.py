@@ -1,6 +1,6 @@
 """What a `ParallelBackend` needs from its ranks, wherever they run."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
@@ -26,7 +26,7 @@ class Team(Protocol):
     memories: int  # that do not draw on each other
     name: str
     exact: bool
-    operations: Collection[str]  # a rank's methods
+    operations: set[str]  # a rank's methods
 
     def free_memory(self) -> int:
         """Of the fullest memory."""

@@ -35,6 +35,7 @@ from .weights import Experts, Gated, Matrix, Norm, as_type, rounded
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Portable = TypeVar("Portable", bound="PortableBackend")
 
 _PLUG_IN_EXHAUSTED = (
     "CustomDevice error, the error code is : 2.",  # C_FAILED, as a plug-in's allocator returns it
@@ -60,12 +61,12 @@ def _explained(backend: str, doing: str) -> Iterator[None]:
 
 
 def _operation(
-    method: Callable[Concatenate["PortableBackend", Arguments], Result],
-) -> Callable[Concatenate["PortableBackend", Arguments], Result]:
+    method: Callable[Concatenate[Portable, Arguments], Result],
+) -> Callable[Concatenate[Portable, Arguments], Result]:
     """Times a method on request, and explains its failures."""
 
     @wraps(method)
-    def run(self: "PortableBackend", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def run(self: Portable, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         start = time.perf_counter() if self._timing else 0.0
         with _explained(self.name, method.__name__):
             result = method(self, *args, **kwargs)
