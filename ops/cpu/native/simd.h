@@ -84,6 +84,19 @@ PW_INLINE void store(void* to, T value) {
 }
 
 PW_INLINE Floats splat(float x) { return x - Floats{}; }  // subtracting keeps the sign of a zero
+
+// The word at `from` in every lane, read where it is asked for. GCC would read it early, and keep it in a register that
+// a tile cannot spare.
+PW_INLINE Words broadcast(const void* from) {
+#if defined(PW_X86)
+  Words word;
+  asm volatile("vpbroadcastd %1, %0" : "=v"(word) : "m"(*static_cast<const Unaligned<uint32_t>*>(from)));
+  return word;
+#else
+  return Words{} + load<uint32_t>(from);
+#endif
+}
+
 PW_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFFu); }
 PW_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
