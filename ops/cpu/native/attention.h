@@ -17,7 +17,7 @@ void attend_by_tiles(Pool& pool, const Rows& queries, const Cache& cache, const 
                      const AttentionPlan& plan, const Rows& out) {
   const int length = round_up(plan.longest(), kPage);
   const size_t stride = Scores<F>::stride_for(length), scores_at = QueryTile<F>::scratch_bytes(cache, length);
-  const size_t values_at = scores_at + 4 * kTileQueries * stride;
+  const size_t values_at = scores_at + 4 * plan.tile_queries() * stride;
   pool.reserve(values_at + (cache.latent ? length / kPage * cache.half_bytes : 0));
   pool.for_each(plan.tiles(), [&](int64_t index, Worker& worker) {
     const Queries own = plan.queries(index), next = plan.queries(std::min<int>(index + 1, plan.tiles() - 1));
@@ -49,7 +49,7 @@ void attend_by_tiles(Pool& pool, const Rows& queries, const Cache& cache, const 
 template <class F>
 void attend_by_stages(Pool& pool, const Rows& queries, const Cache& cache, const Attention& attention,
                       const AttentionPlan& plan, const Rows& out) {
-  const int length = round_up(plan.longest(), kPage), rows = plan.tiles() * kTileQueries;
+  const int length = round_up(plan.longest(), kPage), each = plan.tile_queries(), rows = plan.tiles() * each;
   const size_t stride = Scores<F>::stride_for(length);
   float* scores = reinterpret_cast<float*>(pool.common(4 * rows * (stride + 1)));
   float* totals = scores + rows * stride;
@@ -65,19 +65,19 @@ void attend_by_stages(Pool& pool, const Rows& queries, const Cache& cache, const
     const Queries own = plan.queries(index);
     const int skipped = own.each[0].begin / kPage, pages = length / kPage - skipped;
     const int begin = (skipped + cut(pages, runs, run)) * kPage, end = (skipped + cut(pages, runs, run + 1)) * kPage;
-    tile(own, index * kTileQueries, worker, begin, end).score(queries);
+    tile(own, index * each, worker, begin, end).score(queries);
   });
   pool.for_each(rows, [&](int64_t row, Worker& worker) {
-    const Queries own = plan.queries(row / kTileQueries);
-    const int r = row % kTileQueries;
+    const Queries own = plan.queries(row / each);
+    const int r = row % each;
     if (r < own.count) totals[row] = tile(own, row - r, worker, 0, length).softmax(r);
   });
   const int lines = cache.padded_dim / 16, strips = std::min(wanted, lines);
-  const int bands = std::min(ceil_div(wanted, strips), kTileQueries);
+  const int bands = std::min(ceil_div(wanted, strips), each);
   pool.for_each(plan.tiles() * strips * bands, [&](int64_t item, Worker& worker) {
     const int index = item / bands / strips, strip = item / bands % strips, band = item % bands;
     Queries own = plan.queries(index);
-    const int first = cut(own.count, bands, band), row = index * kTileQueries + first;
+    const int first = cut(own.count, bands, band), row = index * each + first;
     own.count = cut(own.count, bands, band + 1) - first;
     std::memmove(own.each, own.each + first, own.count * sizeof(Query));
     const int left = 16 * cut(lines, strips, strip), right = 16 * cut(lines, strips, strip + 1);
@@ -96,7 +96,10 @@ inline void attend(Pool& pool, const Rows& queries, const Cache& cache, const Ba
   if (attention.sinks) attention.sinks->expect(1, heads);
   require(!attention.cross || !cache.windowed, "a source cannot be in a windowed cache");
 
-  const AttentionPlan plan(cache, batch, attention, group);
+  const int most =
+      with_format(cache.format, [](auto f) { return kOnAmx<decltype(f)> ? kTileQueries : kVectorQueries; });
+  const int fair = batch.tokens.size() * heads / (2 * pool.size());  // leaves each thread two tiles
+  const AttentionPlan plan(cache, batch, attention, group, std::clamp(fair, kVectorQueries, most));
   const int seen = attention.window > 0 ? std::min(plan.longest(), attention.window) : plan.longest();
   const bool splits = plan.tiles() < pool.size() && seen >= kSplitPositions && !cache.latent;
   with_format(cache.format, [&](auto format) {

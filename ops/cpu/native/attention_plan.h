@@ -5,7 +5,8 @@
 
 namespace PW_ISA {
 
-constexpr int kTileQueries = std::min(kTileRows, 6);  // more would run out of registers for their addresses
+constexpr int kVectorQueries = std::min(kTileRows, 6);  // more would run out of registers for their addresses
+constexpr int kTileQueries = kHasAmx ? 32 : kVectorQueries;
 
 struct Attention {
   float scale;
@@ -35,8 +36,8 @@ struct Queries {
 // span's. A head's tiles follow each other, so a prefix comes from memory once, and then from the thread's cache.
 class AttentionPlan {
  public:
-  AttentionPlan(const Cache& cache, const Batch& batch, const Attention& attention, int group)
-      : attention_(attention), group_(group) {
+  AttentionPlan(const Cache& cache, const Batch& batch, const Attention& attention, int group, int tile_queries)
+      : attention_(attention), group_(group), tile_queries_(tile_queries) {
     for (const Span& span : batch.spans) {
       require(!attention.cross || span.source_length > 0, "cross-attention needs a source");
       const int32_t* table = batch.heap.data() + (attention.cross ? span.source_table : cache.table_of(span));
@@ -52,6 +53,7 @@ class AttentionPlan {
   }
 
   int tiles() const { return tiles_.size(); }
+  int tile_queries() const { return tile_queries_; }  // at most
   int longest() const { return longest_; }
 
   // Those that any query of a reader sees.
@@ -116,7 +118,7 @@ class AttentionPlan {
   void add_tiles(int first, int end, int kv_heads) {
     int total = 0;
     for (int reader = first; reader < end; ++reader) total += pairs(reader);
-    const int tiles = ceil_div(total, kTileQueries);
+    const int tiles = ceil_div(total, tile_queries_);
     for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
       for (int tile = 0, reader = first, pair = 0; tile < tiles; ++tile) {
         while (pair >= pairs(reader)) pair -= pairs(reader++);
@@ -127,7 +129,7 @@ class AttentionPlan {
   }
 
   const Attention& attention_;
-  const int group_;
+  const int group_, tile_queries_;
   int longest_ = 0;
   std::vector<Reader> readers_;
   std::vector<Tile> tiles_;

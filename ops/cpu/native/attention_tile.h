@@ -6,6 +6,10 @@
 #include "attention_plan.h"
 #include "attention_products.h"
 
+#if defined(PW_ISA_amx)
+#include "amx_attention.h"
+#endif
+
 namespace PW_ISA {
 
 // A row for each query, by position. The weights take the scores' place, unless they are narrower.
@@ -61,17 +65,23 @@ class QueryTile {
 
   void score(const Rows& queries) {
     const int dim = dim_, head_dim = cache_.head_dim;
+    const float factor = kOnAmx<F> ? attention_.scale : kBoost<F>;  // AMX stores its scores as they are
     for (int r = 0; r < queries_.count; ++r) {
       const float* head = queries_.each[r].in(queries, cache_.head_dim);
       Staged* staged = reinterpret_cast<Staged*>(rows_ + r * dim_);
-      for (int d = 0; d < dim; d += kLanes) put(staged + d, load_only(head, d, head_dim) * kBoost<F>);
+      for (int d = 0; d < dim; d += kLanes) put(staged + d, load_only(head, d, head_dim) * factor);
     }
     for (const Part* part = parts_; part < parts_ + part_count_; ++part) {
-      with_constant<kTileQueries>(part->count, [&](auto rows) {
-        Products::template score<rows>(cache_, rows_ + part->first * dim_, part->keys, part->pages(),
-                                       attention_.scale / kGain<F>, scores_.row(part->first) + part->begin,
-                                       scores_.stride);
-      });
+      const float* staged = rows_ + part->first * dim_;
+      float* scores = scores_.row(part->first) + part->begin;
+      if constexpr (kOnAmx<F>) {
+        Products::score(cache_, staged, part->count, part->keys, part->pages(), scores, scores_.stride);
+      } else {
+        with_constant<kVectorQueries>(part->count, [&](auto rows) {
+          Products::template score<rows>(cache_, staged, part->keys, part->pages(), attention_.scale / kGain<F>, scores,
+                                         scores_.stride);
+        });
+      }
     }
   }
 
@@ -116,7 +126,15 @@ class QueryTile {
   void mix(int left, int right, const float* totals, const Rows& out) {
     left_ = left, right_ = right;
     std::fill_n(rows_, queries_.count * dim_, 0.f);
-    for (int i = 0; i < part_count_; ++i) mix_visible(parts_[i]);
+    for (const Part* part = parts_; part < parts_ + part_count_; ++part) {
+      if constexpr (kOnAmx<F>) {
+        Products(cache_, left, right)
+            .mix(queries_.each + part->first, part->count, scores_.weights(part->first), 4 * scores_.stride,
+                 part->values, part->begin, part->end, rows_ + part->first * dim_);
+      } else {
+        mix_visible(*part);
+      }
+    }
     for (int r = 0; r < queries_.count; ++r) {
       const int head_dim = cache_.head_dim;
       float *to = queries_.each[r].in(out, head_dim), *mixed = rows_ + r * dim_, total = totals[r];
@@ -207,7 +225,7 @@ class QueryTile {
   void mix_words(const Part& part, int r, int count, int begin, int end) {
     if (begin >= end) return;
     const uint8_t* weights = reinterpret_cast<const uint8_t*>(scores_.weights(r) + part.begin);
-    with_constant<kTileQueries>(count, [&](auto rows) {
+    with_constant<kVectorQueries>(count, [&](auto rows) {
       Products::template mix<rows>(cache_, weights, 4 * scores_.stride, part.values, begin - part.begin,
                                    end - part.begin, left_, right_, rows_ + r * dim_);
     });

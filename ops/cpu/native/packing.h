@@ -164,7 +164,8 @@ class Matrix {
     if (scheme) return scheme->panel_bytes();
     const size_t terms = dimension(inputs);
     if (format == Format::kInt8) return ceil_div(terms, kGroup) * kGroupBytes;
-    return ceil_div(terms, format == Format::kBfloat16 ? 2 : 1) * kStepBytes;
+    if (format == Format::kFloat32) return terms * kStepBytes;
+    return round_up(terms, kHasAmx ? 32 : 2) / 2 * kStepBytes;  // AMX reads 16 steps at once
   }
 
   static void scatter(const void* words, int steps, uint8_t* to) {
@@ -176,8 +177,10 @@ class Matrix {
   // Both overwrite `weights`.
   template <class F>
   void pack_column(F, float* weights, uint8_t* panel, int column) const {
-    for (int k = 0; k < inputs; k += kLanes) put(reinterpret_cast<typename F::Stored*>(weights) + k, load(weights + k));
-    scatter(weights, ceil_div(inputs, F::kPack), panel + 4 * column);
+    const int steps = panel_bytes / kStepBytes;
+    for (int k = 0; k < steps * F::kPack; k += kLanes)
+      put(reinterpret_cast<typename F::Stored*>(weights) + k, load(weights + k));
+    scatter(weights, steps, panel + 4 * column);
   }
 
   void pack_column(Int8, float* weights, uint8_t* panel, int column) const {

@@ -4,6 +4,10 @@
 #include "panel_tile.h"
 #include "quantized.h"
 
+#if defined(PW_ISA_amx)
+#include "amx_products.h"
+#endif
+
 namespace PW_ISA {
 
 constexpr int kStagedBytes = 320 << 10;  // a block of staged rows should stay in the second-level cache,
@@ -66,6 +70,9 @@ std::vector<Block> blocks_of(const Matrix& matrix, const int* starts) {
 // the threads share that out first.
 template <class Input, class Finish>
 void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& input, const Finish& finish) {
+#if defined(PW_ISA_amx)
+  if (tmul::multiplies(pool, matrix, starts, std::cref(input), std::cref(finish))) return;
+#endif
   if (matrix.scheme) return multiply_codes(pool, matrix, starts, std::cref(input), std::cref(finish));
   with_format(matrix.format, [&](auto format) {
     using F = decltype(format);

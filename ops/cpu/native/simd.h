@@ -8,6 +8,10 @@
 #include <limits>
 #include <utility>
 
+#if defined(PW_ISA_amx)
+#define PW_ISA_avx512_bf16  // its vectors; the amx_*.h files add the tiles
+#endif
+
 // With PW_EMULATE, a build keeps its shapes but does its dot products in plain C++, so any machine can test them.
 #if defined(PW_EMULATE)
 #elif defined(PW_ISA_avx512_bf16) || defined(PW_ISA_avx512) || defined(PW_ISA_avx2)
@@ -46,6 +50,12 @@ constexpr Machine kMachine{4, 4, 24, true, 0, false, 0};
 constexpr Machine kMachine{4, 4, 24, false, 0, false, 0};
 #else
 constexpr Machine kMachine{4, 2, 12, false, 0, false, 0};
+#endif
+
+#if defined(PW_ISA_amx)
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
 #endif
 
 constexpr int kLanes = kMachine.lanes;

@@ -141,7 +141,7 @@ Batch batch_of(int start, int end, const std::vector<int32_t>& table, int vocabu
     const int slot = table[p / kPage] * kPage + p % kPage;
     words.insert(words.end(), {0, p, slot, 0, slot});
   }
-  words.insert(words.end(), {0, start, end, 0, 0, 0, 0, start ? 1 : kNullSlot, 1, end, kNullSlot, 0});
+  words.insert(words.end(), {0, start, end, 0, 0, 0, 0, 0, start ? 1 : kNullSlot, 1, end, kNullSlot, 0});
   for (int row = 0; row < count; ++row) {
     Pick record = pick ? *pick : Pick{};
     record.row = record.key_low = row;
