@@ -52,7 +52,7 @@ inline void adapt(Pool& pool, const Rows& x, const LowRank& weights, const std::
 
 inline void choose(Pool& pool, const Rows& x, int adapter, const std::vector<int>& adapters, const Rows& out) {
   x.expect(adapters.size(), out.width), out.expect(adapters.size(), x.width);
-  for_rows(pool, out, [&](int row) {
+  for_rows(pool, out, {x.extent()}, [=](int row) {
     if (adapters[row] == adapter) std::memmove(out[row], x[row], 4 * x.width);
   });
 }

@@ -110,9 +110,10 @@ void for_visits(const Matrix& matrix, const Runs& runs, const Block& block, int 
 inline std::vector<Block> blocks_of(const Matrix& matrix, const Runs& runs, const int* starts, int threads) {
   const double share = double(starts[matrix.copies]) * matrix.panels * kPanel / threads;
   const int most = round_up(int(std::clamp(std::sqrt(share), 64., 256.)), kBandRows);
+  const auto count_of = block_counter(matrix, starts, threads, kBandRows, most);
   std::vector<Block> blocks;
   for (int copy = 0; copy < matrix.copies; ++copy) {
-    const int rows = starts[copy + 1] - starts[copy], parts = ceil_div(rows, most), bands = ceil_div(rows, kBandRows);
+    const int rows = starts[copy + 1] - starts[copy], parts = count_of(rows), bands = ceil_div(rows, kBandRows);
     const auto edge = [&](int part) { return cut(rows, bands, cut(bands, parts, part)); };
     for (int part = 0; part < parts; ++part) {
       const size_t offset = blocks.empty() ? 0 : blocks.back().end();

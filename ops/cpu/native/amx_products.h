@@ -20,7 +20,8 @@ inline int slab_for(const std::vector<Block>& blocks, int panels, int threads) {
 }
 
 template <class Product>
-void share_out(Pool& pool, const Matrix& matrix, const int* starts, const RowSource& input, const PanelSink& finish) {
+void share_out(Pool& pool, const Matrix& matrix, const int* starts, const RowSource& input, const PanelSink& finish,
+               const Sequel* sequel) {
   const Product product(matrix);
   const Runs& runs = product.runs;
   const std::vector<Block> blocks = blocks_of(matrix, runs, starts, pool.size());
@@ -41,34 +42,32 @@ void share_out(Pool& pool, const Matrix& matrix, const int* starts, const RowSou
       product.stage(input(row), block->copy, to, worker.scratch());
     }
   };
-  if (shares_rows) pool.for_ranges(rows, 2, stage);
+  if (shares_rows) pool.for_inputs(rows, 2, stage);
 
-  const int64_t panels = matrix.panels, grain = std::max(slab, blocks.back().rows <= kMostRows ? 2 : 1);
-  pool.for_ranges(blocks.size() * panels, grain, [&](int64_t at, int64_t end, Worker& worker) {
-    for (int64_t index = at / panels; index * panels < end; ++index) {
-      const Block& block = blocks[index];
-      if (!common && std::exchange(worker.holds, index) != index) stage(block.first, block.first + block.rows, worker);
-      configure(block.height, runs.steps);
-      product.multiply(block, common ? common : worker.scratch() + own_at, std::max<int64_t>(at - index * panels, 0),
-                       std::min(end - index * panels, panels), slab, reinterpret_cast<Floats*>(worker.scratch()),
-                       finish);
-    }
+  const int grain = std::max(slab, blocks.back().rows <= kMostRows ? 2 : 1);
+  for_panels(pool, matrix, blocks, grain, sequel, [&](int64_t index, int begin, int end, Worker& worker) {
+    const Block& block = blocks[index];
+    if (!common && std::exchange(worker.holds, index) != index) stage(block.first, block.first + block.rows, worker);
+    configure(block.height, runs.steps);
+    product.multiply(block, common ? common : worker.scratch() + own_at, begin, end, slab,
+                     reinterpret_cast<Floats*>(worker.scratch()), finish);
   });
 }
 
 // `multiply`, unless the vector code is to do it. Floats never change sides, as tiles add them up in another order.
 inline bool multiplies(Pool& pool, const Matrix& matrix, const int* starts, const RowSource& input,
-                       const PanelSink& finish) {
+                       const PanelSink& finish, const Sequel* sequel) {
   const bool floats = matrix.scheme ? matrix.scheme->encoding == Encoding::kFp8 : matrix.format == Format::kBfloat16;
   int most = 0;
   for (int copy = 0; copy < matrix.copies; ++copy) most = std::max(most, starts[copy + 1] - starts[copy]);
   if (matrix.format == Format::kFloat32 || (!floats && most <= kMostVectorRows)) return false;
   if (matrix.scheme) {
     with_encoding(matrix.scheme->encoding, [&](auto encoding) {
-      share_out<ScaledProduct<CodedWeights<encoding()>>>(pool, matrix, starts, input, finish);
+      share_out<ScaledProduct<CodedWeights<encoding()>>>(pool, matrix, starts, input, finish, sequel);
     });
   } else {
-    (floats ? share_out<Bfloat16Product> : share_out<ScaledProduct<Int8Weights>>)(pool, matrix, starts, input, finish);
+    (floats ? share_out<Bfloat16Product> : share_out<ScaledProduct<Int8Weights>>)(pool, matrix, starts, input, finish,
+                                                                                  sequel);
   }
   return true;
 }

@@ -5,10 +5,28 @@
 
 namespace PW_ISA {
 
-constexpr int kSplitPositions = 512;  // below which two more barriers cost more than idle threads do
+constexpr int kSplitPositions = 256;  // that each busy thread must be spared, to pay for two more barriers
 
 PW_INLINE void prefetch_head(const Rows& rows, const Query& query, int head_dim) {
   for (int d = 0; d < head_dim; d += kCacheLine / 4) __builtin_prefetch(query.in(rows, head_dim) + d);
+}
+
+// Makes the values of a latent cache, for one of some parts of the pages that a tile's span sees.
+template <class F>
+void make_values(const Cache& cache, const AttentionPlan& plan, const Queries& tile, int parts, int part,
+                 uint8_t* values) {
+  const auto [begin, end] = plan.positions(tile.each[0].reader);
+  const int first = begin / kPage, pages = ceil_div(end, kPage) - first;
+  for (int page = first + cut(pages, parts, part), stop = first + cut(pages, parts, part + 1); page < stop; ++page) {
+    Page keys;
+    cache.find_keys(tile.each[0].table, tile.kv_head, page * kPage, page * kPage + 1, &keys);
+    keys_as_values<F>(keys, cache.padded_dim, values + page * cache.half_bytes);
+  }
+}
+
+// Numbers the key heads of all spans.
+inline int64_t head_of_span(const Cache& cache, const Queries& tile) {
+  return int64_t{tile.each[0].reader} * cache.kv_heads + tile.kv_head;
 }
 
 // A thread takes a tile from its queries to its results.
@@ -22,15 +40,8 @@ void attend_by_tiles(Pool& pool, const Rows& queries, const Cache& cache, const 
   pool.for_each(plan.tiles(), [&](int64_t index, Worker& worker) {
     const Queries own = plan.queries(index), next = plan.queries(std::min<int>(index + 1, plan.tiles() - 1));
     uint8_t* values = worker.scratch() + values_at;
-    const int64_t head_of_span = int64_t{own.each[0].reader} * cache.kv_heads + own.kv_head;
-    if (cache.latent && std::exchange(worker.holds, head_of_span) != head_of_span) {
-      const auto [begin, end] = plan.positions(own.each[0].reader);
-      for (int page = begin / kPage; page * kPage < end; ++page) {
-        Page keys;
-        cache.find_keys(own.each[0].table, own.kv_head, page * kPage, page * kPage + 1, &keys);
-        keys_as_values<F>(keys, cache.padded_dim, values + page * cache.half_bytes);
-      }
-    }
+    const int64_t head = head_of_span(cache, own);
+    if (cache.latent && std::exchange(worker.holds, head) != head) make_values<F>(cache, plan, own, 1, 0, values);
     const Scores<F> scores{reinterpret_cast<float*>(worker.scratch() + scores_at), stride};
     QueryTile<F> tile({cache, attention, values}, own, scores, worker.scratch(), 0, length, &next);
     float totals[kTileQueries];
@@ -51,12 +62,18 @@ void attend_by_stages(Pool& pool, const Rows& queries, const Cache& cache, const
                       const AttentionPlan& plan, const Rows& out) {
   const int length = round_up(plan.longest(), kPage), each = plan.tile_queries(), rows = plan.tiles() * each;
   const size_t stride = Scores<F>::stride_for(length);
-  float* scores = reinterpret_cast<float*>(pool.common(4 * rows * (stride + 1)));
-  float* totals = scores + rows * stride;
+  std::vector<Queries> latents;  // a tile for each head of each span, in their order
+  for (int index = 0; cache.latent && index < plan.tiles(); ++index) {
+    const Queries own = plan.queries(index);
+    if (head_of_span(cache, own) == int64_t(latents.size())) latents.push_back(own);
+  }
+  const size_t head_bytes = cache.latent ? length / kPage * cache.half_bytes : 0;
+  uint8_t* values = pool.common(latents.size() * head_bytes + 4 * rows * (stride + 1));
+  float *scores = reinterpret_cast<float*>(values + latents.size() * head_bytes), *totals = scores + rows * stride;
   pool.reserve(QueryTile<F>::scratch_bytes(cache, length));
   const auto tile = [&](const Queries& own, int row, Worker& worker, int begin, int end) {
-    return QueryTile<F>({cache, attention, nullptr}, own, {scores + row * stride, stride}, worker.scratch(), begin,
-                        end);
+    return QueryTile<F>({cache, attention, values + head_of_span(cache, own) * head_bytes}, own,
+                        {scores + row * stride, stride}, worker.scratch(), begin, end);
   };
 
   const int wanted = ceil_div(pool.size(), plan.tiles()), runs = 2 * wanted;
@@ -66,6 +83,9 @@ void attend_by_stages(Pool& pool, const Rows& queries, const Cache& cache, const
     const int skipped = own.each[0].begin / kPage, pages = length / kPage - skipped;
     const int begin = (skipped + cut(pages, runs, run)) * kPage, end = (skipped + cut(pages, runs, run + 1)) * kPage;
     tile(own, index * each, worker, begin, end).score(queries);
+    for (size_t head = 0; head < latents.size(); ++head) {
+      make_values<F>(cache, plan, latents[head], plan.tiles() * runs, item, values + head * head_bytes);
+    }
   });
   pool.for_each(rows, [&](int64_t row, Worker& worker) {
     const Queries own = plan.queries(row / each);
@@ -101,7 +121,7 @@ inline void attend(Pool& pool, const Rows& queries, const Cache& cache, const Ba
   const int fair = batch.tokens.size() * heads / (2 * pool.size());  // leaves each thread two tiles
   const AttentionPlan plan(cache, batch, attention, group, std::clamp(fair, kVectorQueries, most));
   const int seen = attention.window > 0 ? std::min(plan.longest(), attention.window) : plan.longest();
-  const bool splits = plan.tiles() < pool.size() && seen >= kSplitPositions && !cache.latent;
+  const bool splits = int64_t{seen} * (pool.size() - plan.tiles()) >= int64_t{kSplitPositions} * pool.size();
   with_format(cache.format, [&](auto format) {
     using F = decltype(format);
     (splits ? attend_by_stages<F> : attend_by_tiles<F>)(pool, queries, cache, attention, plan, out);

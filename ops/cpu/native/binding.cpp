@@ -15,6 +15,7 @@
 #include "device.h"
 #include "encoders.h"
 #include "experts.h"
+#include "fusion.h"
 #include "roofline.h"
 #include "rounding.h"
 #include "sampling.h"
@@ -54,6 +55,18 @@ void submit(Device& device, const char* name, std::function<void(Pool&)> run) {
   const std::vector<Operation> operations{{name, std::move(run)}};
   const nb::gil_scoped_release released;
   device.run(operations);
+}
+
+// In a recording, it joins the product before it.
+void submit_caching(Device& device, const Caching& caching, shared_ptr<Batch> batch) {
+  Operation* last = device.last_recorded();
+  const Product* product = last ? last->run.target<Product>() : nullptr;
+  if (product && product->feeds(caching)) {
+    *last = {"linear+cache",
+             [=, product = *product](Pool& pool) { project_and_cache(pool, product, caching, *batch); }};
+  } else {
+    submit(device, "rotate_and_cache", [=](Pool& pool) { rotate_and_cache(pool, caching, *batch); });
+  }
 }
 
 void bind_operands(nb::module_& m) {
@@ -135,7 +148,11 @@ void bind_operands(nb::module_& m) {
 }
 
 void bind_control(nb::class_<Device>& device) {
-  device.def("__init__", [](Device* self, int threads) { new (self) Device(dimension(threads)); })
+  device
+      .def(
+          "__init__",
+          [](Device* self, int threads, const Places& places) { new (self) Device(dimension(threads), places); },
+          "threads"_a, "places"_a = nb::tuple())
       .def_prop_ro("recording", [](Device& self) { return self.recording != nullptr; })
       .def("start_recording", [](Device& self) { self.recording = std::make_unique<Program>(); })
       .def("stop_recording", [](Device& self) { return std::move(self.recording); })
@@ -273,10 +290,7 @@ void bind_dense(nb::class_<Device>& device) {
       .def(
           "linear",
           [](Device& self, Rows x, Matrix matrix, optional<Rows> bias, float scale, bool relu, bool accumulate,
-             Rows out) {
-            const Epilogue epilogue{bias, scale, relu, accumulate};
-            submit(self, "linear", [=](Pool& pool) { linear(pool, x, matrix, epilogue, out); });
-          },
+             Rows out) { submit(self, "linear", Product{x, matrix, {bias, scale, relu, accumulate}, out}); },
           "x"_a, "matrix"_a, "bias"_a.none(), "scale"_a, "relu"_a, "accumulate"_a, "out"_a)
       .def("gated", [](Device& self, Rows x, Matrix matrix, Activation activation, Rows out) {
         submit(self, "gated", [=](Pool& pool) { gated(pool, x, matrix, activation, out); });
@@ -289,10 +303,8 @@ void bind_mixers(nb::class_<Device>& device) {
           "rotate_and_cache",
           [](Device& self, Rows qkv, Cache cache, shared_ptr<Batch> batch, optional<Rows> table,
              optional<Norm> query_norm, optional<Norm> key_norm, bool queries_only, optional<Rows> queries) {
-            const Rotation rotation{table, query_norm, key_norm};
-            submit(self, "rotate_and_cache", [=, batch = present(batch)](Pool& pool) {
-              rotate_and_cache(pool, qkv, cache, *batch, rotation, queries, queries_only);
-            });
+            const Caching caching{qkv, cache, {table, query_norm, key_norm}, queries, queries_only};
+            submit_caching(self, caching, present(batch));
           },
           "qkv"_a, "cache"_a, "batch"_a, "table"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "queries_only"_a,
           "queries"_a.none())
@@ -406,8 +418,10 @@ void bind_crew(nb::module_& m, nb::class_<Device>& device) {
           },
           "ranks"_a, "batch"_a, "words"_a.noconvert());
   device
-      .def("meet", [](Device& self,
-                      shared_ptr<Crew> crew) { submit(self, "meet", [crew = present(crew)](Pool&) { crew->meet(); }); })
+      .def("meet",
+           [](Device& self, shared_ptr<Crew> crew) {
+             submit(self, "meet", [crew = present(crew)](Pool& pool) { pool.settle(), crew->meet(); });
+           })
       .def("embed_shared",
            [](Device& self, std::vector<Matrix> tables, shared_ptr<Batch> batch, float scale, Rows out) {
              submit(self, "embed",

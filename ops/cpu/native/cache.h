@@ -129,42 +129,56 @@ void keys_as_values(const uint8_t* page, size_t dim, uint8_t* to) {
   if (kIsScaled<F>) std::memcpy(to + kPage * dim, page + kPage * dim, 4 * kPage);
 }
 
-// `queries` is absent if `qkv` holds only keys and values.
-inline void rotate_and_cache(Pool& pool, const Rows& qkv, const Cache& cache, const Batch& batch,
-                             const Rotation& rotation, const std::optional<Rows>& queries, bool queries_only = false) {
-  const int tokens = batch.tokens.size(), dim = cache.head_dim, kv_heads = cache.kv_heads;
-  const int heads = queries ? queries->width / dim : 0;
-  const int all_heads = heads + (queries_only ? 0 : cache.latent ? 1 : 2) * kv_heads;
-  cache.expect(batch);
-  qkv.expect(tokens, dimension(int64_t{all_heads} * dim));
-  if (queries) queries->expect(tokens, heads * dim);
-  if (rotation.table) {
-    rotation.table->expect(rotation.table->live(), std::min(dim, rotation.table->width));
-    require(batch.positions <= rotation.table->live(), "a position is beyond the rotary table");
-  }
-  if (rotation.query_norm) rotation.query_norm->weight.expect(1, dim);
-  if (rotation.key_norm) rotation.key_norm->weight.expect(1, dim);
+// Rotates queries and keys, and caches keys and values. Each head of each token is done by itself.
+struct Caching {
+  Rows qkv;
+  Cache cache;
+  Rotation rotation;
+  std::optional<Rows> queries;  // absent if `qkv` holds only keys and values
+  bool queries_only = false;
 
-  pool.reserve(4 * cache.padded_dim);
-  pool.for_ranges(tokens, 2, [&](int begin, int end, Worker& worker) {
-    float* head = reinterpret_cast<float*>(worker.scratch());
-    for (int row = begin; row < end; ++row) {
-      const Token& token = batch.tokens[row];
-      const int slot = cache.slot_of(token);
-      for (int h = 0; h < all_heads; ++h) {
-        const bool is_query = h < heads, is_value = h >= heads + kv_heads;
-        const std::optional<Norm>& norm = is_query ? rotation.query_norm : rotation.key_norm;
-        std::copy_n(qkv[row] + h * dim, dim, head);
-        if (!is_value && norm) norm->apply(head, head);
-        if (!is_value && rotation.table) rotate(head, (*rotation.table)[token.position], rotation.table->width / 2);
-        if (is_query) {
-          std::copy_n(head, dim, (*queries)[row] + h * dim);
-          continue;
-        }
-        uint8_t* page = cache.page(slot, (h - heads) % kv_heads);
-        with_format(cache.format, [&](auto f) { write_head<decltype(f)>(cache, page, slot % kPage, is_value, head); });
-      }
+  int query_heads() const { return queries ? queries->width / cache.head_dim : 0; }
+  int heads() const { return query_heads() + (queries_only ? 0 : cache.latent ? 1 : 2) * cache.kv_heads; }
+
+  void expect(const Batch& batch) const {
+    const int tokens = batch.tokens.size(), dim = cache.head_dim;
+    cache.expect(batch);
+    qkv.expect(tokens, dimension(int64_t{heads()} * dim));
+    if (queries) queries->expect(tokens, query_heads() * dim);
+    if (rotation.table) {
+      rotation.table->expect(rotation.table->live(), std::min(dim, rotation.table->width));
+      require(batch.positions <= rotation.table->live(), "a position is beyond the rotary table");
     }
+    if (rotation.query_norm) rotation.query_norm->weight.expect(1, dim);
+    if (rotation.key_norm) rotation.key_norm->weight.expect(1, dim);
+  }
+
+  // Heads [begin, end) of one token. `head` has room for a padded one.
+  void apply(const Batch& batch, int row, int begin, int end, float* head) const {
+    const Token& token = batch.tokens[row];
+    const int slot = cache.slot_of(token), dim = cache.head_dim, keys = query_heads(), values = keys + cache.kv_heads;
+    for (int h = begin; h < end; ++h) {
+      const bool is_query = h < keys, is_value = h >= values;
+      const std::optional<Norm>& norm = is_query ? rotation.query_norm : rotation.key_norm;
+      std::copy_n(qkv[row] + h * dim, dim, head);
+      if (!is_value && norm) norm->apply(head, head);
+      if (!is_value && rotation.table) rotate(head, (*rotation.table)[token.position], rotation.table->width / 2);
+      if (is_query) {
+        std::copy_n(head, dim, (*queries)[row] + h * dim);
+        continue;
+      }
+      uint8_t* page = cache.page(slot, h - (is_value ? values : keys));
+      with_format(cache.format, [&](auto f) { write_head<decltype(f)>(cache, page, slot % kPage, is_value, head); });
+    }
+  }
+};
+
+inline void rotate_and_cache(Pool& pool, const Caching& caching, const Batch& batch) {
+  caching.expect(batch);
+  pool.reserve(4 * caching.cache.padded_dim);
+  const int grain = row_grain(caching.cache.head_dim);
+  for_grid(pool, batch.tokens.size(), caching.heads(), grain, [&](int row, int begin, int end, Worker& worker) {
+    caching.apply(batch, row, begin, end, reinterpret_cast<float*>(worker.scratch()));
   });
 }
 

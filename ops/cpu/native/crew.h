@@ -20,13 +20,13 @@ class Crew {
       (void)hands_.release();  // a forked child has none of the threads to wait for
       return;
     }
-    announce(kStopping);
+    hands_->steps.ring(Bell::kStopping);
     for (std::thread& thread : hands_->threads) thread.join();
   }
 
   // The caller of `replay` is the first rank. This starts the thread of the next, on the caller's present cores.
   void hire() {
-    require(steps_.load() == 0, "the crew has begun its work");
+    require(hands_->steps.word() == 0, "the crew has begun its work");
     hands_->threads.emplace_back([this, rank = size()] { serve(rank); });
   }
 
@@ -36,7 +36,7 @@ class Crew {
     const std::lock_guard<std::mutex> lock(replaying_);
     parts_ = parts.data(), failure_ = nullptr;
     arrived_ = 0, broken_ = false, working_ = size();
-    announce(steps_.load() + 1);
+    hands_->steps.ring(hands_->steps.word() + 1);
     play(0);
     for (int64_t turn = 0; working_.load(); ++turn) relax(turn);
     broken_ = true;
@@ -60,14 +60,9 @@ class Crew {
   }
 
  private:
-  static constexpr int64_t kStopping = -1;
-  static constexpr int kSpins = 256;                               // before offering the core to another thread
-  static constexpr auto kPatience = std::chrono::milliseconds(2);  // outlasts Python's work between two steps
-
   struct Hands {
     std::vector<std::thread> threads;
-    std::mutex mutex;
-    std::condition_variable woken;
+    alignas(kCacheLine) Bell steps;
   };
 
   int size() const { return hands_->threads.size() + 1; }
@@ -82,33 +77,7 @@ class Crew {
   }
 
   void serve(int rank) {
-    for (int64_t seen = 0; (seen = await_step(seen)) != kStopping;) play(rank);
-  }
-
-  int64_t await_step(int64_t seen) {
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    for (int64_t turn = 0; steps_.load() == seen; ++turn) {
-      relax(turn);
-      if (turn < kSpins || std::chrono::steady_clock::now() < deadline) continue;
-      std::unique_lock<std::mutex> lock(hands_->mutex);
-      hands_->woken.wait(lock, [&] { return steps_.load() != seen; });
-    }
-    return steps_.load();
-  }
-
-  void announce(int64_t step) {
-    const std::lock_guard<std::mutex> lock(hands_->mutex);
-    steps_ = step;
-    hands_->woken.notify_all();
-  }
-
-  static void relax(int64_t turn) {
-    if (turn >= kSpins) return std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#else
-    asm volatile("yield");
-#endif
+    for (uint64_t seen = 0; (seen = hands_->steps.await(seen)) != Bell::kStopping;) play(rank);
   }
 
   std::unique_ptr<Hands> hands_ = std::make_unique<Hands>();
@@ -116,7 +85,6 @@ class Crew {
   std::mutex replaying_;
   const Part* parts_ = nullptr;
   std::exception_ptr failure_;
-  alignas(kCacheLine) std::atomic<int64_t> steps_{0};
   alignas(kCacheLine) std::atomic<int> arrived_{0};
   alignas(kCacheLine) std::atomic<int64_t> meetings_{0};
   std::atomic<int> working_{0};
@@ -133,7 +101,7 @@ inline void embed_shared(Pool& pool, const std::vector<Matrix>& tables, const Ba
     ids += table.outputs;
   }
   require(batch.ids <= ids, "a token's id is beyond the embedding");
-  for_rows(pool, out, [&](int row) {
+  for_rows(pool, out, {}, [=, &batch](int row) {
     int id = batch.tokens[row].id;
     const Matrix* table = tables.data();
     while (id >= table->outputs) id -= table++->outputs;

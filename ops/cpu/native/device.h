@@ -23,7 +23,7 @@ struct Program {
 
 class Device {
  public:
-  explicit Device(int threads) : pool_(std::make_unique<Pool>(threads)) {}
+  Device(int threads, const Places& places) : pool_(std::make_unique<Pool>(threads, places)) {}
 
   ~Device() {
     if (getpid() != owner_) (void)pool_.release();  // a forked child has none of the threads to wait for
@@ -39,14 +39,17 @@ class Device {
 
   void run(const std::vector<Operation>& operations) {
     exclusively([&](Pool& pool) {
-      using Clock = std::chrono::steady_clock;
-      for (const Operation& operation : operations) {
-        const Clock::time_point start = timing ? Clock::now() : Clock::time_point{};
-        pool.kernel = operation.name;
-        operation.run(pool);
-        if (timing) seconds[operation.name] += std::chrono::duration<double>(Clock::now() - start).count();
-      }
+      pool.chaining([&] {
+        for (const Operation& operation : operations) {
+          pool.kernel = operation.name;
+          timing ? time(pool, operation) : operation.run(pool);
+        }
+      });
     });
+  }
+
+  Operation* last_recorded() const {
+    return recording && !recording->operations.empty() ? &recording->operations.back() : nullptr;
   }
 
   bool timing = false;
@@ -54,6 +57,13 @@ class Device {
   std::unique_ptr<Program> recording;
 
  private:
+  // It leaves no work for the next operation's job, which would be charged for it.
+  void time(Pool& pool, const Operation& operation) {
+    const auto start = std::chrono::steady_clock::now();
+    operation.run(pool), pool.settle();
+    seconds[operation.name] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
   std::unique_ptr<Pool> pool_;
   const pid_t owner_ = getpid();
   std::mutex mutex_;

@@ -14,7 +14,7 @@ inline void add_positions(Pool& pool, const Rows& x, const Rows& table, const Ba
   x.expect(batch.tokens.size(), table.width), table.expect(table.live(), x.width);
   require(second >= 0 && batch.positions + second <= table.live(), "a position is beyond the table");
   for (const Token& token : batch.tokens) require(size_t(token.span) < batch.spans.size(), "a token has no span");
-  for_rows(pool, x, [&](int row) {
+  for_rows(pool, x, {}, [=, &batch](int row) {
     const Token& token = batch.tokens[row];
     const float* place = table[token.position + (token.position < batch.picks[token.span].prompt_length ? 0 : second)];
     for (int k = 0; k < x.width; k += kLanes) store(x[row] + k, load(x[row] + k) + load(place + k));
@@ -24,9 +24,8 @@ inline void add_positions(Pool& pool, const Rows& x, const Rows& table, const Ba
 inline void layer_norm(Pool& pool, const Rows& x, const Rows& weights, float epsilon) {
   const int width = x.width;
   x.expect(x.live(), width), weights.expect(2, width);
-  const float *gain = weights[0], *shift = weights[1];
-  for_rows(pool, x, [&, width, gain, shift](int row) {
-    float* values = x[row];
+  for_rows(pool, x, {}, [=](int row) {
+    float *values = x[row], *gain = weights[0], *shift = weights[1];
     Floats sum{}, squares{};
     for (int k = 0; k < width; k += kLanes) sum += load_before(values, k, width);
     const float mean = lane_sum(sum) / width;
@@ -58,16 +57,17 @@ enum class Pooling { kFirst, kMax, kMean, kRootMean, kWeightedMean };
 inline void pool_spans(Pool& pool, const Rows& x, const Batch& batch, Pooling kind, bool skips, const Rows& out) {
   expect_a_pick_for_each_span(batch);
   x.expect(batch.tokens.size(), out.width), out.expect(batch.picks.size(), x.width);
-  for_rows(pool, out, [&](int number) {
+  const int64_t length = std::max(1, x.live() / std::max(1, out.live()));
+  for_strips(pool, out, length, [&](int number, int left, int right) {
     const Span& span = batch.spans[number];
     const int begin = std::clamp(skips ? batch.picks[number].prompt_length : 0, span.start, span.end - 1);
     const int end = kind == Pooling::kFirst ? begin + 1 : span.end;
     float *pooled = out[number], total = 0;
-    std::fill_n(pooled, round_up(x.width, kLanes), kind == Pooling::kMax ? -kInfinity : 0);
+    std::fill(pooled + left, pooled + round_up(right, kLanes), kind == Pooling::kMax ? -kInfinity : 0);
     for (int position = begin; position < end; ++position) {
       const float *row = x[span.first + position - span.start],
                   weight = kind == Pooling::kWeightedMean ? position + 1 : 1;
-      for (int k = 0; k < x.width; k += kLanes) {
+      for (int k = left; k < right; k += kLanes) {
         const Floats value = load(row + k), so_far = load(pooled + k);
         // Unlike `larger`, this keeps a NaN from either side.
         const Floats most = (value > so_far) | (value != value) ? value : so_far;
@@ -76,7 +76,7 @@ inline void pool_spans(Pool& pool, const Rows& x, const Batch& batch, Pooling ki
       total += weight;
     }
     const float divisor = kind == Pooling::kMax ? 1 : kind == Pooling::kRootMean ? std::sqrt(total) : total;
-    for (int k = 0; k < x.width; k += kLanes) store(pooled + k, load(pooled + k) / divisor);
+    for (int k = left; k < right; k += kLanes) store(pooled + k, load(pooled + k) / divisor);
   });
 }
 

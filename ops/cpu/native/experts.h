@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "products.h"
+#include "rowwise.h"
 
 namespace PW_ISA {
 
@@ -168,29 +169,34 @@ inline void experts(Pool& pool, const std::optional<Rows>& x, const Routes& rout
                           PW_LAMBDA { return biases ? sum + load(biases[part][routes.experts[row]] + column) : sum; });
 }
 
-// Indices are unique, so threads never meet. Every piece but the last is as long as the first.
+// It goes by the rows of the accumulator, so that a token takes all of its experts in one job. Indices are unique.
+// Every piece but the last is as long as the first.
 inline void zip_add(Pool& pool, const std::vector<Rows>& pieces, const Rows& rows, const Index& index) {
   require(!pieces.empty() && int(index.size()) == rows.live(),
           "zip_add needs an accumulator, and an index for each row");
   const int each = pieces[0].count.capacity(), width = rows.width;
   require(each > 0, "the accumulator has no rows");
   for (const Rows& piece : pieces) piece.expect(piece.live(), width);
-  std::vector<std::pair<float*, const float*>> pairs;
+  std::vector<Index> sources;  // for each row of each piece, the one to add to it
+  for (const Rows& piece : pieces) sources.emplace_back(piece.live(), -1);
   for (size_t i = 0; i < index.size(); ++i) {
     if (index[i] < 0) continue;
     const size_t piece = index[i] / each;
     require(piece < pieces.size() && index[i] % each < pieces[piece].live(), "an index is out of range");
-    pairs.emplace_back(pieces[piece][index[i] % each], rows[i]);
+    sources[piece][index[i] % each] = i;
   }
-  pool.for_ranges(pairs.size(), row_grain(width), [&, bf16 = rows.bf16](int begin, int end, Worker&) {
-    for (int i = begin; i < end; ++i) {
-      const auto [to, from] = pairs[i];
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    auto add = [rows, sums = pieces[i], source = std::move(sources[i])](int row) {
+      if (source[row] < 0) return;
+      float *to = sums[row], *from = rows[source[row]];
       const uint16_t* halves = reinterpret_cast<const uint16_t*>(from);
-      for (int k = 0; k < width; k += kLanes) {
+      const bool bf16 = rows.bf16;
+      for (int k = 0, width = rows.width; k < width; k += kLanes) {
         store(to + k, load(to + k) + (bf16 ? from_bf16(load<Halves>(halves + k)) : load(from + k)));
       }
-    }
-  });
+    };
+    for_rows(pool, pieces[i], {rows.extent().in_any_order()}, std::move(add));
+  }
 }
 
 }  // namespace PW_ISA

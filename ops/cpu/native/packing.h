@@ -117,7 +117,7 @@ class Matrix {
     for (const Source& source : sources) require(source.outputs == outputs && source.inputs == inputs, "wrong shape");
     const int each = kPanel / sources.size();
     pool.reserve(4 * round_up(inputs, kGroup));
-    pool.for_ranges(panels, 1, [&](int begin, int end, Worker& worker) {
+    pool.for_own_ranges(panels, [&](int begin, int end, Worker& worker) {
       float* weights = reinterpret_cast<float*>(worker.scratch());
       for (int index = begin; index < end; ++index) {
         for (int column = 0; column < kPanel; ++column) {
@@ -135,7 +135,7 @@ class Matrix {
     for (const int input : order) require(0 <= input && input < inputs, "the input order is out of range");
     (*orders_)[copy] = order;
     const int each = kPanel / sources.size();
-    pool.for_ranges(panels, 1, [&](int begin, int end, Worker&) {
+    pool.for_own_ranges(panels, [&](int begin, int end, Worker&) {
       for (int index = begin; index < end; ++index) pack_panel(*scheme, sources, index * each, panel(copy, index));
     });
   }

@@ -1,4 +1,4 @@
-// Rows times packed matrices. Threads share out (block of rows, panel) pairs, so no sum is ever split.
+// Rows times packed matrices.
 #pragma once
 
 #include "panel_tile.h"
@@ -49,12 +49,13 @@ void multiply_block(const Matrix& matrix, Block block, const uint8_t* staged, in
 
 // Rows starts[c] to starts[c + 1] go through copy c.
 template <class F>
-std::vector<Block> blocks_of(const Matrix& matrix, const int* starts) {
+std::vector<Block> blocks_of(const Matrix& matrix, const int* starts, int threads) {
   const int groups = ceil_div(matrix.inputs, kGroup);
   const int most = round_up(std::clamp(kStagedBytes / kStagedGroupBytes<F> / groups, kFewestBlockRows, 120), kTileRows);
+  const auto count_of = block_counter(matrix, starts, threads, kTileRows, most);
   std::vector<Block> blocks;
   for (int copy = 0; copy < matrix.copies; ++copy) {
-    const int rows = starts[copy + 1] - starts[copy], parts = ceil_div(rows, most);
+    const int rows = starts[copy + 1] - starts[copy], parts = count_of(rows);
     for (int part = 0; part < parts; ++part) {
       const int first = cut(rows, parts, part), count = cut(rows, parts, part + 1) - first;
       const size_t offset = blocks.empty() ? 0 : blocks.back().offset + blocks.back().bytes;
@@ -69,14 +70,15 @@ std::vector<Block> blocks_of(const Matrix& matrix, const int* starts) {
 // Floats are quick to stage, so each thread stages its own copy of a block and waits for nobody. Quantizing is slow, so
 // the threads share that out first.
 template <class Input, class Finish>
-void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& input, const Finish& finish) {
+void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& input, const Finish& finish,
+              const Sequel* sequel = nullptr) {
 #if defined(PW_ISA_amx)
-  if (tmul::multiplies(pool, matrix, starts, std::cref(input), std::cref(finish))) return;
+  if (tmul::multiplies(pool, matrix, starts, std::cref(input), std::cref(finish), sequel)) return;
 #endif
-  if (matrix.scheme) return multiply_codes(pool, matrix, starts, std::cref(input), std::cref(finish));
+  if (matrix.scheme) return multiply_codes(pool, matrix, starts, std::cref(input), std::cref(finish), sequel);
   with_format(matrix.format, [&](auto format) {
     using F = decltype(format);
-    const std::vector<Block> blocks = blocks_of<F>(matrix, starts);
+    const std::vector<Block> blocks = blocks_of<F>(matrix, starts, pool.size());
     if (blocks.empty()) return;
     const auto stage_row = [&](const Block& block, int row, uint8_t* staged) {
       uint8_t* to = staged + (row - block.first) * kStagedGroupBytes<F>;
@@ -85,7 +87,7 @@ void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& 
     uint8_t* common = nullptr;
     if constexpr (std::is_same_v<F, Int8>) {
       common = pool.common(blocks.back().offset + blocks.back().bytes);
-      pool.for_ranges(starts[matrix.copies], 2, [&](int begin, int end, Worker&) {
+      pool.for_inputs(starts[matrix.copies], 2, [&](int begin, int end, Worker&) {
         const Block* block = blocks.data();
         for (int row = begin; row < end; ++row) {
           while (row >= block->first + block->rows) ++block;
@@ -95,18 +97,14 @@ void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& 
     } else {
       for (const Block& block : blocks) pool.reserve(block.bytes);
     }
-    const int64_t panels = matrix.panels, grain = panels_at_once(blocks.back().rows);
-    pool.for_ranges(blocks.size() * panels, grain, [&](int64_t at, int64_t end, Worker& worker) {
-      while (at < end) {
-        const int64_t index = at / panels, stop = std::min(end, (index + 1) * panels);
-        const Block& block = blocks[index];
-        uint8_t* staged = common ? common + block.offset : worker.scratch();
-        if (!common && std::exchange(worker.holds, index) != index) {
-          for (int row = block.first; row < block.first + block.rows; ++row) stage_row(block, row, staged);
-        }
-        multiply_block<F>(matrix, block, staged, at - index * panels, stop - index * panels, finish);
-        at = stop;
+    const int grain = panels_at_once(blocks.back().rows);
+    for_panels(pool, matrix, blocks, grain, sequel, [&](int64_t index, int begin, int end, Worker& worker) {
+      const Block& block = blocks[index];
+      uint8_t* staged = common ? common + block.offset : worker.scratch();
+      if (!common && std::exchange(worker.holds, index) != index) {
+        for (int row = block.first; row < block.first + block.rows; ++row) stage_row(block, row, staged);
       }
+      multiply_block<F>(matrix, block, staged, begin, end, finish);
     });
   });
 }
@@ -117,12 +115,14 @@ struct Epilogue {
   bool relu, accumulate;
 };
 
-inline void linear(Pool& pool, const Rows& x, const Matrix& matrix, const Epilogue& epilogue, const Rows& out) {
+inline void linear(Pool& pool, const Rows& x, const Matrix& matrix, const Epilogue& epilogue, const Rows& out,
+                   const Sequel* sequel = nullptr) {
   require(!matrix.gated && matrix.copies == 1, "linear needs one plain matrix");
   const int starts[] = {0, x.live()};
   x.expect(x.live(), matrix.inputs), out.expect(x.live(), matrix.outputs);
   if (epilogue.bias) epilogue.bias->expect(1, matrix.outputs);
   const float* bias = epilogue.bias ? (*epilogue.bias)[0] : nullptr;
+  pool.expect_inputs(x);
   multiply(
       pool, matrix, starts, [&](int row) { return x[row]; },
       [&](int row, int panel, const Floats* sums) {
@@ -133,7 +133,8 @@ inline void linear(Pool& pool, const Rows& x, const Matrix& matrix, const Epilog
           y *= epilogue.scale;
           store(out[row] + column, epilogue.accumulate ? load(out[row] + column) + y : y);
         }
-      });
+      },
+      sequel);
 }
 
 // Head h goes through copy h. Staging reads past a run's end, so the heads first get padded rows, in `apart`.
@@ -173,6 +174,7 @@ inline void gated(Pool& pool, const Rows& x, const Matrix& matrix, Activation ac
   const int starts[] = {0, x.live()};
   x.expect(x.live(), matrix.inputs), out.expect(x.live(), matrix.outputs);
   const auto combine = [=](int, int, Floats gate, Floats up) PW_LAMBDA { return activate(activation, gate) * up; };
+  pool.expect_inputs(x);
   multiply(pool, matrix, starts, [&](int row) { return x[row]; }, combining(out, combine));
 }
 

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "blocks.h"
 #include "runs.h"
 
 namespace PW_ISA {
@@ -94,7 +95,7 @@ Staged<Piece> stage_blocks(Pool& pool, const Matrix& matrix, const std::vector<R
   Piece* staged = reinterpret_cast<Piece*>(pool.common(rows * (pieces * sizeof(Piece) + sizeof(float))));
   float* units = reinterpret_cast<float*>(staged + rows * pieces);
   pool.reserve(Rows::row_bytes(scheme.inputs, false));
-  pool.for_ranges(rows, kTileRows, [&](int begin, int end, Worker& worker) {
+  pool.for_inputs(rows, kTileRows, [&](int begin, int end, Worker& worker) {
     const RowBlock* block = blocks.data();
     for (int row = begin; row < end; ++row) {
       while (row >= block->first + block->rows) ++block;
@@ -114,37 +115,34 @@ Staged<Piece> stage_blocks(Pool& pool, const Matrix& matrix, const std::vector<R
 
 template <Encoding E, class F>
 void multiply_blocks(Pool& pool, const Matrix& matrix, const std::vector<RowBlock>& blocks, const RowSource& input,
-                     const PanelSink& sink) {
+                     const PanelSink& sink, const Sequel* sequel) {
   const auto staged = stage_blocks<E, F>(pool, matrix, blocks, input);
   const auto finish = [&](int row, int panel, Floats* totals) {
     PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) totals[v] *= staged.units[row];
     sink(row, panel, totals);
   };
-  const int64_t panels = matrix.panels, pieces = matrix.scheme->runs * matrix.scheme->run / kPiece;
+  const int64_t pieces = matrix.scheme->runs * matrix.scheme->run / kPiece;
   const int grain = panels_decoded_at_once(E, blocks.back().rows);
-  pool.for_ranges(blocks.size() * panels, grain, [&](int64_t at, int64_t end, Worker&) {
-    for (int64_t index = at / panels; index * panels < end; ++index) {
-      const RowBlock block = blocks[index];
-      const int from = std::max<int64_t>(at - index * panels, 0), to = std::min(end - index * panels, panels);
-      const auto* inputs = staged.pieces + block.first * pieces;
-      if constexpr (std::is_same_v<F, FastestRuns<E>>) {
-        if (block.rows <= kMostDecodingRows) {
-          with_constant<kMostDecodingRows>(
-              block.rows, [&](auto r) { multiply_decoding<E, F, r>(matrix, block, inputs, from, to, finish); });
-          continue;
-        }
+  for_panels(pool, matrix, blocks, grain, sequel, [&](int64_t index, int from, int to, Worker&) {
+    const RowBlock block = blocks[index];
+    const auto* inputs = staged.pieces + block.first * pieces;
+    if constexpr (std::is_same_v<F, FastestRuns<E>>) {
+      if (block.rows <= kMostDecodingRows) {
+        return with_constant<kMostDecodingRows>(
+            block.rows, [&](auto r) { multiply_decoding<E, F, r>(matrix, block, inputs, from, to, finish); });
       }
-      multiply_unpacking<E, F>(matrix, block, inputs, from, to, finish);
     }
+    multiply_unpacking<E, F>(matrix, block, inputs, from, to, finish);
   });
 }
 
 // `multiply` for a matrix with a scheme.
 inline void multiply_codes(Pool& pool, const Matrix& matrix, const int* starts, const RowSource& input,
-                           const PanelSink& finish) {
+                           const PanelSink& finish, const Sequel* sequel) {
+  const auto count_of = block_counter(matrix, starts, pool.size(), kTileRows, kMostBlockRows);
   std::vector<RowBlock> blocks;
   for (int copy = 0; copy < matrix.copies; ++copy) {
-    const int rows = starts[copy + 1] - starts[copy], parts = ceil_div(rows, kMostBlockRows);
+    const int rows = starts[copy + 1] - starts[copy], parts = count_of(rows);
     for (int part = 0; part < parts; ++part) {
       const int first = cut(rows, parts, part);
       blocks.push_back({copy, starts[copy] + first, cut(rows, parts, part + 1) - first});
@@ -154,8 +152,8 @@ inline void multiply_codes(Pool& pool, const Matrix& matrix, const int* starts, 
   with_encoding(matrix.scheme->encoding, [&](auto encoding) {
     constexpr Encoding E = encoding();
     if (matrix.format == Format::kFloat32)
-      return multiply_blocks<E, FloatRuns<Float32>>(pool, matrix, blocks, input, finish);
-    multiply_blocks<E, FastestRuns<E>>(pool, matrix, blocks, input, finish);
+      return multiply_blocks<E, FloatRuns<Float32>>(pool, matrix, blocks, input, finish, sequel);
+    multiply_blocks<E, FastestRuns<E>>(pool, matrix, blocks, input, finish, sequel);
   });
 }
 

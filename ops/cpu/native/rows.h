@@ -52,6 +52,15 @@ struct Count {
   }
 };
 
+// The memory of some rows, for telling whether two operations may run at once.
+struct Extent {
+  const uint8_t *begin, *end;
+  size_t stride;  // 0: they are only read, but in any order
+
+  bool overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
+  Extent in_any_order() const { return {begin, end, 0}; }
+};
+
 // [rows, width] activations. Each row is padded to whole panels with values that mean nothing.
 class Rows {
  public:
@@ -68,6 +77,7 @@ class Rows {
 
   int live() const { return count.live(); }
   float* operator[](int64_t row) const { return reinterpret_cast<float*>(data_ + row * stride_); }
+  Extent extent() const { return {data_, data_ + count.capacity() * stride_, stride_}; }
 
   Rows piece(int first, int rows) const {
     require(count.each == 1 && 0 <= first && 0 < rows && rows <= count.most - first, "no such piece");
@@ -95,6 +105,6 @@ class Rows {
 };
 
 // How many rows of this width are worth waking another thread for.
-inline int row_grain(int width) { return ceil_div(8192, width); }
+inline int row_grain(int64_t width) { return ceil_div(8192, width); }
 
 }  // namespace PW_ISA

@@ -22,8 +22,11 @@ struct Picked {
 class RowSampler {
  public:
   static size_t scratch_bytes(int columns) {
-    return (sizeof(float) + sizeof(Candidate)) * round_up(columns, 32) + sizeof(Mass) * ceil_div(columns, kRun);
+    const size_t each = sizeof(float) + sizeof(Candidate), each_run = sizeof(Mass) + sizeof(float);
+    return round_up(each * round_up(columns, 32) + each_run * runs_of(columns), kCacheLine);
   }
+
+  static int runs_of(int columns) { return ceil_div(columns, kRun); }
 
   // With a `team`, its threads share each pass over the row.
   RowSampler(const Batch& batch, const Pick& pick, const float* raw, int columns, uint8_t* scratch, Pool* team)
@@ -36,13 +39,22 @@ class RowSampler {
         logits_(reinterpret_cast<float*>(scratch)),
         candidates_(reinterpret_cast<Candidate*>(logits_ + padded_)),
         parts_(candidates_ + padded_),
+        peaks_(reinterpret_cast<float*>(static_cast<Mass*>(parts_) + runs_of(columns))),
         team_(team) {}
+
+  // The first pass, which must have been made over every run before `run`.
+  void copy(int first, int last) {
+    for (int run = first; run < last; ++run) {
+      const int begin = run * kRun, end = std::min(begin + kRun, columns_);
+      std::fill(std::copy(raw_ + begin, raw_ + end, logits_ + begin), logits_ + round_up(end, 32), -kInfinity);
+      find_peak(begin, round_up(end, 32));
+    }
+  }
 
   Picked run() {
     Picked out{kNoToken, 0, 0, 0, {}, {}};
     std::fill_n(out.top_tokens, kTopLogprobs, kNoToken);
-    std::fill(logits_ + columns_, logits_ + padded_, -kInfinity);
-    if (!find_largest(raw_)) return out;
+    if (!find_largest()) return out;
     const bool wants_model = pick_.logprobs || pick_.top_logprobs || pick_.entropy == Entropy::kModel;
     const Mass model = wants_model ? measure(1) : Mass{1, 0};
     const auto logprob = [&, largest = largest_, log_total = log(float(model.total))](int token) {
@@ -51,13 +63,19 @@ class RowSampler {
     if (0 <= pick_.given && pick_.given < columns_) out.given_logprob = logprob(pick_.given);
 
     std::fill(logits_ + vocabulary_, logits_ + columns_, -kInfinity);
+    for (int at = vocabulary_ / kRun * kRun; at < padded_; at += kRun) find_peak(at, std::min(at + kRun, padded_));
     const int top = pick_.top_logprobs ? gather_best(pick_.top_logprobs) : 0;
     std::sort(candidates_, candidates_ + top);
     for (int i = 0; i < top; ++i) out.top_logprobs[i] = logprob(out.top_tokens[i] = candidates_[i].token);
 
-    bias(), penalize(), forbid();
-    const bool edited = pick_.biased_length || pick_.history_length || pick_.held_length || pick_.mask >= 0;
-    if ((edited || vocabulary_ < columns_) && !find_largest()) return out;
+    if (pick_.biased_length || pick_.history_length || pick_.held_length || pick_.mask >= 0) {
+      bias(), penalize(), hold();
+      for_runs([&](int first, int last) {
+        for (int at = first * kRun; at < last * kRun; at += kRun)
+          mask(at, std::min(at + kRun, vocabulary_)), find_peak(at, std::min(at + kRun, padded_));
+      });
+    }
+    if (!find_largest()) return out;
     const bool greedy = !(pick_.temperature > 0);
     const Mass mass = pick_.entropy == Entropy::kSampling ? measure(greedy ? 1 : pick_.temperature) : Mass{1, 0};
     out.entropy = (pick_.entropy == Entropy::kModel ? model : mass).entropy();
@@ -88,40 +106,48 @@ class RowSampler {
     float logit;
   };
 
+  template <class Walk>
+  void for_runs(const Walk& walk) const {
+    const int runs = runs_of(padded_);
+    team_ ? team_->for_ranges(runs, 1, [&](int first, int last, Worker&) { walk(first, last); }) : walk(0, runs);
+  }
+
   // Joins body(begin, end, earlier) of each run. `earlier` is `start`, or the result of a run before it.
   template <class Part, class Body, class Join>
   Part over_runs(Part start, const Body& body, const Join& join) const {
     static_assert(sizeof(Part) <= sizeof(Mass));
     Part* parts = static_cast<Part*>(parts_);
-    const int runs = ceil_div(padded_, kRun);
-    const auto walk = [&](int first, int last) {
+    for_runs([&](int first, int last) {
       for (int run = first; run < last; ++run) {
         parts[run] = body(run * kRun, std::min(padded_, (run + 1) * kRun), run == first ? start : parts[run - 1]);
       }
-    };
-    team_ ? team_->for_ranges(runs, 1, [&](int first, int last, Worker&) { walk(first, last); }) : walk(0, runs);
-    return std::accumulate(parts, parts + runs, start, join);
+    });
+    return std::accumulate(parts, parts + runs_of(padded_), start, join);
   }
 
-  // False if the logits hold NaN or +∞, or nothing but −∞. They are first copied from `source`, if there is one.
-  bool find_largest(const float* source = nullptr) {
-    const auto in_run = [&](int begin, int end, float) {
-      if (source) std::copy(source + begin, source + std::min(end, columns_), logits_ + begin);
-      Floats most = splat(-kInfinity);
-      Ints broken{};
-      for (int at = begin; at < end; at += kLanes) {
-        const Floats x = load(logits_ + at);
-        most = larger(x, most);
-        broken |= x != x;
-      }
-      return lane_bits(broken) ? kInfinity : lane_max(most);
-    };
-    largest_ = over_runs(-kInfinity, in_run, [](float a, float b) { return std::max(a, b); });
+  // A run's largest logit, by which later passes skip most runs. NaN counts as +∞.
+  void find_peak(int begin, int end) {
+    Floats most = splat(-kInfinity);
+    Ints broken{};
+    for (const float *at = logits_ + begin, *stop = logits_ + end; at < stop; at += kLanes) {
+      const Floats x = load(at);
+      most = larger(x, most);
+      broken |= x != x;
+    }
+    peaks_[begin / kRun] = lane_bits(broken) ? kInfinity : lane_max(most);
+  }
+
+  float peak(int at) const { return narrowed_ ? kInfinity : peaks_[at / kRun]; }
+
+  // False if the logits hold NaN or +∞, or nothing but −∞.
+  bool find_largest() {
+    largest_ = *std::max_element(peaks_, peaks_ + runs_of(padded_));
     return -kInfinity < largest_ && largest_ < kInfinity;
   }
 
   int first_largest() const {
-    for (int at = 0; at < padded_; at += kLanes) {
+    const int run = std::find(peaks_, peaks_ + runs_of(padded_), largest_) - peaks_;
+    for (int at = run * kRun; at < padded_; at += kLanes) {
       if (const uint32_t bits = lane_bits(load(logits_ + at) == largest_)) return at + __builtin_ctz(bits);
     }
     return kNoToken;
@@ -168,13 +194,16 @@ class RowSampler {
     });
   }
 
-  void forbid() {
+  void hold() {
     for (int i = 0; i < pick_.held_length; ++i) {
       if (known(heap_[pick_.held + i])) logits_[heap_[pick_.held + i]] = -kInfinity;
     }
+  }
+
+  void mask(int begin, int end) {
     if (pick_.mask < 0) return;
     const Words lane_masks = (Words{} + 1) << (Words)counting_from(0);
-    for (int at = 0; at < vocabulary_; at += kLanes) {
+    for (int at = begin; at < end; at += kLanes) {
       const uint32_t bits = uint32_t(heap_[pick_.mask + at / 32]) >> at % 32;
       store(logits_ + at, (lane_masks & bits) != 0 ? load(logits_ + at) : splat(-kInfinity));
     }
@@ -188,6 +217,14 @@ class RowSampler {
     return count;
   }
 
+  // At least k tokens reach the k-th highest peak.
+  float floor_of_best(int k) const {
+    if (k > runs_of(padded_)) return -kInfinity;
+    float *sorted = static_cast<float*>(parts_), *end = std::copy_n(peaks_, runs_of(padded_), sorted);
+    std::nth_element(sorted, end - k, end);
+    return end[-k];
+  }
+
   // Leaves the k likeliest tokens in `candidates_`, unordered. A rising bar turns most tokens away a vector at a time.
   int gather_best(int k) {
     int count = 0;
@@ -196,9 +233,14 @@ class RowSampler {
       std::nth_element(candidates_, candidates_ + k - 1, candidates_ + count);
       bar = candidates_[k - 1].logit, count = k;
     };
-    for (int at = 0; at < padded_; at += kLanes) {
-      count = append(count, at, load(logits_ + at) > bar);
-      if (count / 2 > k) trim();
+    const float floor = floor_of_best(k);
+    for (int begin = 0; begin < padded_; begin += kRun) {
+      if (peak(begin) < floor) continue;
+      for (int at = begin, end = std::min(begin + kRun, padded_); at < end; at += kLanes) {
+        const Floats x = load(logits_ + at);
+        count = append(count, at, (x > bar) & (x >= floor));
+        if (count / 2 > k) trim();
+      }
     }
     if (count > k) trim();
     return count;
@@ -228,6 +270,7 @@ class RowSampler {
   int64_t weigh(Candidate bound) const {
     const auto in_run = [&](int begin, int end, int64_t) {
       int64_t total = 0;
+      if (peak(begin) < bound.logit) return total;
       for (int at = begin; at < end; at += kLanes) {
         if (!lane_bits(load(logits_ + at) >= bound.logit)) continue;
         const Floats all = exp((load(logits_ + at) - largest_) / pick_.temperature) * float(kWeightUnit);
@@ -243,6 +286,7 @@ class RowSampler {
   Candidate winner(Candidate bound, float bar) const {
     const auto better = [](Entrant a, Entrant b) { return b.score < a.score ? b : a; };
     const auto in_run = [&, inverse = 1 / pick_.temperature](int begin, int end, Entrant best) {
+      if (peak(begin) - largest_ < bar) return best;
       for (int at = begin; at < end; at += kLanes) {
         const Floats gaps = load(logits_ + at) - largest_;
         if (!lane_bits(gaps >= bar)) continue;
@@ -302,25 +346,39 @@ class RowSampler {
   float* const logits_;  // a copy to penalize and mask, padded with −∞
   Candidate* const candidates_;
   void* const parts_;  // a result for each run
+  float* const peaks_;
   Pool* const team_;
   bool narrowed_ = false;
   float largest_ = 0;
 };
 
-// A thread takes a whole row, unless that leaves most threads idle and the rows are wide enough to pay for barriers.
+// A thread takes a whole row, unless that leaves threads idle. Then they share the first pass over all rows, which is
+// all that a greedy pick needs, and every pass if the rows are few and wide enough to pay for the barriers.
 inline void sample(Pool& pool, const Rows& logits, const Batch& batch, Picked* out, size_t count) {
   constexpr size_t kColumnsWorthBarriers = 32768;
   require(count == batch.picks.size(), "there must be a result for each pick");
   logits.expect(count, logits.width);
-  const size_t bytes = RowSampler::scratch_bytes(logits.width);
-  const auto pick = [&](size_t row, uint8_t* scratch, Pool* team) {
-    out[row] = RowSampler(batch, batch.picks[row], logits[row], logits.width, scratch, team).run();
+  const size_t threads = pool.size(), width = logits.width, bytes = RowSampler::scratch_bytes(width);
+  const int runs = RowSampler::runs_of(width);
+  const auto sampler = [&](size_t row, uint8_t* scratch, Pool* team = nullptr) {
+    return RowSampler(batch, batch.picks[row], logits[row], width, scratch, team);
   };
-  if (2 * count <= size_t(pool.size()) && count * kColumnsWorthBarriers <= size_t(logits.width)) {
-    for (size_t row = 0; row < count; ++row) pick(row, pool.common(bytes), &pool);
-  } else {
+  if (count >= threads || count * width < kColumnsWorthBarriers) {
     pool.reserve(bytes);
-    pool.for_each(count, [&](int64_t row, Worker& worker) { pick(row, worker.scratch(), nullptr); });
+    return pool.for_each(count, [&](int64_t row, Worker& worker) {
+      RowSampler own = sampler(row, worker.scratch());
+      own.copy(0, runs);
+      out[row] = own.run();
+    });
+  }
+  uint8_t* scratch = pool.common(count * bytes);
+  for_grid(pool, count, runs, 1,
+           [&](size_t row, int first, int last, Worker&) { sampler(row, scratch + row * bytes).copy(first, last); });
+  const auto pick = [&](size_t row, Pool* team) { out[row] = sampler(row, scratch + row * bytes, team).run(); };
+  if (2 * count <= threads && count * kColumnsWorthBarriers <= width) {
+    for (size_t row = 0; row < count; ++row) pick(row, &pool);
+  } else {
+    pool.for_each(count, [&](int64_t row, Worker&) { pick(row, nullptr); });
   }
 }
 

@@ -104,26 +104,36 @@ class Scan {
         convolved_(reinterpret_cast<float*>(common)),
         gates_(reinterpret_cast<Gates*>(convolved(shape_.heads, 0))) {}
 
-  // One head's queries, keys or values for a whole span. Nobody else reads the history that this replaces.
-  void prepare(const Span& span, int head, float* scratch) const {
+  // One head's queries, keys or values for a span's tokens [begin, end). A piece is no shorter than the convolution,
+  // so only the first reads the history, and may replace it.
+  void prepare(const Span& span, int head, int begin, int end, float* scratch) const {
     const size_t stride = shape_.stride, history = shape_.history_size();
-    const int count = span.end - span.start, channel = shape_.first_channel(head), width = shape_.width(head);
+    const int channel = shape_.first_channel(head), width = shape_.width(head), earlier = shape_.taps - 1;
     const auto copy_head = [&](const float* row, float* to) {
       for (size_t c = 0; c < stride; c += kLanes) store(to + c, load_only(row + channel, c, width));
     };
-    float *weights = scratch, *inputs = scratch + shape_.taps * stride;  // the history, and then the span's own
+    float *weights = scratch, *inputs = scratch + shape_.taps * stride;  // the history, and then the piece's own
+    const auto copy_history = [&](int before, float* to) {
+      for (int t = before - earlier; t < before; ++t, to += stride) {
+        t < 0 ? void(std::copy_n(inputs + (t + earlier) * stride, stride, to)) : copy_head(x_[span.first + t], to);
+      }
+    };
     for (int tap = 0; tap < shape_.taps; ++tap) copy_head(delta_.convolution[tap], weights + tap * stride);
-    const float* before = state_.history(span.state_from, head);
-    before ? std::copy_n(before, history, inputs) : std::fill_n(inputs, history, 0.f);
-    for (int t = 0; t < count; ++t) {
-      const float* ahead = x_[span.first + std::min(t + kRowsAhead, count - 1)] + channel;
-      for (int c = 0; c < width; c += kCacheLine / 4) __builtin_prefetch(ahead + c);
-      copy_head(x_[span.first + t], inputs + history + t * stride);
-      convolve(weights, inputs + t * stride, convolved(head, span.first + t));
-      shape_.is_value(head) ? open_gates(head - 2 * shape_.key_heads, span.first + t) : normalize(head, span.first + t);
+    if (begin) {
+      copy_history(begin, inputs);
+    } else {
+      const float* before = state_.history(span.state_from, head);
+      before ? std::copy_n(before, history, inputs) : std::fill_n(inputs, history, 0.f);
+      for (const auto& [slot, at] : {std::pair(span.state_to, span.state_end), {span.snapshot, span.snapshot_end}}) {
+        if (float* to = state_.history(slot, head)) copy_history(at - span.start, to);
+      }
     }
-    for (const auto& [slot, end] : {std::pair(span.state_to, span.state_end), {span.snapshot, span.snapshot_end}}) {
-      if (float* to = state_.history(slot, head)) std::copy_n(inputs + (end - span.start) * stride, history, to);
+    for (int t = begin; t < end; ++t, inputs += stride) {
+      const float* ahead = x_[span.first + std::min(t + kRowsAhead, end - 1)] + channel;
+      for (int c = 0; c < width; c += kCacheLine / 4) __builtin_prefetch(ahead + c);
+      copy_head(x_[span.first + t], inputs + history);
+      convolve(weights, inputs, convolved(head, span.first + t));
+      shape_.is_value(head) ? open_gates(head - 2 * shape_.key_heads, span.first + t) : normalize(head, span.first + t);
     }
   }
 
@@ -253,15 +263,26 @@ inline void scan(Pool& pool, const Rows& x, const Delta& delta, const State& sta
   delta.convolution.expect(shape.taps, shape.channels);
   delta.rate.expect(1, shape.value_heads), delta.bias.expect(1, shape.value_heads);
 
-  for (const Span& span : batch.spans) pool.reserve(Scan::scratch_bytes(shape, span.end - span.start));
+  int longest = 0;
+  for (const Span& span : batch.spans) longest = std::max(longest, span.end - span.start);
+  pool.reserve(Scan::scratch_bytes(shape, longest));
   const Scan work(x, delta, state, out, pool.common(Scan::common_bytes(shape, batch.tokens.size())));
-  const auto for_each_span = [&](int parts, auto phase) {
+  const auto for_each_span = [&](int64_t parts, const auto& body) {
     pool.for_each(batch.spans.size() * parts, [&](int64_t item, Worker& worker) {
-      (work.*phase)(batch.spans[item / parts], item % parts, reinterpret_cast<float*>(worker.scratch()));
+      body(batch.spans[item / parts], item % parts, reinterpret_cast<float*>(worker.scratch()));
     });
   };
-  for_each_span(shape.heads, &Scan::prepare);
-  for_each_span(shape.value_heads * shape.strips, &Scan::recur);
+  // A long span is cut in pieces, until its heads make a few items for each thread.
+  const auto pieces_of = [&](int tokens) {
+    return std::clamp(tokens / std::max(shape.taps, 16), 1, ceil_div(4 * pool.size(), shape.heads));
+  };
+  for_each_span(int64_t{pieces_of(longest)} * shape.heads, [&](const Span& span, int64_t part, float* scratch) {
+    const int tokens = span.end - span.start, pieces = pieces_of(tokens), piece = part / shape.heads;
+    if (piece >= pieces) return;
+    work.prepare(span, part % shape.heads, cut(tokens, pieces, piece), cut(tokens, pieces, piece + 1), scratch);
+  });
+  for_each_span(shape.value_heads * shape.strips,
+                [&](const Span& span, int strip, float* scratch) { work.recur(span, strip, scratch); });
 }
 
 }  // namespace PW_ISA

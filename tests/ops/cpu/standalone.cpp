@@ -169,10 +169,10 @@ void check_attention(Pool& pool, CacheFormat format, const char* name, double li
     const Cache cache(nan_memory(bytes), format, 5, kPage, kKvHeads, kDim, window > 0, latent);
     const Cache growing(nan_memory(bytes), format, 5, kPage, kKvHeads, kDim, window > 0, latent);
     const Batch prompt = batch_of(0, kLength, table);
-    rotate_and_cache(pool, qkv, cache, prompt, {}, queries), attend(pool, queries, cache, prompt, attention, whole);
+    rotate_and_cache(pool, {qkv, cache, {}, queries}, prompt), attend(pool, queries, cache, prompt, attention, whole);
     for (int p = 0; p < kLength; ++p) {
       const Batch token = batch_of(p, p + 1, table);
-      rotate_and_cache(pool, qkv.piece(p, 1), growing, token, {}, queries.piece(p, 1));
+      rotate_and_cache(pool, {qkv.piece(p, 1), growing, {}, queries.piece(p, 1)}, token);
       attend(pool, queries.piece(p, 1), growing, token, attention, alone);
       changed += differing(alone[0], whole[p], kWidth);
       for (int head = 0; head < kHeads; ++head) {
