@@ -15,7 +15,7 @@ from statistics import median
 import ml_dtypes
 import numpy as np
 
-from benchmarks.kernels import PRECISIONS, RANDOM, WEIGHT_BYTES, best_seconds, ceilings, normal
+from benchmarks.kernels import PRECISIONS, RANDOM, WEIGHT_BYTES, best_seconds, ceilings
 from paddlewheel.models import families
 from paddlewheel.models.config import Config
 from paddlewheel.models.loader import Loader
@@ -52,12 +52,13 @@ class RandomWeights(Weights):
     def __init__(self) -> None:
         super().__init__("random weights", [], "")
         self.sizes: dict[str, int] = {}
-        self._draw = (normal(1_000_003) / WIDTH**0.5).astype(ml_dtypes.bfloat16)
+        self._random = np.random.default_rng(0)
+        self._draw = (self._random.standard_normal(1_000_003, np.float32) / WIDTH**0.5).astype(ml_dtypes.bfloat16)
 
     def read(self, name: str, *shape: int) -> np.ndarray:
         if len(shape) == 2:
             self.sizes[name] = math.prod(shape)
-        return np.resize(np.roll(self._draw, RANDOM.integers(len(self._draw))), shape)
+        return np.resize(np.roll(self._draw, self._random.integers(len(self._draw))), shape)
 
 
 class Steps:

@@ -62,7 +62,7 @@ output:
   columns: null # the columns of the CSV or Parquet copy, in order, which implies parse; null: all
 
 scheduler:
-  max_batch_size: null # the most sequences in one step; null: chosen for the device and model, and 32 on a CPU
+  max_batch_size: null # the most sequences in one step; null: chosen for the device and model, and 32 on a few cores
   overlap: true # cuda: plan the next step while the device works on this one
 
 cache:

@@ -346,7 +346,7 @@ class Backend(Protocol):
 
 
 class Appetite(NamedTuple):
-    """The size of a step that keeps a device busy, if its memory allows. The defaults suit a processor."""
+    """The size of a step that keeps a device busy, if its memory allows. The defaults suit a few cores."""
 
     sequences: int = 32
     prompt_tokens: int = 512

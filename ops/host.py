@@ -10,16 +10,35 @@ import psutil
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _HIERARCHY = Path("/sys/fs/cgroup")
 _NODES = Path("/sys/devices/system/node")
+_PROCESSORS = Path("/sys/devices/system/cpu")
+_EFFICIENCY_CORES = Path("/sys/devices/cpu_atom/cpus")  # Intel's
 
 
 def usable_cores() -> int:
     """The logical processors in the affinity mask, or fewer if a cgroup grants less time than that."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(_mask())
     for group in _groups("cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():  # no limit reads "max" or "-1"
                 cores = min(cores, math.ceil(int(quota) / int(period)))
     return cores
+
+
+def physical_cores() -> list[list[int]]:
+    """The cores in the affinity mask, each as its logical processors: node by node, and the fastest first.
+
+    Those with under half of the best one's capacity are left out, since a step would wait for them.
+    """
+    mask, efficient = _mask(), _listed(_EFFICIENCY_CORES)
+    node = {processor: number for number, own in enumerate(cores_by_node()) for processor in own}
+    capacity = {each: int(next(iter(_words(_PROCESSORS / f"cpu{each}/cpu_capacity")), 1024)) for each in mask}
+    cores = {
+        tuple(sorted(_listed(_PROCESSORS / f"cpu{each}/topology/thread_siblings_list") & mask | {each}))
+        for each in mask
+        if 2 * capacity[each] >= max(capacity.values())
+    }
+    order = sorted(cores, key=lambda core: (node.get(core[0], 0), core[0] in efficient, -capacity[core[0]], core))
+    return list(map(list, order))
 
 
 def cores_by_node() -> list[list[int]]:
@@ -38,6 +57,16 @@ def available_memory() -> int:
             case [limit, usage] if limit.isdigit():
                 available = min(available, int(limit) - int(usage) + _cached_files(group))
     return max(available, 0)
+
+
+def _mask() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _listed(path: Path) -> set[int]:
+    """The numbers of a list such as 0-3,8."""
+    runs = (run.split("-") for word in _words(path) for run in word.split(","))
+    return {number for run in runs for number in range(int(run[0]), int(run[-1]) + 1)}
 
 
 def _cached_files(group: Path) -> int:

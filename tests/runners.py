@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import fields, replace
+from unittest.mock import patch
 
 from paddlewheel.models.settings import ModelSettings
 from paddlewheel.runner.engine.load import load_runner
@@ -13,6 +14,14 @@ def cpu_backend(threads=1):
     from paddlewheel.ops.cpu import CpuBackend
 
     return CpuBackend(threads=threads)
+
+
+def crowded_backend(threads):
+    """With that many threads, however few cores there are."""
+    from paddlewheel.ops.cpu import CpuBackend
+
+    with patch("paddlewheel.ops.cpu.backend.usable_cores", lambda: threads):
+        return CpuBackend(threads)
 
 
 def make_runner(path, backend=None, speculation=None, **settings):

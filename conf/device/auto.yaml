@@ -3,7 +3,7 @@ _target_: paddlewheel.ops.devices.open_device
 _convert_: all
 kind: auto # set by the choice: device=auto, cpu, cuda, xpu, hpu or portable
 parallel: 1 # devices that share one model; on the CPU, its NUMA nodes, which share the threads
-threads: null # for arithmetic on the CPU; null: the cores that this process may use
+threads: null # for arithmetic on the CPU; null: the cores that this process may use, without hyperthreads from 8 on
 isa: auto # cpu: the instruction set, avx512_bf16, avx512, avx2, neon_bf16, neon or generic; auto: the best one present
 place: null # xpu, hpu, portable: the Paddle place, such as xpu:1; null: the first of its kind
 memory_gib: null # xpu, hpu, portable: the device's memory; null: ask the device, or 90 on hpu, which cannot say

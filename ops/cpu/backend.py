@@ -10,13 +10,14 @@ from weakref import WeakKeyDictionary
 import ml_dtypes
 import numpy as np
 
-from ..backend import Activation, Attention, DeltaShape, Gate, Gating, Pooling, Precision, Routing, Step
+from ..backend import Activation, Appetite, Attention, DeltaShape, Gate, Gating, Pooling, Precision, Routing, Step
 from ..batch import Batch
 from ..host import available_memory, usable_cores
 from ..matrix import Weight
 from ..sampling import MAX_TOP_LOGPROBS, Picks
 from ..workspace import Workspace
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
+from .cores import appetite_of, default_threads, places
 from .isa import import_kernels
 from .memory import HostMemory
 from .packing import pack
@@ -57,8 +58,8 @@ class CpuBackend:
     def __init__(self, threads: int | None = None, isa: str = "auto") -> None:
         isa, self._kernels = import_kernels(isa)
         self.name = f"cpu/{isa}"
-        self.threads = min(threads or usable_cores(), usable_cores())  # more would only take turns
-        self._device = self._kernels.Device(self.threads)
+        self.threads = min(threads or default_threads(), usable_cores())  # more would only take turns
+        self._device = self._kernels.Device(self.threads, places(self.threads))
         self._memory = HostMemory()
         self._pack = partial(pack, self._kernels, self._device, self._memory)
         self._workspace = Workspace(self._memory.allocate)
@@ -69,6 +70,10 @@ class CpuBackend:
     def weight_bytes(self) -> int:
         """Of all the matrices that were loaded, as they are packed."""
         return self._memory.weight_bytes
+
+    @property
+    def appetite(self) -> Appetite:
+        return appetite_of(self.threads)
 
     def free_memory(self) -> int:
         return available_memory()

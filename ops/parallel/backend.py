@@ -58,6 +58,10 @@ class ParallelBackend(Loading):
         return Rows(self._call(name, *arguments, **options), Layout.whole(width, self.ranks))
 
     @property
+    def appetite(self) -> Appetite:
+        return getattr(self._team, "appetite", Appetite())
+
+    @property
     def weight_shares(self) -> list[int]:
         """The bytes of each rank's matrices, where ranks count them."""
         return self._team.ask(getattr, "weight_bytes", ranks=self.ranks)

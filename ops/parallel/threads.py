@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from ..batch import Batch
+from ..cpu.cores import appetite_of, default_threads
 from ..cpu.rank import CpuRank
 from ..host import available_memory, cores_by_node, usable_cores
 from .layout import dealt
@@ -22,7 +23,9 @@ class Threads:
         """They share `threads`, but each has one at least."""
         self.size, self._cores = size, cores_of_ranks(cores_by_node(), size)
         self._ranks: list[CpuRank] = []
-        for rank, (first, last) in enumerate(dealt(min(threads or usable_cores(), usable_cores()), size)):
+        threads = min(threads or default_threads(), usable_cores())
+        self.appetite = appetite_of(threads)
+        for rank, (first, last) in enumerate(dealt(threads, size)):
             with self._as(rank):
                 self._ranks.append(CpuRank(max(last - first, 1), isa, self._ranks[0] if rank else None))
         self.name = self._ranks[0].name

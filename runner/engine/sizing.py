@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...models.model import CacheGroups, EncoderDecoder, Model
-from ...ops import Accelerator, Appetite, Backend, Capacity, SetupError
+from ...ops import Appetite, Backend, Capacity, SetupError
 from .blocks import BlockPool
 from .drafting import Drafter, Grouped
 from .groups import GroupedPool
@@ -36,9 +36,9 @@ def all_groups(model: Model, drafter: Drafter | None) -> list[CacheGroups]:
 
 
 def fitted_appetite(backend: Backend, model: Model, free: int) -> Appetite:
-    """What the device would like, halved until this model leaves room for it, but never below a processor's."""
+    """What the device would like, halved until this model leaves room for it, but never below a small processor's."""
     least = Appetite()
-    sequences, tokens = backend.appetite if isinstance(backend, Accelerator) else least
+    sequences, tokens = getattr(backend, "appetite", least)
     logit_bytes = 5 * 4 * model.token_rows  # for a sequence and its drafts
     sequence_bytes = _SHORT_SEQUENCE * model.cache_bytes_per_token + groups_of(model).recurrent
     most = min(free / sequence_bytes, _WORKSPACE_SHARE * free / logit_bytes)

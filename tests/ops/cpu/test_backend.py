@@ -28,7 +28,8 @@ def test_a_bad_instruction_set_is_refused_with_those_that_would_do(isa):
 
 
 def test_there_are_no_more_threads_than_cores():
-    assert [CpuBackend(threads).threads for threads in (None, 1, 10**6)] == [usable_cores(), 1, usable_cores()]
+    assert [CpuBackend(threads).threads for threads in (1, 10**6)] == [1, usable_cores()]
+    assert 1 <= CpuBackend().threads <= usable_cores()
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
@@ -51,7 +52,7 @@ def test_a_large_zip_add_gives_numpys_checksum_whole_and_in_pieces(dtype):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_can_drop_the_backend_without_waiting_for_its_parents_threads(monkeypatch):
     monkeypatch.setattr("paddlewheel.ops.cpu.backend.usable_cores", lambda: 3)
-    backend = CpuBackend()
+    backend = CpuBackend(3)
     time.sleep(0.05)  # lets the threads fall asleep
     if not (child := os.fork()):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -31,7 +31,7 @@ def open_backend(request, tmp_path_factory):
 
     def make(threads):
         with patch.multiple(backend_module, import_kernels=lambda _: build, usable_cores=lambda: threads):
-            return CpuBackend()
+            return CpuBackend(threads)
 
     return make
 
