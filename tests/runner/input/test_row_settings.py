@@ -4,7 +4,6 @@ import csv
 import json
 
 import pytest
-from loguru import logger
 
 from paddlewheel.runner.engine.request import SamplingParams
 from paddlewheel.runner.input.rows import Row
@@ -19,14 +18,6 @@ WITH_TOOLS = "{{ tools | tojson if tools }}{{ mood }}{{ tone }}" + CHAT_TEMPLATE
 @pytest.fixture
 def llama(tmp_path):
     return Model(tiny_checkpoint(tmp_path))
-
-
-@pytest.fixture
-def warnings():
-    messages = []
-    sink = logger.add(lambda message: messages.append(message.record["message"]), level="WARNING")
-    yield messages
-    logger.remove(sink)
 
 
 def row_and_batch_line(fields):
