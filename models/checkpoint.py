@@ -16,6 +16,7 @@ from .formats import GPTQ_FILE, stored_format
 from .marks import NO_MARKS, Marks
 from .pipeline import PIPELINE_FILES, module_files
 from .presets import pinned_revision
+from .weights import tensor_names
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -125,20 +126,22 @@ class Checkpoint:
             return self._commit
         names = [*_SMALL_FILES, *self.module_files]
         files = [self.folder / name for name in names if (self.folder / name).is_file()] + self.weight_files()
-        digest = hashlib.sha256()
-        try:
-            with ThreadPoolExecutor(usable_cores()) as threads:
-                for file in files:
-                    pieces = threads.map(partial(_hash_piece, file), range(0, file.stat().st_size, _HASHED_BYTES))
-                    digest.update(file.name.encode() + b"".join(pieces))
-        except OSError as error:
-            raise SetupError(f"{self.name} cannot be read: {error}. Check the files' permissions.") from error
-        return digest.hexdigest()
+        return fingerprint_of(self.name, files)
 
-    def weight_files(self) -> list[Path]:
-        """The safetensors files that hold any of the model, which are downloaded now if they are not cached."""
+    def tensor_names(self) -> list[str] | None:
+        """None if they are listed only in a file that has not been downloaded."""
+        if (self.folder / _WEIGHTS).is_file():
+            return tensor_names(self.folder / _WEIGHTS)
+        return list(Config.read(self.folder / _INDEX).section("weight_map")) or None
+
+    def weight_files(self, only: str | None = None) -> list[Path]:
+        """The safetensors files that hold any of the model, or else of the tensors that match a pattern.
+
+        They are downloaded now if they are not cached.
+        """
         index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.skipped
         shards = [shard for name, shard in index.items() if not any(re.search(pattern, name) for pattern in skipped)]
+        shards = [shard for name, shard in index.items() if re.search(only, name)] if only else shards
         names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
         self._fetch(names)
         missing = [name for name in names if not (self.folder / name).is_file()]
@@ -154,6 +157,18 @@ class Checkpoint:
     def _fetch(self, names: Sequence[str]) -> None:
         if self._commit and names:
             hub.fetch(self.name, self._commit, names, lambda folder: all((folder / name).is_file() for name in names))
+
+
+def fingerprint_of(name: str, files: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    try:
+        with ThreadPoolExecutor(usable_cores()) as threads:
+            for file in files:
+                pieces = threads.map(partial(_hash_piece, file), range(0, file.stat().st_size, _HASHED_BYTES))
+                digest.update(file.name.encode() + b"".join(pieces))
+    except OSError as error:
+        raise SetupError(f"{name} cannot be read: {error}. Check the files' permissions.") from error
+    return digest.hexdigest()
 
 
 def _is_whole_model(folder: Path) -> bool:

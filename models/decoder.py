@@ -13,6 +13,7 @@ from .layers.mlp import Mlp
 from .layers.rotary import Rotary, RotaryTables
 from .loader import Loader
 from .marks import NO_MARKS, Marks
+from .model import Tap
 
 
 @dataclass(frozen=True)
@@ -65,38 +66,45 @@ class DecoderModel:
     def __init__(self, decoder: Decoder, loader: Loader, max_length: int) -> None:
         width, epsilon, blocks = decoder.width, decoder.epsilon, decoder.blocks
         self._decoder = decoder
-        self._backend = loader.backend
+        self.backend = loader.backend
         caches = Caches(loader.backend, loader.precision, [block.mixer.cache for block in blocks], max_length)
         self.max_length = max_length
         self.token_rows = decoder.token_rows
         self.cache_groups = caches.groups
         self.cache_bytes_per_token = caches.groups.paged + caches.groups.windowed
         self.new_caches = caches.allocate
+        self.quantized = bool(loader.precision.quantization or loader.int4)  # as it loaded
+        self.tap: Tap | None = None  # to be set before a step is captured
 
         loader = replace(loader, norm_offset=decoder.norm_offset)
         loader.weights.ignore(decoder.unused)
         self._layer_inputs = decoder.layer_inputs.load(loader, width, epsilon) if decoder.layer_inputs else None
-        self._embedding, self._head = loader.embedding_and_head(
+        self.embedding, self.head = loader.embedding_and_head(
             ["model.embed_tokens.weight"], decoder.token_rows, width, decoder.tied or decoder.headless
         )
         tables = RotaryTables(loader.backend, max_length)
         self._blocks = [block.load(loader, number, width, epsilon, tables) for number, block in enumerate(blocks)]
-        self._norm = (loader.in_float32() if decoder.headless else loader).norm("model.norm", width, epsilon)
+        self.norm = (loader.in_float32() if decoder.headless else loader).norm("model.norm", width, epsilon)
 
     def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
-        ops, decoder = self._backend, self._decoder
+        ops, decoder = self.backend, self._decoder
         x = self.hidden(batch, caches, lambda rows: ops.select(rows, batch))
-        logits = ops.linear(x, self._head, scale=decoder.logit_scale)
+        logits = ops.linear(x, self.head, scale=decoder.logit_scale)
         return ops.cap(logits, decoder.logit_cap) if decoder.logit_cap else logits
 
     def hidden(self, batch: Batch, caches: Sequence[Cache], keep: Callable[[Rows], Rows]) -> Rows:
         """The final norm's output, for the rows that `keep` leaves of those of all tokens."""
-        ops = self._backend
-        x = ops.embed(self._embedding, batch, self._decoder.embedding_scale)
+        ops = self.backend
+        x = ops.embed(self.embedding, batch, self._decoder.embedding_scale)
         inputs = self._layer_inputs(x, batch) if self._layer_inputs else None
-        for block, cache in zip(self._blocks, caches, strict=True):
+        taps, tapped = self.tap.layers if self.tap else (), []
+        taps_last = len(self._blocks) in taps
+        for number, (block, cache) in enumerate(zip(self._blocks, caches, strict=True)):
+            tapped += [ops.add(x) for layer in taps if layer == number]  # copies, since the block may overwrite x
             heads = block.mix(x, cache, batch)
-            if block is self._blocks[-1]:  # every key is cached, so only the kept rows matter from here on
+            if block is self._blocks[-1] and not taps_last:  # every key is cached, so only the kept rows matter now
                 x, heads, inputs = (rows if rows is None else keep(rows) for rows in (x, heads, inputs))
             x = block.finish(x, heads, inputs)
-        return ops.norm(x, self._norm)
+        if self.tap:
+            self.tap.write(tapped + [x] * taps_last, batch)
+        return ops.norm(keep(x) if taps_last else x, self.norm)

@@ -1,10 +1,13 @@
 """Puts a checkpoint's weights on a backend."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ..ops import Backend, Precision
 from .adapters.settings import Adapters
 from .checkpoint import Checkpoint
+from .formats.format import Format
 from .formats.weights import QuantizedWeights
 from .loader import Loader
 from .model import Model
@@ -23,17 +26,12 @@ def load_model(
 ) -> Model:
     """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
     architecture = checkpoint.architecture
-    source = checkpoint.name, checkpoint.weight_files(), architecture.advice
-    weights = QuantizedWeights(*source, checkpoint.format) if checkpoint.format else Weights(*source)
+    source = checkpoint.name, checkpoint.weight_files(), architecture.advice, checkpoint.format
+    loader = replace(loader_for(*source, backend, precision), moe_subbatch_rows=moe_subbatch_rows)
+    weights = loader.weights
     for pattern in checkpoint.skipped:
         weights.ignore(pattern)
     check_fit(checkpoint.name, weights, backend, precision)
-    loader = Loader(weights, backend, precision, moe_subbatch_rows)
-    if precision.quantization == "int4":  # made on the host: what stays in floats, the backend must leave so
-        from .int4 import Int4  # too slow to import for `--help`
-
-        int4 = Int4(weights, getattr(backend, "threads", None))
-        loader = replace(loader, precision=replace(precision, quantization=None), int4=int4)
     adapting = None
     if adapters:
         from .adapters.loader import AdaptingLoader  # it imports int4
@@ -44,3 +42,16 @@ def load_model(
         adapting.check_all_used()
     weights.check_all_read()
     return model
+
+
+def loader_for(
+    name: str, files: Sequence[Path], advice: str, format: Format | None, backend: Backend, precision: Precision
+) -> Loader:
+    weights = QuantizedWeights(name, files, advice, format) if format else Weights(name, files, advice)
+    loader = Loader(weights, backend, precision, ModelSettings.moe_subbatch_rows)
+    if precision.quantization == "int4":  # made on the host: what stays in floats, the backend must leave so
+        from .int4 import Int4  # too slow to import for `--help`
+
+        int4 = Int4(weights, getattr(backend, "threads", None))
+        loader = replace(loader, precision=replace(precision, quantization=None), int4=int4)
+    return loader

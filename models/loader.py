@@ -117,12 +117,12 @@ class Loader:
         """
         modules = [name.removesuffix(".weight") for name in names] + [_HEAD] * tied
         name = self.weights.find_matrix(*modules)
-        embedding = (self._head if tied else self.linear)(name, rows, width)
+        embedding = (self.head if tied else self.linear)(name, rows, width)
         if tied and (name == _HEAD or not self.weights.has_matrix(_HEAD) or self._is_head(name, rows, width)):
             return embedding, embedding
-        return embedding, self._head(_HEAD, rows, width)
+        return embedding, self.head(_HEAD, rows, width)
 
-    def _head(self, name: str, rows: int, width: int) -> Linear:
+    def head(self, name: str, rows: int, width: int) -> Linear:
         weight = self._prepared(name, self.weights.matrix(name, rows, width), is_head=True)
         return self.backend.load_linear(weight, self.precision)
 

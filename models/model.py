@@ -40,6 +40,16 @@ class Model(Protocol):
         """Cache the batch's keys and values, and return a row of logits for each of its picks."""
 
 
+class Tap(Protocol):
+    """Reads a decoder's residual stream, for every token of every step."""
+
+    @property
+    def layers(self) -> Sequence[int]:
+        """Those whose inputs it reads, in order. The number after the last layer's stands for that one's output."""
+
+    def write(self, tapped: Sequence[Rows], batch: Batch) -> None: ...
+
+
 @runtime_checkable
 class EncoderDecoder(Model, Protocol):
     """A model whose prompt, the source, goes through an encoder, while its own tokens begin with `start_token`."""

@@ -159,6 +159,10 @@ class Weights:
         raise SetupError(f"{self._name} {fault}. {self._advice}")
 
 
+def tensor_names(file: Path) -> list[str]:
+    return list(_contents(file))
+
+
 def _contents(file: Path) -> dict[str, _Stored]:
     """The library checks the header against the file, but does not tell where tensors lie."""
     try:

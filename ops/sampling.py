@@ -10,6 +10,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_HELD_TOKENS = 1024
 MAX_BIASES = 1024
 NO_TOKEN = -1
+POSITION_STRIDE = 0x9E3779B97F4A7C15  # added to a key, it gives each position the noise of the next
 
 _MASK_64 = (1 << 64) - 1
 Bits = TypeVar("Bits", int, np.ndarray)  # one number, or an array of uint64
@@ -73,7 +74,7 @@ class Picks(NamedTuple):
 
 def position_key(key: Bits, position: Bits) -> Bits:
     """The 64 bits that decide the noise at one position: output number `position` of SplitMix64 seeded with `key`."""
-    x = (key + (position + 1) * 0x9E3779B97F4A7C15) & _MASK_64
+    x = (key + (position + 1) * POSITION_STRIDE) & _MASK_64
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK_64
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK_64
     return x ^ (x >> 31)

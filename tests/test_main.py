@@ -95,7 +95,7 @@ def test_a_refused_run_leaves_the_record_of_the_command_that_made_the_folder(mai
         ("path=x", "Did you mean input.path or model.path?"),
         ("model=llama", "smollm2-360m"),
         ("model.path=smollm2-135m", "use HuggingFaceTB/SmolLM2-135M-Instruct"),
-        ("speculation=null", "Choose from cascade, draft, maxgram, none, suffix"),
+        ("speculation=null", "Choose from cascade, draft, heads, maxgram, none, suffix"),
         ("prefill=256", "Choose from chunked, whole"),
         ("cache=false", "block_size, num_blocks, block_ratio, prefix"),
         ("model.path=./absent", "absent"),

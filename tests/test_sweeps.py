@@ -16,6 +16,7 @@ from hydra.core.plugins import Plugins
 from paddlewheel.runner.engine.runner import Runner
 from paddlewheel.runner.job.job import run_job
 from paddlewheel.runner.sweep import process
+from tests.heads import with_head
 from tests.jobs import MAIN, prompts, read_lines, write_rows
 from tests.pages import MARKUP, Page
 
@@ -150,9 +151,18 @@ def test_the_speculation_experiment_gives_one_result_from_every_method(main):
     shutil.copytree("model", "drafter")
     assert main(*SWEEP, "+experiment=speculation", "speculation.models=[drafter]", "scheduler.max_batch_size=1")[0] == 0
     lines = {line["speculation"]: line for line in table()}
-    assert lines.keys() == {file.stem for file in MAIN.parent.glob("conf/speculation/*.yaml")}
+    methods = {file.stem for file in MAIN.parent.glob("conf/speculation/*.yaml")}
+    assert lines.keys() == methods - {"heads"}  # which few models have
     assert len({line["results_sha256"] for line in lines.values()}) == 1
     assert lines["none"]["acceptance"] == ""
+
+
+def test_a_sweep_with_a_draft_model_and_an_mtp_layer_gives_each_to_its_method(main):
+    target, _ = with_head(Path(), "glm4_moe")
+    methods = ("speculation=none,draft,heads", "speculation.models=[model]", "speculation.adaptive=false")
+    assert main(*SWEEP, f"model.path={target}", *methods)[0] == 0
+    assert len({line["results_sha256"] for line in table()}) == 1
+    assert [list(summary_of(line["folder"])["acceptance_by_drafter"]) for line in table()[1:]] == [["model"], ["mtp"]]
 
 
 def test_the_chunks_experiment_takes_fewer_steps_with_larger_chunks(main):

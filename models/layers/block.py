@@ -92,8 +92,10 @@ class Block:
     layer_inputs: LayerInputs | None = None
     scaled: bool = False  # a stored number multiplies the block's result
 
-    def load(self, loader: Loader, number: int, width: int, epsilon: float, tables: RotaryTables) -> LoadedBlock:
-        ops, layer, scale = loader.backend, f"model.layers.{number}", self.residual_scale
+    def load(
+        self, loader: Loader, number: int, width: int, epsilon: float, tables: RotaryTables, name: str | None = None
+    ) -> LoadedBlock:
+        ops, layer, scale = loader.backend, name or f"model.layers.{number}", self.residual_scale
 
         def around(part: str, names: Norms) -> tuple[Residual, Loader]:
             before, inner = None, loader

@@ -19,7 +19,6 @@ from ray.exceptions import (
     WorkerCrashedError,
 )
 
-from ...models.checkpoint import Checkpoint
 from ...ops import SetupError
 from ...ops.parallel import RankLost
 from ..engine.request import Request, Result
@@ -229,9 +228,10 @@ def _pinned(launch: Recipe) -> tuple[Recipe, list[Parcel]]:
     model = launch.config.model
     if not is_folder(model.path):
         model = replace(model, revision=model.open().fingerprint)
-    drafts = launch.speculation.models if launch.speculation.method in ("draft", "cascade") else None
+    drafts = launch.speculation.models if launch.speculation.uses_models else None
     folders = filter(is_folder, dict.fromkeys([model.path, *(drafts or ())]))
-    parcels = [Parcel(path, Checkpoint.open(path).fingerprint) for path in folders]
+    mtp = launch.speculation.mtp_files(model.open()) if is_folder(model.path) else []
+    parcels = [Parcel.of(path, mtp if path == model.path else []) for path in folders]
     adapters = model.open_adapters(model.open()).by_number.values()  # those from the hub travel as folders too
     parcels += [Parcel(str(adapter.folder), adapter.fingerprint, is_adapter=True) for adapter in adapters]
     model = model.with_adapters_at({adapter.name: str(adapter.folder) for adapter in adapters})

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 from ...models.checkpoint import Checkpoint
 from ...models.model import CacheGroups, Model
 from ...ops import Backend, Capacity, Precision, Sampler
+from .blocks import BlockTable
 
 
 class Text(Protocol):
@@ -26,6 +27,13 @@ class Text(Protocol):
     @property
     def remaining(self) -> int:
         """How many more tokens `max_tokens` and the context allow."""
+
+    @property
+    def table(self) -> BlockTable:
+        """The target's blocks, which cover every token but the last."""
+
+    @property
+    def adapter(self) -> int: ...
 
 
 @dataclass(slots=True)

@@ -65,6 +65,8 @@ def load_runner(
         pool.size,
         cache_bytes(groups[:1], capacity, pool.size) >> 20,
     )
+    if drafter:  # first, since the target's step writes to a head's store
+        drafter.allocate(capacity, pool.size)
     profiler = Profiler(backend)
     executor = Executor(backend, target, capacity, pool.size, profiler, *pool.group_sizes)
     end_tokens = list(checkpoint.end_tokens)
@@ -85,8 +87,6 @@ def load_runner(
     )
 
     _warm_up(Runner(backend, language, Scheduler(pool.emptied(), budget, Statistics()), executor, profiler))
-    if drafter:
-        drafter.allocate(capacity, pool.size)
     if logging.profile:
         profiler.start()
     planner = Scheduler(pool, budget, Statistics())

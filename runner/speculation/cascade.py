@@ -7,7 +7,7 @@ from ...models.model import CacheGroups
 from ...ops import NO_TOKEN, Capacity
 from ..engine.drafting import Draft, Text, Verdict
 from .branch import Branch, Guess
-from .draft_model import DraftModel, Opinion
+from .draft_model import Opinion, Reviewer
 from .ngrams import Ngrams
 
 
@@ -48,7 +48,7 @@ class Cascade:
 
     def __init__(
         self,
-        models: Sequence[DraftModel],
+        models: Sequence[Reviewer],
         ngrams: Ngrams | None,
         k_matrix: Sequence[Sequence[int]],
         leniency: float = 1.0,
@@ -90,7 +90,7 @@ class Cascade:
                 growing = [branch for branch in called if len(branch.guesses) > before[branch]]
         self._pace.trim(reviewer, starts)
 
-    def _review(self, model: DraftModel, starts: dict[Branch, int]) -> None:
+    def _review(self, model: Reviewer, starts: dict[Branch, int]) -> None:
         """Keep each branch's guesses up to the first that the model rejects, and add the model's own next token."""
         for (branch, start), opinions in zip(starts.items(), model.review(starts), strict=True):
             proposed = iter(branch.guesses[start:])

@@ -13,7 +13,7 @@ from .acceptance import Acceptance
 from .branch import Branch, Guess
 from .cascade import Pace
 from .costs import CostCurve
-from .draft_model import DraftModel
+from .draft_model import Reviewer
 from .ledger import Ledger
 
 _LEAST_PRICE = 0.02  # of a row, in tokens: even a free row is not worth a hopeless guess
@@ -50,7 +50,7 @@ class Controller(Pace):
     """A guess is worth the chance that it and all before it are accepted. Rows and calls are bought while they pay."""
 
     def __init__(
-        self, models: Sequence[DraftModel], end_tokens: Sequence[int], clock: Callable[[], float] = perf_counter
+        self, models: Sequence[Reviewer], end_tokens: Sequence[int], clock: Callable[[], float] = perf_counter
     ) -> None:
         self._models, self._end_tokens, self._clock = models, end_tokens, clock
         self._costs = CostCurve()  # the target's
@@ -151,7 +151,7 @@ class Controller(Pace):
         self._worked += seconds
         (self._ledger.owe if self._models else self._ledger.spend)(seconds)
 
-    def _admit(self, model: DraftModel, backlogs: dict[Branch, int]) -> list[Branch]:
+    def _admit(self, model: Reviewer, backlogs: dict[Branch, int]) -> list[Branch]:
         """The branches that the model is up to date with, and those whose remaining tokens will repay catching up."""
         ready = [branch for branch, backlog in backlogs.items() if backlog <= _SMALL_BACKLOG]
         behind = sorted((branch for branch in backlogs if backlogs[branch] > _SMALL_BACKLOG), key=backlogs.__getitem__)
@@ -167,7 +167,7 @@ class Controller(Pace):
         proven = self._acceptance[model.name].verdicts >= _PROVEN
         return ready + behind if proven else ready or behind[:1]
 
-    def _saving_per_token(self, model: DraftModel) -> float:
+    def _saving_per_token(self, model: Reviewer) -> float:
         """Seconds, if the model drafted for the whole batch at its best fixed length."""
         batch = len(self._branches)
         steps = self._costs.seconds(batch * np.concatenate(([1], 1 + (1 + self._repeats) * _DEPTHS)))
@@ -175,7 +175,7 @@ class Controller(Pace):
         tokens = 1 + np.cumsum(self._acceptance[model.name].rate ** _DEPTHS)
         return float(steps[0] - np.min((steps[1:] + calls) / tokens)) / batch
 
-    def _worth_a_call(self, model: DraftModel, branches: list[Branch]) -> list[Branch]:
+    def _worth_a_call(self, model: Reviewer, branches: list[Branch]) -> list[Branch]:
         """The branches for which one more guess would be checked, if together they gain more than the call costs."""
         if not branches:
             return []
@@ -187,7 +187,7 @@ class Controller(Pace):
         wanted = [branch for branch, count in zip(offers, counts, strict=True) if count > len(branch.guesses)]
         return wanted if after - before > self._rate * model.costs.seconds(np.array(len(wanted))) else []
 
-    def _probe(self, model: DraftModel, backlogs: dict[Branch, int]) -> list[Branch]:
+    def _probe(self, model: Reviewer, backlogs: dict[Branch, int]) -> list[Branch]:
         """Keep measuring a model that is out of favour, on the text that is cheapest to catch up with."""
         branch = min(backlogs, key=backlogs.__getitem__)
         return [branch] if self._ledger.afford_probe(float(model.costs.seconds(np.array(backlogs[branch])))) else []

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ...models.model import Model
+from ...models.model import CacheGroups, Model
 from ...ops import Backend, Capacity, Entropy, Sampler, Span
 from ..engine.blocks import BlockTable, digest
 from ..engine.drafting import Text
@@ -16,7 +16,7 @@ from ..engine.sizing import groups_of, new_pool
 from .branch import Branch, common_prefix
 from .costs import CostCurve
 
-_WARM_UP_ROWS = (1, 1, 48, 48)
+WARM_UP_ROWS = (1, 1, 48, 48)
 
 
 class Opinion(NamedTuple):
@@ -25,6 +25,23 @@ class Opinion(NamedTuple):
     token: int  # its own pick, or NO_TOKEN
     probability: float
     given_probability: float  # of the guess that stands there, if one does
+
+
+class Reviewer(Protocol):
+    """A level of the cascade: a `DraftModel`, which describes each method, or a head."""
+
+    name: str
+    costs: CostCurve
+    cache_bytes_per_token: int
+    cache_groups: CacheGroups
+
+    def allocate(self, capacity: Capacity, num_blocks: int) -> None: ...
+
+    def backlog(self, text: Text) -> int | None: ...
+
+    def review(self, starts: dict[Branch, int]) -> list[list[Opinion]]: ...
+
+    def release(self, text: Text) -> None: ...
 
 
 @dataclass(slots=True)
@@ -196,7 +213,7 @@ class DraftModel:
         """Touch the weights, and give the cost curve a point at each end."""
         pool, table = self.pool, BlockTable()
         most = min(self._capacity.length, self._capacity.tokens, pool.spare * pool.block_size)
-        for rows in _WARM_UP_ROWS:
+        for rows in WARM_UP_ROWS:
             tokens = [0] * min(rows, most)
             pool.claim(table, [])
             pool.extend(table, len(tokens))

@@ -1,9 +1,13 @@
 """The `speculation` section of the config: checks it, fills in the defaults, and builds the drafter."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import isfinite
 
 from ...models.checkpoint import Checkpoint
+from ...models.decoder import DecoderModel
+from ...models.heads.eagle import Eagle
+from ...models.heads.mtp import MTP, Mtp
 from ...models.load import load_model
 from ...models.model import Model
 from ...models.presets import draft_models
@@ -12,10 +16,11 @@ from ...ops import Backend, Precision, SetupError
 from ..text.tokenizer import Tokenizer
 from .cascade import Cascade, Pace
 from .controller import Controller
-from .draft_model import DraftModel
+from .draft_model import DraftModel, Reviewer
+from .heads import HeadDrafter
 from .ngrams import MaxGram, Suffix
 
-METHODS = ("none", "maxgram", "suffix", "draft", "cascade")
+METHODS = ("none", "maxgram", "suffix", "draft", "cascade", "heads")
 MOST_TOKENS = 256  # in `tokens`, and in a row of `k_matrix`
 
 _MAXGRAM_TOKENS = 10
@@ -54,7 +59,7 @@ class SpeculationSettings:
 
     def check(self, target: Checkpoint) -> None:
         """Refuse draft models that cannot serve the target. Loads no weights."""
-        drafts = self._open(target)
+        drafts = [draft for draft in self._open(target) if isinstance(draft, Checkpoint)]
         tokenizer = Tokenizer(target) if drafts else None
         for draft in drafts:
             if tokenizer and not tokenizer.same_tokens(Tokenizer(draft)):
@@ -71,14 +76,18 @@ class SpeculationSettings:
     def load(self, backend: Backend, target: Checkpoint, model: Model, precision: Precision) -> Cascade | None:
         """Load any draft models, and build the drafter."""
         dtype = precision.dtype if self.dtype == "auto" else "float32" if self.dtype == "float32" else "bfloat16"
-        precision = Precision(dtype, QUANTIZATIONS[self.quantization], precision.cache)
-        models = [
-            DraftModel(draft.name, backend, load_model(draft, backend, precision, model.max_length))
-            for draft in self._open(target)
-        ]
+        own = Precision(dtype, QUANTIZATIONS[self.quantization], precision.cache)
+        models: list[Reviewer] = []
+        for draft in self._open(target):
+            if isinstance(draft, Checkpoint):
+                models.append(DraftModel(draft.name, backend, load_model(draft, backend, own, model.max_length)))
+            else:
+                assert isinstance(model, DecoderModel)
+                model.tap = head = draft.load(replace(own, dtype=precision.dtype), model)
+                models.append(HeadDrafter(draft.name, model.backend, head))
         return self.drafter(target.name, models, Controller(models, target.end_tokens) if self.adaptive else Pace())
 
-    def drafter(self, target: str, models: list[DraftModel], pace: Pace) -> Cascade | None:
+    def drafter(self, target: str, models: list[Reviewer], pace: Pace) -> Cascade | None:
         """Each method is a cascade."""
         fixed = _TUNED_MODEL_TOKENS.get(target, _FIXED_MODEL_TOKENS)
         length = _ADAPTIVE_MODEL_TOKENS if self.adaptive else fixed
@@ -87,16 +96,27 @@ class SpeculationSettings:
                 return Cascade([], MaxGram(self.tokens or _MAXGRAM_TOKENS), [[1]], pace=pace)
             case "suffix":
                 return Cascade([], Suffix(self.tokens or _SUFFIX_TOKENS), [[1]], pace=pace)
-            case "draft":
+            case "draft" | "heads":
                 return Cascade(models, None, [[self.tokens or length, 0], [0, 0]], pace=pace)
             case "cascade":
                 k_matrix = self.k_matrix or _default_k_matrix(len(models), length, tail=int(self.adaptive))
                 return Cascade(models, MaxGram(_MAXGRAM_TOKENS), k_matrix, self.leniency, self.tokens, pace)
         return None
 
-    def _open(self, target: Checkpoint) -> list[Checkpoint]:
-        """The draft models in use: for `draft` the smallest, and for `cascade` one for each inner row of its matrix."""
-        if self.method not in ("draft", "cascade"):
+    @property
+    def uses_models(self) -> bool:
+        return self.method in ("draft", "cascade", "heads")
+
+    def mtp_files(self, target: Checkpoint) -> list[str]:
+        """Those of the target's files that it reads for an MTP layer."""
+        drafts = () if target.embedder else self._open(target)
+        return [file.name for draft in drafts if isinstance(draft, Mtp) for file in draft.files()]
+
+    def _open(self, target: Checkpoint) -> Sequence[Checkpoint | Eagle | Mtp]:
+        """The drafters in use: for `draft` the smallest, and for `cascade` one for each inner row of its matrix."""
+        if self.method == "heads":
+            return _heads(_opened(self.models or [], target)) or [Mtp.of(target)]
+        if not self.uses_models:
             return []
         paths = self.models or draft_models(target.name)
         if not paths:
@@ -112,10 +132,7 @@ class SpeculationSettings:
             self._require("k_matrix", fits, f"{size} rows of {size}, for the target and {', '.join(paths)}")
         elif self.method == "cascade" and self.models:
             count = len(paths)
-        try:
-            return [Checkpoint.open(path) for path in paths[-count:]]
-        except SetupError as error:
-            raise SetupError(f"speculation.models: {error}") from error
+        return _opened(paths[-count:], target)
 
     def _check_k_matrix(self, rows: list[list[int]]) -> None:
         square = isinstance(rows, list) and rows and all(isinstance(r, list) and len(r) == len(rows) for r in rows)
@@ -130,6 +147,20 @@ class SpeculationSettings:
     def _require(self, key: str, valid: object, cure: str) -> None:
         if not valid:
             raise SetupError(f"speculation.{key} is {getattr(self, key)!r}: use {cure}.")
+
+
+def _opened(paths: Sequence[str], target: Checkpoint) -> list[Checkpoint | Eagle | Mtp]:
+    try:
+        drafts = [Mtp.of(target) if it == MTP else Eagle.open(it, target) or Checkpoint.open(it) for it in paths]
+    except SetupError as error:
+        raise SetupError(f"speculation.models: {error}") from error
+    if len(heads := _heads(drafts)) > 1:
+        raise SetupError(f"speculation.models names the heads {' and '.join(head.name for head in heads)}. Keep one.")
+    return drafts
+
+
+def _heads(drafts: Sequence[Checkpoint | Eagle | Mtp]) -> list[Eagle | Mtp]:
+    return [draft for draft in drafts if not isinstance(draft, Checkpoint)]
 
 
 def _default_k_matrix(models: int, length: int, tail: int) -> list[list[int]]:

@@ -22,6 +22,7 @@ from paddlewheel.runner.cluster.connection import connected
 from paddlewheel.runner.cluster.settings import ClusterSettings
 from tests.adapters import tiny_adapter
 from tests.clusters import TwoNodes
+from tests.heads import with_head
 from tests.jobs import MAIN, Jobs, prompts, read_lines
 from tests.thinkers import thinker
 
@@ -171,6 +172,17 @@ def test_a_worker_of_two_ranks_with_an_adapter_gives_the_same_bytes_though_it_lo
 
     assert jobs.bytes(driver.out) == jobs.bytes(tmp_path / "alone")
     assert driver.summary["worker_restarts"] == 1
+
+
+def test_a_worker_without_the_model_drafts_with_its_mtp_layer_and_gives_the_same_bytes(driver, two_nodes, tmp_path):
+    jobs = driver.alone = Jobs(tmp_path)
+    jobs.model, _ = with_head(tmp_path, "deepseek_v3")
+    jobs.run(prompts(6), tmp_path / "alone", **{key.replace(".", "__"): value for key, value in SETTINGS.items()})
+    heads = ("model.path=target", "speculation=heads", "speculation.adaptive=false")
+    driver.start(two_nodes.override, "cluster.workers=1", *heads).ends_with(0)
+
+    assert jobs.bytes(driver.out) == jobs.bytes(tmp_path / "alone")
+    assert "Sending target" in driver.log and driver.summary["acceptance_by_drafter"]["mtp"]
 
 
 def test_a_row_that_keeps_killing_workers_fails_alone(driver, alone, two_nodes):

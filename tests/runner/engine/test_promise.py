@@ -10,6 +10,7 @@ from paddlewheel.models.marks import Thinking
 from paddlewheel.ops.devices import open_device
 from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
+from tests.heads import with_head
 from tests.queued import QueuedBackend
 from tests.runner.engine.oracle_drafter import OracleDrafter
 from tests.runners import cpu_backend, make_runner, random_prompt, request, run
@@ -145,6 +146,16 @@ def test_results_have_the_same_bytes_when_three_devices_share_the_model_under_ev
     folder, rows, expected = reference
     runner = make_runner(folder, open_device("cpu", parallel=3), entropy=True, chunk_size=17, **SMALL_POOL)
     assert lines(run(runner, rows)) == lines(expected)
+
+
+@pytest.mark.parametrize(("kind", "adaptive"), [("qwen3_5_text", False), ("original", True)])
+def test_results_have_the_same_bytes_when_a_head_shares_the_queue(kind, adaptive, tmp_path):
+    (folder, models), rows = with_head(tmp_path, kind), workload(kind)
+    expected = run(make_runner(folder, prefix=False), rows)
+    drafts = SpeculationSettings("heads", adaptive, models=models)
+    runner = make_runner(folder, QueuedBackend(), drafts, max_batch_size=5, chunk_size=17)
+    assert lines(run(runner, rows)) == lines(expected)
+    assert adaptive or runner.statistics.accepted_tokens
 
 
 def test_shuffled_rows_keep_their_results_on_a_runner_that_has_seen_them_before(reference):
