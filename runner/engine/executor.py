@@ -7,6 +7,7 @@ from time import perf_counter
 from ...models.embedder import EmbeddingModel
 from ...models.model import EncoderDecoder, Model
 from ...ops import Accelerator, Backend, Batch, Capacity, Pending, Picks, Span, Step
+from ...ops.backend import Rows
 from .embedding import run_pooled
 from .profiler import Profiler
 
@@ -36,10 +37,8 @@ class Executor:
         self._start: Callable[[], Pending]
         if isinstance(model, EmbeddingModel):
             self.queues, self._start = False, partial(run_pooled, backend, backend.capture(self._batch, forward))
-        elif isinstance(backend, Accelerator):
-            self._start = backend.capture_queued(self._batch, forward)
         else:
-            self._start = partial(_run, backend, backend.capture(self._batch, forward), self._batch)
+            self._start = capture_sampled(backend, self._batch, forward)
         if isinstance(model, EncoderDecoder):
             self._encode = backend.capture(self._batch, partial(model.encode, self._batch, caches))
 
@@ -69,6 +68,13 @@ class Executor:
         if pending is not self._latest:
             self._batch.feed(picks.tokens)
         return picks
+
+
+def capture_sampled(backend: Backend, batch: Batch, forward: Callable[[], Rows]) -> Callable[[], Pending]:
+    """A step that ends in picks, on any backend."""
+    if isinstance(backend, Accelerator):
+        return backend.capture_queued(batch, forward)
+    return partial(_run, backend, backend.capture(batch, forward), batch)
 
 
 def _run(backend: Backend, forward: Step, batch: Batch) -> Pending:

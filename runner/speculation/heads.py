@@ -14,6 +14,7 @@ from ...ops.batch import NULL_BLOCK
 from ...ops.sampling import MAX_TOP_LOGPROBS, POSITION_STRIDE
 from ..engine.blocks import BlockPool, BlockTable, digest
 from ..engine.drafting import Text
+from ..engine.executor import capture_sampled
 from .branch import Branch
 from .costs import CostCurve
 from .draft_model import WARM_UP_ROWS, Opinion
@@ -51,7 +52,7 @@ class HeadDrafter:
         self._carries = list(range(first_carry, first_carry + capacity.spans))
         self.pool = BlockPool(num_blocks, size, retained=capacity.length // size)
         head.allocate(first_carry + capacity.spans, num_blocks + 1, size)
-        self._forward = self._backend.capture(self._batch, partial(head.forward, self._batch))
+        self._start = capture_sampled(self._backend, self._batch, partial(head.forward, self._batch))
         for rows in WARM_UP_ROWS:
             nulls = [NULL_BLOCK] * min(rows, capacity.length, capacity.tokens)
             self._run([(_Lane(Sampler(), BlockTable()), Span(nulls, 0, len(nulls), nulls, 1, window_blocks=nulls))])
@@ -144,7 +145,7 @@ class HeadDrafter:
         slots = batch.tokens["slot"][: batch.count("tokens")]
         slots[:] = NULL_BLOCK * size  # the target's states stay as they are
         slots[batch.picks["row"][: len(picking)]] = [lane.carry * size + end % size for lane, end in picking]
-        picks = self._backend.sample(self._forward(), batch)
+        picks, _ = self._start()()
         tokens, logprobs = picks.tokens, picks.logprobs
         if self._head.tokens is not None:
             samplers, positions = [lane.sampler for lane, _ in picking], [end for _, end in picking]
