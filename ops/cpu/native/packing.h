@@ -117,7 +117,7 @@ class Matrix {
     for (const Source& source : sources) require(source.outputs == outputs && source.inputs == inputs, "wrong shape");
     const int each = kPanel / sources.size();
     pool.reserve(4 * round_up(inputs, kGroup));
-    pool.for_own_ranges(panels, [&](int begin, int end, Worker& worker) {
+    for_fresh_panels(pool, [&](int begin, int end, Worker& worker) {
       float* weights = reinterpret_cast<float*>(worker.scratch());
       for (int index = begin; index < end; ++index) {
         for (int column = 0; column < kPanel; ++column) {
@@ -135,7 +135,7 @@ class Matrix {
     for (const int input : order) require(0 <= input && input < inputs, "the input order is out of range");
     (*orders_)[copy] = order;
     const int each = kPanel / sources.size();
-    pool.for_own_ranges(panels, [&](int begin, int end, Worker&) {
+    for_fresh_panels(pool, [&](int begin, int end, Worker&) {
       for (int index = begin; index < end; ++index) pack_panel(*scheme, sources, index * each, panel(copy, index));
     });
   }
@@ -157,6 +157,12 @@ class Matrix {
   const size_t panel_bytes;
 
  private:
+  // Which thread reads an expert's panel depends on the routing, so it is not worth waiting for any.
+  template <class Body>
+  void for_fresh_panels(Pool& pool, const Body& body) const {
+    copies == 1 ? pool.for_own_ranges(panels, body) : pool.for_ranges(panels, 1, body);
+  }
+
   static int panels_of(int outputs, bool gated) { return ceil_div(dimension(outputs), gated ? kPanel / 2 : kPanel); }
 
   static size_t panel_bytes_of(Format format, int inputs, const std::optional<Scheme>& scheme) {

@@ -84,7 +84,6 @@ class Pool {
 
   // Calls body(row) for each row: within `chaining` only before the next job, so the body must hold its operands.
   void for_rows(int rows, int width, std::vector<Extent> operands, std::function<void(int)> body) {
-    if (rows <= 0) return;
     if (!chain_.admits(rows, operands)) settle();
     chain_.append(rows, {kernel, width, std::move(operands), std::move(body)});
     if (!chaining_) settle();
@@ -121,12 +120,14 @@ class Pool {
   template <class Body>
   void for_inputs(int rows, int grain, const Body& body) {
     const RowChain chain = feeds_inputs_ ? take_chain() : RowChain{};
+    const char* product = std::exchange(kernel, "staging");
     for_ranges(rows, grain, [&](int begin, int end, Worker& worker) {
       for (int next; begin < end; begin = next) {
         next = chain.empty() ? end : begin + 1;
         chain(begin), body(begin, next, worker);
       }
     });
+    kernel = product;
   }
 
   const char* kernel = "";  // the one that is running
@@ -179,7 +180,7 @@ class Pool {
     for (std::thread& thread : threads_) thread.join();
   }
 
-  std::vector<Worker> workers_;  // the first is the caller's
+  alignas(kCacheLine) std::vector<Worker> workers_;  // the first is the caller's
   Dispatch dispatch_;
   Placement placement_;
 

@@ -10,9 +10,12 @@ namespace PW_ISA {
 
 // Calls body(row) for each row of `out`, perhaps only after the kernel has returned (see row_chain.h). So the body
 // holds copies of its operands, and `inputs` lists all the activations that it reads.
-inline void for_rows(Pool& pool, const Rows& out, std::vector<Extent> inputs, std::function<void(int)> body) {
-  inputs.push_back(out.extent());
-  pool.for_rows(out.live(), out.width, std::move(inputs), std::move(body));
+template <class Body, class Extents = std::initializer_list<Extent>>
+void for_rows(Pool& pool, const Rows& out, const Extents& inputs, Body body) {
+  if (out.live() <= 1) return pool.for_ranges(out.live(), 1, [&](int, int, Worker&) { body(0); });  // needs no barrier
+  std::vector<Extent> operands(1 + inputs.size(), out.extent());
+  std::copy(inputs.begin(), inputs.end(), operands.begin());
+  pool.for_rows(out.live(), out.width, std::move(operands), std::move(body));
 }
 
 // Calls body(row, left, right) for runs of columns, for work that has too few rows to go round. An element costs

@@ -153,15 +153,11 @@ def layer_jobs(backend, precision, rows, width=2048):
     return backend.census(step)
 
 
-@pytest.mark.parametrize(("precision", "staging"), [(FLOAT32, ""), (INT8, "+linear")], ids=["float32", "int8"])
+@pytest.mark.parametrize(("precision", "staging"), [(FLOAT32, ""), (INT8, "+staging")], ids=["float32", "int8"])
 def test_work_on_rows_shares_a_barrier_and_caching_needs_none(precision, staging):
     backend = crowded_backend(64)
     jobs = layer_jobs(backend, precision, 32)
-    assert [job.kernel for job in jobs[:3]] == [
-        "embed+norm" + staging + "+cache" * bool(staging),
-        "linear+cache",
-        "attend",
-    ]
+    assert [job.kernel for job in jobs[:3]] == ["embed+norm" + staging, "linear+cache", "attend"]
     assert [job.kernel for job in jobs[-2:]] == ["zip_add+" * 4 + "norm" + staging, "linear"]
     assert jobs[0].items == jobs[-2].items == 32
 
