@@ -1,20 +1,74 @@
 """Chooses among the builds of the kernels."""
 
+import os
+import subprocess
+import sys
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from ..errors import SetupError
 
+ON_PROBATION = {"amx"}  # builds that are used only once they have passed probe.py on this machine
+_PROBE = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.probe import main; main(sys.argv[1])"
+_PROBE_SECONDS = 120
+
 
 def instruction_sets() -> list[str]:
     """The values of `device.isa` that this processor can run, best first."""
+    return [isa for isa in offered() if can_run(isa)]
+
+
+def offered() -> list[str]:
+    """Those that the processor has, whether or not they can be used."""
     return list(import_module("._processor", __package__).builds())
+
+
+def can_run(isa: str) -> bool:
+    return isa in offered() and obstacle(isa) is None
 
 
 def import_kernels(isa: str) -> tuple[str, Any]:
     """The instruction set that `isa` stands for here, and its module."""
-    supported = instruction_sets()
-    if isa != "auto" and isa not in supported:
-        raise SetupError(f"device.isa={isa}: this processor cannot run it. Use auto, {', '.join(supported)}.")
-    name = supported[0] if isa == "auto" else isa
-    return name, import_module(f"._{name}", __package__)
+    if isa == "auto":
+        isa = next(name for name in offered() if can_run(name) or _pass_over(name))
+    elif not can_run(isa):
+        cause = obstacle(isa) if isa in offered() else "this processor cannot run it"
+        raise SetupError(f"device.isa={isa}: {cause}. Use auto, {', '.join(instruction_sets())}.")
+    return isa, import_module(f"._{isa}", __package__)
+
+
+@cache
+def obstacle(isa: str) -> str | None:
+    """Why an instruction set that the processor has cannot be used."""
+    if isa == "amx":
+        if not find_spec("._amx", __package__):
+            return "it was not built, as the compiler was too old (install again with binutils 2.36 or later)"
+        if refusal := import_module("._processor", __package__).ask_for_tiles():
+            return (
+                f"the system, which must be Linux 5.16 or later, refused the use of its tiles ({os.strerror(refusal)})"
+            )
+    return probe_failure(isa) if isa in ON_PROBATION else None
+
+
+def probe_failure(isa: str) -> str | None:
+    """The probe has a process of its own, so that a crash ends nothing else."""
+    command = [sys.executable, "-c", _PROBE, isa, *map(str, sys.path)]
+    try:
+        done = subprocess.run(
+            command, input="", capture_output=True, text=True, timeout=_PROBE_SECONDS, start_new_session=True
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"its probe could not be run ({getattr(error, 'strerror', 'it took too long')})"
+    if done.returncode == 0 and done.stdout.endswith("passed\n"):
+        return None
+    said = done.stderr.strip().rpartition("\n")[2] or "it gave no verdict"
+    return f"it failed its probe ({f'signal {-done.returncode} ended it' if done.returncode < 0 else said})"
+
+
+@cache
+def _pass_over(isa: str) -> None:
+    from loguru import logger  # late, as the kernels also run where only NumPy is installed
+
+    logger.warning("device.isa=auto passes over {}: {}.", isa, obstacle(isa))

@@ -2,6 +2,9 @@
 
 import ctypes
 import mmap
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,13 +30,20 @@ class _Tensor:
 class HostMemory:
     """All of the backend's allocation."""
 
+    _reserve: Callable[[int], Any] = _Tensor
+
+    @classmethod
+    def do_without_paddle(cls) -> None:
+        """NumPy then allocates, for a process that should not wait for Paddle's import, or a host that lacks it."""
+        cls._reserve = staticmethod(partial(np.empty, dtype=np.uint8))
+
     def __init__(self) -> None:
         self._arena = np.empty(0, np.uint8)
         self.weight_bytes = 0
 
     def allocate(self, size: int, alignment: int = _CACHE_LINE) -> np.ndarray:
         try:
-            array = np.asarray(_Tensor(size + alignment))
+            array = np.asarray(self._reserve(size + alignment))
         except MemoryError as error:
             raise SetupError(
                 f"Out of memory when asking for {size / 2**30:.1f} GiB. Lower cache.num_blocks, "

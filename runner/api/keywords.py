@@ -55,6 +55,7 @@ class Keywords:
         named = None if Path(path).is_dir() else preset(str(path))
         model = self.take(field.name for field in fields(ModelSettings) if field.name != "path")
         where = self.take(name for name in inspect.signature(open_device).parameters if name not in ("kind", "threads"))
+        where.setdefault("isa", "auto")  # a job or a pool narrows it only where it is named
         return Engine(
             partial(open_device, kind=device, threads=threads, **where) if isinstance(device, str) else lambda: device,
             build(ModelSettings, (named or {"path": str(path)}) | model, "model"),

@@ -73,8 +73,8 @@ class Pool:
             "Ray workers: {}. Cores each: {}. Memory each: {:.1f} GiB", share.workers, share.cores, share.memory / 2**30
         )
         # Any node with a seat counts, since a worker may restart on it.
-        isa = common_instruction_set(survey([node for node in nodes if share.fits(node["Resources"])]))
-        shared = {"threads": share.cores, "isa": isa}
+        offers = survey([node for node in nodes if share.fits(node["Resources"])])
+        shared = {"threads": share.cores, "isa": common_instruction_set(offers, launch.earlier_isa)}
         chosen = {key: value for key, value in shared.items() if key in device and device[key] in (None, "auto")}
         self._launch, self._parcels = _pinned(launch.on(partial(launch.make_backend, **chosen)))
 

@@ -30,6 +30,9 @@ class Recipe(Protocol):
     @property
     def speculation(self) -> SpeculationSettings: ...
 
+    @property
+    def earlier_isa(self) -> str | None: ...
+
     def on(self, make_backend: Callable[[], Backend]) -> "Recipe":
         """The same, on another backend."""
 

@@ -30,9 +30,9 @@ def survey(nodes: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     return offers
 
 
-def common_instruction_set(offers: Sequence[Sequence[str]]) -> str:
-    """The best that every node has. Each lists its own, best first, and the last is always `generic`."""
-    return next(isa for isa in offers[0] if all(isa in offer for offer in offers))
+def common_instruction_set(offers: Sequence[Sequence[str]], earlier: str | None = None) -> str:
+    """The `earlier` one if every node has it, or else the best that all have. Each lists `generic` last."""
+    return next(isa for isa in [earlier, *offers[0]] if isa and all(isa in offer for offer in offers))
 
 
 def _describe() -> tuple[str, list[str]]:

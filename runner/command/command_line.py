@@ -127,7 +127,8 @@ def invocation(composed: DictConfig) -> Invocation:
     records = {"config": composed, "hydra": HydraConfig.instance().cfg, "overrides": settings.overrides.task}
     files = {f".hydra/{name}.yaml": OmegaConf.to_yaml(record) for name, record in records.items()}
     top = Path(settings.sweep.dir).absolute() if in_sweep() else folder
-    return Invocation(near(folder), _command(near(top), "dir"), files, _command(near(top), "dir", "reuse"))
+    resume, reuse = _command(near(top), "dir"), _command(near(top), "dir", "reuse")
+    return Invocation(near(folder), resume, files, reuse, top if in_sweep() else None)
 
 
 def _outcome_of(job: Callable[[DictConfig], Outcome], composed: DictConfig) -> Outcome:

@@ -39,6 +39,7 @@ from .launch import Launch
 from .loop import answer
 from .manifest import Manifest, fills_system
 from .outcome import Invocation, Outcome, Status
+from .precedent import earlier_instruction_set
 from .reuse import Reuse, folders_to_draw_on, refuse_to_shrink, reused_folders
 from .write_up import WriteUp
 
@@ -155,6 +156,7 @@ class _Job:
 
     def _complete(self, earlier: Manifest | None) -> dict[str, Any]:
         folder, rows, prompter, reuse = self._folder, self._rows, self._prompter, self._reuse
+        self._keep_instruction_set(earlier)
         worker = self._first_worker()
         # Only now is the folder changed, so that a job that cannot start loses nothing.
         with self._claimed(earlier, worker) as journal:
@@ -186,6 +188,13 @@ class _Job:
         folder.write_checks(checks)  # last, as lines of the journal may need those that it replaces
         folder.journal.unlink()
         return summary
+
+    def _keep_instruction_set(self, earlier: Manifest | None) -> None:
+        own = [earlier] if earlier else [source.manifest for source in self._reuse.sources]
+        isa = earlier_instruction_set(own, None if self._config.output.overwrite else self._invocation.sweep)
+        if isa and isinstance(self._launch, Launch):
+            with self._loading():
+                self._launch = self._launch.keeping_to(isa)
 
     def _first_worker(self) -> Worker:
         """While all might be reused, only the backend is needed. On Ray, it takes a worker to tell which that is."""

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
+
+from loguru import logger
 
 from ...ops import Appetite, Backend
 from ...ops.fp8 import require_cuda_for_fp8
@@ -24,6 +27,7 @@ class Launch:
     make_backend: Callable[[], Backend]
     speculation: "SpeculationSettings"
     load_runner: Callable[..., "Worker"]
+    earlier_isa: str | None = None  # which a pool prefers, if all of its nodes have it
 
     def check(self, checkpoint: "Checkpoint") -> None:
         """Refuse what can be refused before any weight loads."""
@@ -46,6 +50,20 @@ class Launch:
 
     def on(self, make_backend: Callable[[], Backend]) -> "Launch":
         return replace(self, make_backend=make_backend)
+
+    def keeping_to(self, isa: str) -> "Launch":
+        """The same, where `device.isa=auto` means that of earlier results, wherever it can be run."""
+        from ...ops.cpu.isa import can_run, offered
+
+        if getattr(self.make_backend, "keywords", {}).get("isa") != "auto":
+            return self
+        if self.config.cluster.kind != "none":
+            return replace(self, earlier_isa=isa)
+        if not can_run(isa):
+            return self
+        if isa != (best := offered()[0]):
+            logger.info("device.isa=auto keeps to {}, for the bits of earlier results. {} may be faster.", isa, best)
+        return self.on(partial(self.make_backend, isa=isa))  # type: ignore[call-arg]
 
     def of(self, model: "ModelSettings", speculation: "SpeculationSettings") -> "Launch":
         return replace(self, config=replace(self.config, model=model), speculation=speculation)

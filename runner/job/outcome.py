@@ -23,6 +23,7 @@ class Invocation:
     resume_command: str = "the same command"
     files: Mapping[str, str] = field(default_factory=dict)  # to keep in the folder, once the job is known to own it
     reuse_command: str = "the same command, with output.reuse set to its output.dir"
+    sweep: Path | None = None  # the folder that holds this job's, and those of its sweep's other jobs
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,12 @@ def test_unlike_processors_agree_on_the_best_instruction_set_that_all_have():
     assert common_instruction_set([newer, arm]) == "generic"
 
 
+def test_a_job_keeps_its_earlier_instruction_set_if_every_node_has_it():
+    newer, older = ["amx", "avx512_bf16", "avx2", "generic"], ["avx2", "generic"]
+    assert common_instruction_set([newer, newer], "avx512_bf16") == "avx512_bf16"
+    assert common_instruction_set([newer, older], "avx512_bf16") == "avx2"
+
+
 @pytest.mark.parametrize(
     ("address", "head"), [("head.example:6379", ("head.example", 6379)), ("[::1]:1", ("::1", 1)), ("auto", None)]
 )
