@@ -80,7 +80,7 @@ def measure(backend, gpu, precision, tiny) -> bool:
             print(f"{name}'s shape: not run, since its weights take {needed >> 30} GiB")
             continue
         with tempfile.TemporaryDirectory() as folder:
-            runners = _Runners(backend, precision, config, Path(folder))
+            runners = Runners(backend, precision, config, Path(folder))
             _time(runners.new(), name, jobs, config, precision, gpu)
             if number == 0:
                 passed &= _one_hash(runners, backend.variants, config["vocab_size"], tiny)
@@ -88,7 +88,7 @@ def measure(backend, gpu, precision, tiny) -> bool:
     return passed
 
 
-class _Runners:
+class Runners:
     """Runners that share one model, which has no file of weights."""
 
     def __init__(self, backend, precision, config, folder):

@@ -125,6 +125,15 @@ struct Grid {
   }
 };
 
+// Multiplies two by two on registers alone, for the roofline.
+template <Dot D>
+void spin(int repeats) {
+  configure(kMostRows, kMostSteps);
+  for_constants<8>([](auto t) PW_LAMBDA { zero_tile<t>(); });
+  for (; repeats > 0; --repeats)
+    for_constants<4>([](auto t) PW_LAMBDA { dot_tiles<D, t, kInputTiles + t / 2, kWeightTiles + t % 2>(); });
+}
+
 // Registers side by side, for `Grid`.
 template <class T>
 PW_INLINE auto across(T* first) {

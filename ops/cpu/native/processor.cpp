@@ -1,7 +1,13 @@
 // Says which builds of the kernels this processor can run. It is compiled for the plainest one.
 #include <nanobind/nanobind.h>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -9,12 +15,32 @@
 
 namespace {
 
+#if defined(__x86_64__) && defined(__linux__)
+bool has_amx() {
+  constexpr unsigned kBfloat16 = 1 << 22, kTiles = 1 << 24, kInt8 = 1 << 25, kAll = kBfloat16 | kTiles | kInt8;
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kAll) == kAll;
+}
+
+// Linux ends a process that touches a tile without having asked. The answer holds for all of its threads, and is 0 or
+// an errno. A kernel or a hypervisor that cannot save the tiles refuses.
+int ask_for_tiles() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) ? errno : 0;
+}
+#endif
+
 // Best first.
 nanobind::list builds() {
   nanobind::list names;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) names.append("avx512_bf16");
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) {
+#if defined(__linux__)
+      if (has_amx()) names.append("amx");
+#endif
+      names.append("avx512_bf16");
+    }
     names.append("avx512");
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");
@@ -37,4 +63,9 @@ nanobind::list builds() {
 
 }  // namespace
 
-NB_MODULE(_processor, m) { m.def("builds", &builds); }
+NB_MODULE(_processor, m) {
+  m.def("builds", &builds);
+#if defined(__x86_64__) && defined(__linux__)
+  m.def("ask_for_tiles", &ask_for_tiles);
+#endif
+}

@@ -5,11 +5,24 @@
 #include "rows.h"
 #include "tile.h"
 
+#if defined(PW_ISA_amx)
+#include "amx_instructions.h"
+#endif
+
 namespace PW_ISA {
 
 // Runs a format's multiply-add on registers alone, on every thread. Returns the operations done, two for each term.
 inline double spin_arithmetic(Pool& pool, Format format, int rounds) {
   constexpr int kRepeats = 4096;
+#if defined(PW_ISA_amx)
+  if (format != Format::kFloat32) {
+    const bool bytes = format == Format::kInt8;
+    pool.for_each(rounds, [&](int64_t, Worker&) {
+      bytes ? tmul::spin<tmul::Dot::kSigned>(kRepeats) : tmul::spin<tmul::Dot::kBfloat16>(kRepeats);
+    });
+    return 2.0 * rounds * kRepeats * tmul::kBandRows * kPanel * tmul::kMostSteps * (bytes ? 4 : 2);
+  }
+#endif
   return with_format(format, [&](auto f) {
     using F = decltype(f);
     pool.for_each(rounds, [](int64_t round, Worker&) {

@@ -1,5 +1,5 @@
 // Vectors of the instruction set that this build is for, and arithmetic that gives each lane the same bits wherever
-// the lane stands. This is the only file that knows one instruction set from another.
+// the lane stands. This is the only file that knows one instruction set's vectors from another's.
 #pragma once
 
 #include <cstddef>

@@ -28,6 +28,11 @@ inline void load_configuration(const Configuration& from) {
 
 inline void store_configuration(Configuration& to) { to = registers().configuration; }
 
+// For a test to call. Palette 0 releases the registers.
+extern "C" __attribute__((visibility("default"))) void configure_as_another_library(int palette) {
+  load_configuration({uint8_t(palette), 0, {}, {8, 8, 8}, {2, 2, 2}});
+}
+
 struct Tile {
   explicit Tile(int t) {
     Registers& own = registers();

@@ -1,6 +1,7 @@
-"""Every build that this processor can run, and the AVX-512 BF16 build in emulation where it cannot."""
+"""Every build that this processor can run, and those for AMX and AVX-512 BF16 in emulation where it cannot."""
 
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -10,30 +11,21 @@ from paddlewheel.ops import Attention, Batch, Capacity, Precision, Routing, Samp
 from paddlewheel.ops.check import cases
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
 from paddlewheel.ops.check.quantized import GPTQ, INT4, SCHEMES, Scheme
-from paddlewheel.ops.cpu import CpuBackend, instruction_sets
-from paddlewheel.ops.cpu import backend as backend_module
+from paddlewheel.ops.cpu import instruction_sets
 from paddlewheel.ops.matrix import Matrix, levels
 from paddlewheel.ops.portable import PortableBackend
-from tests.ops.cpu.emulation import emulated_kernels
+from tests.ops.cpu.emulation import backend_on
 
-EMULATED = [] if "avx512_bf16" in instruction_sets() else ["emulated avx512_bf16"]
+EMULATED = [isa for isa in ("amx", "avx512_bf16") if isa not in instruction_sets()]
 each_format = pytest.mark.parametrize("precision", [FLOAT32, BFLOAT16, INT8], ids=["float32", "bfloat16", "int8"])
 
 
-@pytest.fixture(scope="module", params=instruction_sets() + EMULATED)
-def open_backend(request, tmp_path_factory):
-    """Makes backends with as many threads as are asked for, however few cores there are."""
-    isa = request.param
-    if isa in EMULATED:
-        build = isa, emulated_kernels("avx512_bf16", tmp_path_factory.mktemp("emulated"))
-    else:
-        build = backend_module.import_kernels(isa)
-
-    def make(threads):
-        with patch.multiple(backend_module, import_kernels=lambda _: build, usable_cores=lambda: threads):
-            return CpuBackend(threads)
-
-    return make
+@pytest.fixture(
+    scope="module", params=instruction_sets() + EMULATED, ids=lambda isa: "emulated " * (isa in EMULATED) + isa
+)
+def open_backend(request):
+    """Takes a number of threads."""
+    return partial(backend_on, request.param)
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +44,8 @@ def product(backend, x, weight, precision):
 
 @pytest.mark.parametrize("case", cases(), ids=str)
 def test_each_kernel_matches_its_portable_twin_and_keeps_the_promise(case, backend, twin):
+    if backend.name == "cpu/amx" and "amx" in EMULATED and "every GPU tile" in case.detail:
+        pytest.skip("too large for the model of AMX")
     case.check(backend, twin)
 
 
