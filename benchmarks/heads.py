@@ -1,23 +1,26 @@
 """Trains a small EAGLE-3 head in torch on a model's own samples, and reports how its drafts fare here on new ones.
 
-A miswired head changes no answer, so only acceptance shows the wiring. The control reads the wrong layers.
+A miswired head changes no answer, so only acceptance shows the wiring. It should equal that of the torch model, and
+beat the controls, which are the same weights under a wrong config.json.
 
 python -m benchmarks.heads
-python -m benchmarks.heads --model FOLDER --texts 256 --steps 300
+python -m benchmarks.heads --model FOLDER --texts 2048 --steps 2000
 """
 
 import argparse
 import json
 import random
+from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import save_file
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
+from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.models.settings import ModelSettings
 from paddlewheel.ops.cpu import CpuBackend
 from paddlewheel.runner.engine.load import load_runner
@@ -25,21 +28,27 @@ from paddlewheel.runner.engine.request import Request, SamplingParams
 from paddlewheel.runner.engine.settings import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
 from paddlewheel.runner.speculation import SpeculationSettings
 
-PROMPT, LENGTH, BATCH, MOST_OUTPUTS = 4, 48, 8, 2048
+PROMPT, LENGTH, BATCH, MOST_OUTPUTS, GUESSES, UNSEEN = 2, 48, 8, 2048, 3, 16
+WIRINGS = {
+    "paddlewheel": {},
+    "control, wrong layers": {"eagle_aux_hidden_state_layer_ids": [0, 0, 1]},
+    "control, wrong residual": {"norm_before_residual": True},
+}
 
 
 class Eagle(nn.Module):
     """Its tensors have the published names."""
 
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: LlamaConfig, kept: torch.Tensor) -> None:
         super().__init__()
+        self.register_buffer("d2t", kept - torch.arange(len(kept)))
         width, layer = config.hidden_size, LlamaDecoderLayer(config, 0)
         for name in ("q_proj", "k_proj", "v_proj"):
             setattr(layer.self_attn, name, nn.Linear(2 * width, getattr(layer.self_attn, name).out_features, False))
         layer.hidden_norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.midlayer, self.rotary = layer, LlamaRotaryEmbedding(config)
         self.fc, self.norm = nn.Linear(3 * width, width, False), nn.RMSNorm(width, config.rms_norm_eps)
-        self.lm_head = nn.Linear(width, config.draft_vocab_size, False)
+        self.lm_head = nn.Linear(width, len(kept), False)
 
     def forward(self, embedded: torch.Tensor, states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         layer, positions = self.midlayer, torch.arange(states.shape[1])[None]
@@ -49,40 +58,48 @@ class Eagle(nn.Module):
         return self.lm_head(self.norm(x)), x
 
 
-def answer(model: str, numbers: range, temperature: float, head: Path | None = None) -> tuple[list[list[int]], str]:
-    """Texts that go on from random tokens, and the acceptance at each position of a draft."""
-    drafts = head and SpeculationSettings("heads", adaptive=False, models=[str(head)])
-    sections = ModelSettings(model, max_length=2 * LENGTH), SchedulerSettings(), CacheSettings(), PrefillSettings()
-    runner, texts = load_runner(CpuBackend(), *sections, drafts, LoggingSettings()), {}
+def answer(args: argparse.Namespace, numbers: range, temperature: float, head: Path | None = None) -> tuple[list, str]:
+    """Texts that go on from random common tokens, and how their drafts fared."""
+    drafts = head and SpeculationSettings("heads", adaptive=False, tokens=GUESSES, models=[str(head)])
+    sections = ModelSettings(args.model, max_length=2 * LENGTH), SchedulerSettings(), CacheSettings(), PrefillSettings()
+    runner, texts = load_runner(CpuBackend(args.threads), *sections, drafts, LoggingSettings()), {}
+    rows = Checkpoint.open(args.model).token_rows
     for number in numbers:
-        texts[number] = random.Random(number).choices(range(35, 250), k=PROMPT)
+        texts[number] = random.Random(number).choices(range(rows // 100, rows // 10), k=PROMPT)
         sampling = SamplingParams(max_tokens=LENGTH - PROMPT, temperature=temperature, ignore_eos=True)
         runner.add(Request(number, texts[number][:], sampling))
     while runner.busy:
         for result in runner.step():
             texts[result.id] += result.token_ids
-    rates = " ".join(f"{place.accepted / place.drafted:.0%}" for place in runner.statistics.by_position)
-    return list(texts.values()), f"accepted by position {rates}, {runner.statistics.tokens_per_step:.2f} tokens a step"
+    return list(texts.values()), rates((place.accepted, place.drafted) for place in runner.statistics.by_position)
 
 
-def train(model: str, texts: torch.Tensor, steps: int, folder: Path) -> dict:
+def rates(positions: Iterable[tuple[int, int]]) -> str:
+    return "  ".join(f"{accepted}/{drafted} = {accepted / max(drafted, 1):.1%}" for accepted, drafted in positions)
+
+
+def read(target: PreTrainedModel, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The embedded tokens, the three tapped layers side by side, and the final states."""
+    hidden, count = target.model(tokens, output_hidden_states=True).hidden_states, target.config.num_hidden_layers
+    return hidden[0], torch.cat([hidden[2], hidden[count // 2], hidden[count - 3]], -1), hidden[-1]
+
+
+def train(target: PreTrainedModel, texts: torch.Tensor, steps: int) -> tuple[Eagle, dict]:
     """On the target's odds for the next two guesses, of which the second reads the head's own states."""
-    target = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
-    own, count = target.config, target.config.num_hidden_layers
+    own = target.config
     outputs = min(own.vocab_size * 7 // 8, MOST_OUTPUTS)
     kept = texts.flatten().bincount(minlength=own.vocab_size).topk(outputs).indices.sort().values
-    shared = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
-    keys = {key: getattr(own, key) for key in shared} | {"num_hidden_layers": 1, "draft_vocab_size": outputs}
-    head, batches = Eagle(LlamaConfig(**keys, attn_implementation="sdpa")), []
-    for tokens in texts.split(BATCH):
-        hidden = target.model(tokens, output_hidden_states=True).hidden_states
-        odds = (hidden[-1] @ target.lm_head.weight[kept].T).softmax(-1)
-        batches.append((hidden[0], torch.cat([hidden[2], hidden[count // 2], hidden[count - 3]], -1), odds))
+    keys = {key: getattr(own, key) for key in ("vocab_size", "hidden_size", "num_attention_heads")}
+    keys |= {"intermediate_size": own.hidden_size, "num_key_value_heads": own.num_key_value_heads}
+    keys |= {"num_hidden_layers": 1, "draft_vocab_size": outputs}
+    head, table = Eagle(LlamaConfig(**keys, attn_implementation="sdpa"), kept), target.lm_head.weight[kept]
+    head.lm_head.weight.data = (table - table.mean(0)) / table.std(0).norm()  # alike tokens start alike
+    batches = [read(target, tokens) for tokens in texts.split(BATCH)]
     optimizer = torch.optim.AdamW(head.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.08 / own.hidden_size**0.5, total_steps=steps)
     for step in range(steps):
-        embedded, tapped, odds = batches[step % len(batches)]
-        states, loss = head.fc(tapped), 0
+        embedded, tapped, final = batches[step % len(batches)]
+        states, odds, loss = head.fc(tapped), (final @ table.T).softmax(-1), 0
         for shift in (1, 2):
             logits, states = head(embedded[:, shift:], states[:, :-1])
             loss += nn.functional.cross_entropy(logits.flatten(0, 1), odds[:, shift:].flatten(0, 1))
@@ -90,28 +107,55 @@ def train(model: str, texts: torch.Tensor, steps: int, folder: Path) -> dict:
         loss.backward()
         optimizer.step()
         schedule.step()
-    save_file(head.state_dict() | {"d2t": kept - torch.arange(outputs)}, folder / "model.safetensors")
-    return keys
+    return head, keys
+
+
+@torch.no_grad()
+def replay(target: PreTrainedModel, head: Eagle, texts: torch.Tensor) -> str:
+    """Greedy speculation in torch alone. A guess matters only if those before it were the text's own tokens."""
+    accepted, drafted = [0] * GUESSES, [0] * GUESSES
+    for text, embedded, tapped in zip(texts, *read(target, texts)[:2], strict=True):
+        known, first = PROMPT + 1, head.fc(tapped)
+        while room := min(GUESSES, max(LENGTH - 1 - known, 0)):
+            states, right = first[: known - 1], 0
+            while right < room:
+                logits, following = head(embedded[None, 1 : known + right], states[None])
+                output = logits[0, -1].argmax()
+                if output + head.d2t[output] != text[known + right]:
+                    break
+                states, right = torch.cat([states, following[0, -1:]]), right + 1
+            for position in range(room):
+                drafted[position] += 1
+                accepted[position] += position < right
+            known += right + 1
+    return rates(zip(accepted, drafted, strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of 8 layers or more")
-    parser.add_argument("--texts", type=int, default=256)
+    parser.add_argument("--texts", type=int, default=256, help="to train on")
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    texts, unseen = answer(args.model, range(args.texts), 0.7)[0], range(args.texts, args.texts + 16)
+    torch.set_num_threads(args.threads)
+    target = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).requires_grad_(False)
+    head, config = train(target, torch.tensor(answer(args, range(args.texts), 0.7)[0]), args.steps)
+    unseen = range(args.texts, args.texts + UNSEEN)
     with TemporaryDirectory() as name:
         folder = Path(name)
-        config = train(args.model, torch.tensor(texts), args.steps, folder)
+        save_file(head.state_dict(), folder / "model.safetensors")
         for temperature in (0.0, 0.7):
-            plain = answer(args.model, unseen, temperature)[0]
-            for label, keys in (("head", {}), ("control", {"eagle_aux_hidden_state_layer_ids": [0, 0, 1]})):
+            plain = answer(args, unseen, temperature)[0]
+            print(f"Accepted at each position of a draft, at temperature {temperature}:")
+            if not temperature:
+                print(f"  {'torch':24} {replay(target, head, torch.tensor(plain))}")
+            for label, keys in WIRINGS.items():
                 (folder / "config.json").write_text(json.dumps(config | keys))
-                drafted, figures = answer(args.model, unseen, temperature, folder)
-                print(f"temperature {temperature}, {label}: {figures}, same tokens: {drafted == plain}", flush=True)
+                drafted, figures = answer(args, unseen, temperature, folder)
+                print(f"  {label:24} {figures}  {'same' if drafted == plain else 'DIFFERENT'} tokens", flush=True)
 
 
 if __name__ == "__main__":
