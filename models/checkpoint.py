@@ -140,8 +140,11 @@ class Checkpoint:
         They are downloaded now if they are not cached.
         """
         index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.skipped
-        shards = [shard for name, shard in index.items() if not any(re.search(pattern, name) for pattern in skipped)]
-        shards = [shard for name, shard in index.items() if re.search(only, name)] if only else shards
+
+        def is_wanted(name: str) -> bool:
+            return bool(re.search(only, name)) if only else not any(re.search(pattern, name) for pattern in skipped)
+
+        shards = [shard for name, shard in index.items() if is_wanted(name)]
         names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
         self._fetch(names)
         missing = [name for name in names if not (self.folder / name).is_file()]

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from tests.checkpoints import FULL, SLIDING, _values, tiny_checkpoint
 from tests.tensors import decoder_shapes
 
-WIDTH, ROWS = 64, 272
+WIDTH, ROWS, _WINDOW = 64, 272, 20
 _QWEN = ("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 _NEXT = tuple(f"model.layers.2{part}" for part in ("", ".enorm", ".hnorm", ".eh_proj", ".shared_head.norm"))
 _ERNIE = (*(f"model.mtp_{part}.0" for part in ("block", "emb_norm", "hidden_norm", "linear_proj")), None)
@@ -91,6 +91,8 @@ def _eagle(folder, kind):
     block |= {"self_attn.o_proj": (WIDTH, 64), "mlp.down_proj": (WIDTH, 80)}
     block |= dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), (80, WIDTH))
     block |= dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm"), (WIDTH,))
+    if kind == "specforge":
+        layer |= {"layer_types": [SLIDING], "sliding_window": _WINDOW}
     if kind == "narrow qwen3":
         layer |= {"model_type": "qwen3", "head_dim": 32}
         block |= dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (32,))
@@ -199,7 +201,9 @@ def _torch_eagle(kind, folder, model):
         both = torch.cat([norm(embedding[tokens], "input_layernorm"), normed], -1)
         q, k, v = ((both @ stored[f"self_attn.{x}_proj"].T).unflatten(-1, (-1, 32)).transpose(1, 2) for x in "qkv")
         q, k = rotated(norm(q, "self_attn.q_norm")), rotated(norm(k, "self_attn.k_norm"))
-        heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+        seen = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril()
+        seen = seen.triu(1 - _WINDOW) if kind == "specforge" else seen
+        heads = functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True).transpose(1, 2)
         x = (normed if adds_to_normed else states) + heads.flatten(2) @ stored["self_attn.o_proj"].T
         gate, up = (norm(x, "post_attention_layernorm") @ stored[f"mlp.{part}_proj"].T for part in ("gate", "up"))
         x = x + (functional.silu(gate) * up) @ stored["mlp.down_proj"].T

@@ -1,12 +1,13 @@
 """EAGLE-3 heads (arXiv 2503.01840), as their authors and SpecForge save them, and as the speculators library does."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from ...ops import Attention, Batch, Precision, SetupError
+from ...ops import Batch, Precision, SetupError
 from ...ops.backend import Cache, Rows
 from .. import hub
 from ..checkpoint import Checkpoint, fingerprint_of
@@ -14,8 +15,8 @@ from ..config import Config
 from ..decoder import Decoder, DecoderModel
 from ..families import llama, qwen3
 from ..formats import stored_format
-from ..layers.attention import SelfAttention
-from ..layers.caches import Paged
+from ..layers.attention import AttentionMixer, sliding_windows
+from ..layers.rotary import RotaryTables
 from ..load import loader_for
 from ..loader import Loader
 from ..presets import pinned_revision
@@ -39,15 +40,18 @@ class Eagle:
         layer = config.section("transformer_layer_config") if nested else config
         layer.require("num_hidden_layers", 1)
         describe = _FAMILIES[layer.choice("model_type", list(_FAMILIES), "llama")]
-        self._decoder = describe(layer.with_defaults(num_hidden_layers=1))
+        layer = layer.with_defaults(num_hidden_layers=1)
+        self._decoder = decoder = describe(layer)
+        [window] = sliding_windows(layer, lambda _: decoder.windows[0] is not None)
+        self._mixer = AttentionMixer(replace(decoder.attention, inputs=2 * decoder.width), decoder.rotary, window)
         if not isinstance(target.architecture, Decoder):
             raise SetupError(f"{name} is a head for a decoder-only model, and {target.name} is not one. {_ADVICE}")
         self._target = target.architecture
-        if config.integer("target_hidden_size", self._decoder.width) != self._target.width:
+        if config.integer("target_hidden_size", decoder.width) != self._target.width:
             raise SetupError(
                 f"{name} does not read states {self._target.width} wide, as {target.name}'s are. {_ADVICE}"
             )
-        if self._decoder.token_rows != target.token_rows:
+        if decoder.token_rows != target.token_rows:
             layer.refuse("vocab_size", f"That of {target.name} is {target.token_rows}. {_ADVICE}")
         self._layers = _tapped_layers(config, len(self._target.mlps))
         self._outputs = config.integer("draft_vocab_size", target.token_rows)
@@ -92,7 +96,7 @@ class Eagle:
             self._load_combine(loader),
             width,
             loader.linear("embed_tokens", decoder.token_rows, width) if has_embedding else target.embedding,
-            Paged(decoder.attention.kv_heads, decoder.attention.head_dim),
+            self._mixer.cache,
             self._load_block(loader, target.max_length),
             loader.norm("norm", width, decoder.epsilon),
             self._options.flag("norm_output"),
@@ -121,7 +125,8 @@ class Eagle:
         ops, decoder, width = loader.backend, self._decoder, self._decoder.width
         names = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         token_norm, state_norm, mlp_norm = (loader.norm(f"layers.0.{name}", width, decoder.epsilon) for name in names)
-        attention, mlp = self._load_attention(loader, positions), decoder.mlps[0].load(loader, "layers.0", width)
+        attention = self._mixer.load(loader, "layers.0", width, RotaryTables(ops, positions))
+        mlp = decoder.mlps[0].load(loader, "layers.0", width)
         adds_to_normed = self._options.flag("norm_before_residual")
 
         def block(embedded: Rows, states: Rows, cache: Cache, batch: Batch) -> Rows:
@@ -132,24 +137,6 @@ class Eagle:
             return mlp(ops.norm(x, mlp_norm), x)
 
         return block
-
-    def _load_attention(self, loader: Loader, positions: int) -> SelfAttention:
-        shape, width, name = self._decoder.attention, self._decoder.width, "layers.0.self_attn"
-        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        biases = [loader.weights.read(f"{part}.bias", rows) for part, rows in parts.items() if shape.qkv_bias]
-        norms = None
-        if epsilon := shape.head_norm_epsilon:
-            q_norm, k_norm = (loader.norm(f"{name}.{letter}_norm", shape.head_dim, epsilon) for letter in "qk")
-            norms = (q_norm, k_norm)
-        return SelfAttention(
-            loader.backend,
-            loader.fused([loader.matrix(part, rows, 2 * width) for part, rows in parts.items()], biases),
-            loader.linear(f"{name}.o_proj", width, queries, f"{name}.o_proj.bias" in loader.weights),
-            Attention(shape.scale, window=self._decoder.windows[0]),
-            loader.backend.load_table(self._decoder.rotary.table(positions)),
-            norms,
-        )
 
     def _load_tokens(self, loader: Loader) -> np.ndarray | None:
         """`d2t` holds how far each output's id in the target lies beyond its own."""

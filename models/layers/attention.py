@@ -1,7 +1,7 @@
 """Grouped-query self-attention with rotary positions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -76,6 +76,7 @@ class GroupedAttention:
     stacked: bool = False  # one tensor holds queries, keys and values
     cap: float | None = None  # of the scores
     sinks: bool = False
+    inputs: int | None = field(default=None, kw_only=True)  # where it reads wider rows than it writes
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -88,7 +89,7 @@ class GroupedAttention:
         return cls(heads, kv_heads, head_dim, head_dim**-0.5, qkv_bias=bias, output_bias=bias)
 
     def load(self, loader: Loader, name: str, width: int, window: int | None, rotary: Table | None) -> SelfAttention:
-        weights = self._projections(lambda part, rows: loader.matrix(f"{name}.{part}", rows, width))
+        weights = self._projections(lambda part, rows: loader.matrix(f"{name}.{part}", rows, self.inputs or width))
         biases = []
         if self.qkv_bias:
             biases = self._projections(lambda part, rows: loader.weights.read(f"{name}.{part}.bias", rows))

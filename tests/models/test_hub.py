@@ -12,7 +12,10 @@ import pytest
 from paddlewheel.models import presets
 from paddlewheel.models.checkpoint import Checkpoint
 from paddlewheel.ops import SetupError
+from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
+from tests.heads import with_head
+from tests.runners import make_runner
 
 NAME, COMMIT = "owner/tiny", "1234567890" * 4
 
@@ -92,6 +95,26 @@ def test_shards_are_downloaded_as_the_index_lists_them(hub):
     (hub.folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert [file.name for file in Checkpoint.open(NAME).weight_files()] == ["a.safetensors", "b.safetensors"]
     assert "consolidated.safetensors" not in downloaded(hub)
+
+
+def test_the_shard_of_an_mtp_layer_is_downloaded_only_to_draft(hub, tmp_path):
+    hub.folder, _ = with_head(tmp_path, "deepseek_v3")
+    SpeculationSettings("heads").check(Checkpoint.open(NAME))
+    make_runner(NAME)
+    assert "mtp.safetensors" not in downloaded(hub)
+    make_runner(NAME, None, SpeculationSettings("heads"))
+    assert "mtp.safetensors" in downloaded(hub)
+
+
+def test_an_eagle_head_is_checked_before_its_weights_are_downloaded_and_then_needs_no_request(hub, tmp_path):
+    target, _ = with_head(tmp_path, "speculators")
+    hub.folder, drafts = tmp_path / "head", SpeculationSettings("heads", models=[NAME])
+    drafts.check(Checkpoint.open(target))
+    assert downloaded(hub) == {"config.json"}
+    make_runner(target, None, drafts)
+    hub.requests.clear()
+    make_runner(target, None, drafts)
+    assert hub.requests == []
 
 
 @pytest.mark.parametrize("revision", [None, COMMIT])
