@@ -259,17 +259,19 @@ def branching_spans(random, size):
     return spans
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 15, 16])
 def test_attention_keeps_its_bits_when_sequences_share_tiles_and_when_64_threads_share_one(open_backend, seed):
     random, size, group, dim = np.random.default_rng(seed), (16, 64)[seed % 2], (1, 3, 4)[seed % 3], 40
-    precision = (FLOAT32, BFLOAT16, Precision(cache="int8"), Precision(cache="fp8"))[seed // 3]
+    precision = (FLOAT32, BFLOAT16, Precision(cache="int8"), Precision(cache="fp8"))[seed // 3 % 4]
     seen = ({}, {"window": 520}, {}, {"cross": True, "causal": False}, {"cap": 2.0})[seed % 5]
-    spans, qkv = branching_spans(random, size), normal(seed, 50, 2 * (group + 2) * dim)
+    latent = seed >= 12
+    spans, qkv = branching_spans(random, size), normal(seed, 50, 2 * (group + 2 - latent) * dim)
     qkv[0] = np.nan
 
     def results(threads, steps):
         backend, batch = open_backend(threads), Batch(Capacity(4096, len(spans), 1, 4096, size, 50))
-        table, cache = backend.load_linear(qkv, FLOAT32), backend.new_cache(4096 // size, size, 2, dim, precision)
+        table = backend.load_linear(qkv, FLOAT32)
+        cache = backend.new_cache(4096 // size, size, 2, dim, precision, latent=latent)
 
         def write():
             return backend.rotate_and_cache(backend.embed(table, batch), cache, batch)
