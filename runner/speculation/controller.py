@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 from math import inf
 from time import perf_counter
@@ -15,35 +16,15 @@ from .cascade import Pace
 from .costs import CostCurve
 from .draft_model import Reviewer
 from .ledger import Ledger
+from .market import Market
 
-_LEAST_PRICE = 0.02  # of a row, in tokens: even a free row is not worth a hopeless guess
+_LEAST_STAKE = 0.1  # so that a rest ends, however full the batch seemed
 _PROVEN = 16  # verdicts before a draft model may read more than one prompt
 _SMALL_BACKLOG = 4  # tokens that a draft model makes up without a second thought
 _REPAYMENT = 1.5  # a larger backlog must promise to save so many times its cost
 _DEPTHS = np.arange(1, 9)  # draft lengths tried in estimating that saving
 _FIRST_OUTPUT_LENGTH = 128.0
 _REPEATS_MEMORY = 0.9  # from one step with drafts to the next
-
-
-class Market:
-    """What each extra row costs in a model's next step, in the tokens that its time would otherwise have yielded."""
-
-    def __init__(self, seconds: np.ndarray, tokens_per_second: float) -> None:
-        """`seconds[k]` is the time of the step with k extra rows."""
-        self._rows = np.arange(len(seconds))
-        self._prices = np.maximum((seconds - seconds[0]) * tokens_per_second, _LEAST_PRICE * self._rows)
-
-    def lowest_price(self) -> float:
-        return float(np.min(self._prices[1:] / self._rows[1:], initial=1.0))
-
-    def buy(self, offers: Sequence[Sequence[float]]) -> tuple[float, list[int]]:
-        """The largest expected profit, and how many rows of each offer make it. An offer's worths never rise."""
-        worths = np.fromiter(chain.from_iterable(offers), float)
-        order = np.argsort(-worths, kind="stable")[: len(self._prices) - 1]
-        profits = np.concatenate(([0], worths[order].cumsum())) - self._prices[: len(order) + 1]
-        count = profits.argmax()
-        owners = np.repeat(np.arange(len(offers)), [len(offer) for offer in offers])
-        return float(profits[count]), np.bincount(owners[order[:count]], minlength=len(offers)).tolist()
 
 
 class Controller(Pace):
@@ -72,15 +53,18 @@ class Controller(Pace):
 
     def begin(self, branches: list[Branch]) -> list[Branch]:
         self._branches, self._uncut, batch = branches, [], len(branches)
-        room = sum(branch.limit for branch in branches)
+        room = self._room = sum(branch.limit for branch in branches)
         if not room or not self.wants(batch):
             return []
         self._began, self._uncalled = self._clock(), set(self._models)
         seconds = self._costs.least_seconds(batch + (1 + self._repeats) * np.arange(room + 1))
-        self._deadline = inf if self._models else self._began + self._ledger.purse(seconds[0])
-        self._rate = self._ledger.speedup * batch / seconds[0]
-        self._market = Market(seconds, self._rate)
+        self._fullness = self._costs.fullness(batch)
+        self._ledger.stake = max(1 - self._fullness, _LEAST_STAKE)
+        self._deadline = inf if self._models else self._began + self._ledger.purse(seconds.item(0))
+        self._rate = self._ledger.speedup * batch / seconds.item(0)
+        self._market = Market(seconds, self._rate, self._fullness)
         self._floor = self._market.lowest_price()
+        self._call_seconds, self._review_market = cache(_call_seconds), cache(_review_market)  # for this step
         return branches
 
     def choose(self, drafter: int, branches: list[Branch]) -> list[Branch]:
@@ -112,9 +96,9 @@ class Controller(Pace):
     def trim(self, reviewer: int, starts: dict[Branch, int]) -> None:
         offers = [self._worths(branch, start) for branch, start in starts.items()]
         if reviewer:
-            rows = np.arange(len(starts), len(starts) + sum(map(len, offers)) + 1)
-            seconds = self._models[reviewer - 1].costs.least_seconds(rows)
-            market = Market(seconds, len(starts) / seconds[0])
+            if not any(offers):
+                return
+            market = self._review_market(self._models[reviewer - 1], len(starts), self._room)
         else:
             market = self._market
             self._uncut = [(branch.text, len(branch.text.tokens), branch.guesses[:]) for branch in starts]
@@ -139,8 +123,9 @@ class Controller(Pace):
         sizes = np.array([batch, step_tokens - checked, step_tokens + repeated])
         plain, without, whole = self._costs.seconds(sizes).tolist()
         accepted = sum(verdict.accepted for verdict in verdicts)
+        spent = max(whole - without, self._fullness * plain * (checked + repeated) / batch)
         self._account(self._clock() - began)
-        self._ledger.settle(plain, saved=plain * accepted / batch, spent=max(whole - without, 0))
+        self._ledger.settle(plain, saved=plain * accepted / batch, spent=spent)
         self._uncut = []
 
     def finish(self, text: Text) -> None:
@@ -171,7 +156,7 @@ class Controller(Pace):
         """Seconds, if the model drafted for the whole batch at its best fixed length."""
         batch = len(self._branches)
         steps = self._costs.seconds(batch * np.concatenate(([1], 1 + (1 + self._repeats) * _DEPTHS)))
-        calls = _DEPTHS * model.costs.seconds(np.array(batch))
+        calls = _DEPTHS * _call_seconds(model, batch)
         tokens = 1 + np.cumsum(self._acceptance[model.name].rate ** _DEPTHS)
         return float(steps[0] - np.min((steps[1:] + calls) / tokens)) / batch
 
@@ -180,17 +165,17 @@ class Controller(Pace):
         if not branches:
             return []
         offers = {branch: self._worths(branch) for branch in self._branches}
-        before, _ = self._market.buy(list(offers.values()))
-        for branch in branches:
-            offers[branch].append(self._worth(branch) * self._acceptance[model.name].rate)
+        before, _ = self._market.best(chain.from_iterable(offers.values()))
+        for offer in (offers[branch] for branch in branches):
+            offer.append((offer[-1] if offer else 1.0) * self._acceptance[model.name].rate)
         after, counts = self._market.buy(list(offers.values()))
         wanted = [branch for branch, count in zip(offers, counts, strict=True) if count > len(branch.guesses)]
-        return wanted if after - before > self._rate * model.costs.seconds(np.array(len(wanted))) else []
+        return wanted if after - before > self._rate * self._call_seconds(model, len(wanted)) else []
 
     def _probe(self, model: Reviewer, backlogs: dict[Branch, int]) -> list[Branch]:
         """Keep measuring a model that is out of favour, on the text that is cheapest to catch up with."""
         branch = min(backlogs, key=backlogs.__getitem__)
-        return [branch] if self._ledger.afford_probe(float(model.costs.seconds(np.array(backlogs[branch])))) else []
+        return [branch] if self._ledger.afford_probe(_call_seconds(model, backlogs[branch])) else []
 
     def _chance(self, branch: Branch, guess: Guess, position: int) -> float:
         if guess.token in self._end_tokens:  # the target's own pick ends the text in the same step
@@ -209,6 +194,16 @@ class Controller(Pace):
 
     def _worth(self, branch: Branch) -> float:
         return self._worths(branch)[-1] if branch.guesses else 1.0
+
+
+def _call_seconds(model: Reviewer, rows: int) -> float:
+    return float(model.costs.seconds(np.array(rows)))
+
+
+def _review_market(model: Reviewer, batch: int, room: int) -> Market:
+    """A guess that the model keeps spares it a call."""
+    seconds = model.costs.least_seconds(np.arange(batch, batch + room + 1))
+    return Market(seconds, batch / seconds[0])
 
 
 def _sampled(text: Text) -> bool:

@@ -64,6 +64,15 @@ class CostCurve:
         bound = np.maximum(costs[above - 1], costs[above] * rows / sizes[above])
         return np.minimum(bound, np.interp(rows, sizes, costs))
 
+    def fullness(self, rows: int) -> float:
+        """The least that one more row adds to a step, over what its rows cost on average: near 1 for a full batch.
+
+        Arithmetic takes a share u of the step, as the size with the cheapest rows shows. Memory never hides it wholly:
+        steps take about the hypotenuse of the two, whose slope is u² times its mean.
+        """
+        sizes, costs = self._points(self._rows > 0)
+        return min(float(np.min(costs[1:] / sizes[1:]) * rows / np.interp(rows, sizes, costs)), 1.0) ** 2
+
     def _points(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         sizes, costs = self._rows[chosen], self._costs[chosen] * self._level
         far = costs[-1] * (_FAR + _FREE_ROWS) / (sizes[-1] + _FREE_ROWS)

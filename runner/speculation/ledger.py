@@ -11,6 +11,7 @@ class Ledger:
     """All amounts are seconds."""
 
     def __init__(self) -> None:
+        self.stake = 1.0  # the share of a step that drafts could save at best, which scales all that is risked
         self._credit: float | None = None
         self._owed = self._due = 0.0
         self._for_probes = 0.0
@@ -36,14 +37,14 @@ class Ledger:
 
     def purse(self, plain: float) -> float:
         """What may be spent on one step, which would take `plain` without drafts."""
-        return max(self._credit or 0.0, plain)
+        return max(self._credit or 0.0, self.stake * plain)
 
     def settle(self, plain: float, saved: float, spent: float) -> None:
         """A step with drafts, which would have taken `plain` without them, saved later steps and spent on its rows."""
         instalment = _INSTALMENT * self._owed
         self._owed -= instalment
         spent, self._due = spent + instalment + self._due, 0.0
-        credit = _FIRST_CREDIT * plain if self._credit is None else self._credit
+        credit = _FIRST_CREDIT * self.stake * plain if self._credit is None else self._credit
         self._credit = min(credit + saved - spent, _MOST_CREDIT * plain)
         self._produced = _MEMORY * self._produced + 1 + saved / plain
         self._taken = _MEMORY * self._taken + 1 + spent / plain
@@ -51,9 +52,10 @@ class Ledger:
 
     def rest(self, seconds: float) -> None:
         """So much time has passed."""
-        self._for_probes += _ALLOWANCE * seconds
+        allowance = _ALLOWANCE * self.stake * seconds
+        self._for_probes += allowance
         if self._credit is not None:
-            self._credit += _ALLOWANCE * seconds
+            self._credit += allowance
 
     def afford_probe(self, seconds: float) -> bool:
         """Pay for a probe, if enough has been set aside. A long wait earns one probe, not a burst of them."""

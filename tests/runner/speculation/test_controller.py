@@ -1,12 +1,14 @@
 """Whole jobs on a simulated machine, whose clock moves only by its cost model."""
 
 import random
+from math import hypot
 
 import numpy as np
 import pytest
 
 from paddlewheel.runner.speculation import SpeculationSettings
 from paddlewheel.runner.speculation.acceptance import Acceptance
+from paddlewheel.runner.speculation.automaton import SuffixAutomaton
 from paddlewheel.runner.speculation.branch import Guess
 from paddlewheel.runner.speculation.cascade import Pace
 from paddlewheel.runner.speculation.controller import Controller
@@ -101,6 +103,26 @@ def test_noisy_timings_do_not_talk_the_controller_into_a_loss():
     assert Run("maxgram", 8, noisy, copied=0.5, count=48).speedup > 0.95
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_noise_tempts_a_full_batch_to_few_extra_rows(method):
+    chance = random.Random(0)
+    run = Run(method, 32, lambda rows: hypot(10, rows) * chance.lognormvariate(0, 0.06), draft_cost=roofline(5, 0.8))
+    assert sum(map(sum, run.lengths)) < 0.01 * sum(map(len, run.lengths))
+
+
+def test_a_full_batch_risks_little_on_indexing_its_texts(monkeypatch):
+    def timed_extend(index, match, tokens):
+        clock.now += 0.02 * len(tokens)
+        return extend(index, match, tokens)
+
+    def seconds(drafter):
+        return simulate(drafter, clock, lambda rows: hypot(10, rows), job(32), 32)[0]
+
+    clock, extend = Clock(), SuffixAutomaton.extend
+    monkeypatch.setattr(SuffixAutomaton, "extend", timed_extend)
+    assert seconds(SpeculationSettings().drafter("target", [], Controller([], [END], clock))) < 1.01 * seconds(None)
+
+
 def test_drafts_grow_with_the_rows_that_are_free():
     def mean_length(free_rows):
         return np.mean([sum(step) for step in Run("maxgram", 1, roofline(free_rows), copied=0.7).lengths])
@@ -144,7 +166,8 @@ def test_a_draft_model_reads_a_long_prompt_only_if_the_output_can_repay_it(outpu
 
 def test_drafting_rests_while_its_own_overhead_outweighs_its_gains():
     def drafting_share(overhead):
-        return np.mean([sum(step) > 0 for step in Run("maxgram", 1, roofline(5), overhead=overhead, count=10).lengths])
+        run = Run("maxgram", 1, roofline(5), overhead=overhead, count=10, copied=0.2)
+        return np.mean([sum(step) > 0 for step in run.lengths])
 
     assert drafting_share(0.2) < 0.1 < 0.5 < drafting_share(0.0)
 
@@ -165,6 +188,15 @@ def test_the_cost_curve_ignores_a_spike_and_hopes_for_a_roofline_between_its_poi
         curve.record(rows, seconds)
     assert curve.seconds(np.array([1, 34, 100])) == pytest.approx([1, 1 + 19 / 3, 20])
     assert curve.least_seconds(np.array([1, 5, 10, 100])) == pytest.approx([1, 1, 2, 20])
+
+
+@pytest.mark.parametrize("rows", [4, 16, 64])
+def test_fullness_is_the_slope_of_a_soft_roofline_over_its_mean(rows):
+    curve = CostCurve()
+    for size in (rows, 2048):
+        curve.record(size, hypot(16, size))
+    slope = hypot(16, rows + 0.5) - hypot(16, rows - 0.5)
+    assert curve.fullness(rows) == pytest.approx(slope * rows / hypot(16, rows), rel=0.02)
 
 
 def test_the_cost_curve_keeps_its_shape_when_the_whole_machine_slows_down():
