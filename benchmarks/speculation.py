@@ -30,6 +30,7 @@ from paddlewheel.runner.text.tokenizer import Tokenizer
 
 MIXED = Path(__file__).parent / "workloads/mixed.jsonl"
 COUNTERS = ("drafted_tokens", "accepted_tokens", "generated_tokens", "generating_steps")
+COUNTERS += ("prompt_tokens", "cached_prompt_tokens")
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Switch:
         self._settings = [(contestant, method_settings(contestant.name)) for contestant in contestants]
         self.drafter = None
         self.decoding = False  # whether the last step had a sequence past its prompt
+        self.seconds = 0.0  # spent in the drafter
 
     def check(self, target):
         for _, settings in self._settings:
@@ -69,7 +71,16 @@ class Switch:
 
     def propose(self, texts, limits):
         self.decoding = True
-        return (self.drafter or self._silent).propose(texts, limits)
+        return self._timed("propose", texts, limits)
+
+    def observe(self, *step):
+        self._timed("observe", *step)
+
+    def _timed(self, method, *arguments):
+        began = perf_counter()
+        result = getattr(self.drafter or self._silent, method)(*arguments)
+        self.seconds += perf_counter() - began
+        return result
 
     def __getattr__(self, name):
         return getattr(self.drafter or self._silent, name)
@@ -109,7 +120,7 @@ def read_prompts(options, checkpoint):
 def take_turn(runner, switch, contestant, requests):
     """Run one group, add to the contestant's figures, and return its seconds and its tokens."""
     runner.clear()
-    switch.drafter = contestant.drafter
+    switch.drafter, switch.seconds = contestant.drafter, 0.0
     before = {name: getattr(runner.statistics, name) for name in COUNTERS}
     results, began = [], perf_counter()
     for request in requests:
@@ -119,6 +130,7 @@ def take_turn(runner, switch, contestant, requests):
         results += runner.step()
         contestant.totals["decoding_seconds"] += switch.decoding * (perf_counter() - step_began)
     seconds = perf_counter() - began
+    contestant.totals["drafting_seconds"] += switch.seconds
     if failed := [result for result in results if result.error]:
         raise SystemExit(f"{failed[0].id} failed: {failed[0].error}")
     contestant.seconds[kind_of(requests[0].id) if len(requests) == 1 else "all"] += seconds
@@ -139,10 +151,14 @@ def race(runner, switch, contestants, groups):
 
 
 def report(contestants):
-    """A Markdown table of speedups. `Decoding` leaves out the steps that only read prompts."""
+    """A Markdown table of speedups. `Decoding` leaves out the steps that only read prompts.
+
+    `Drafting` is the drafter's share of the time, and `Wasted` the rejected guesses' share of all rows. What a full
+    batch loses is mostly these two, and they are far steadier than a ratio of times.
+    """
     plain = contestants[0]
     kinds = list(plain.seconds) if len(plain.seconds) > 1 else []
-    rows = [["Method", "Seconds", "Whole job", "Decoding", *kinds, "Accepted", "Tokens a step"]]
+    rows = [["Method", "Seconds", "Whole job", "Decoding", *kinds, "Accepted", "Tokens a step", "Drafting", "Wasted"]]
     rows.append(["---"] * len(rows[0]))
     for contestant in contestants:
         seconds, totals = contestant.seconds, contestant.totals
@@ -153,7 +169,11 @@ def report(contestants):
         ratios += [plain.seconds[kind] / seconds[kind] for kind in kinds]
         accepted = f"{totals['accepted_tokens']} of {totals['drafted_tokens']}"
         gained = f"{totals['generated_tokens'] / totals['generating_steps']:.2f}"
-        rows.append([contestant.name, f"{seconds.total():.1f}", *(f"{r:.2f}×" for r in ratios), accepted, gained])
+        rejected = totals["drafted_tokens"] - totals["accepted_tokens"]
+        needed = totals["prompt_tokens"] - totals["cached_prompt_tokens"] + totals["generated_tokens"]
+        shares = f"{totals['drafting_seconds'] / seconds.total():.1%}", f"{rejected / (needed + rejected):.1%}"
+        figures = f"{seconds.total():.1f}", *(f"{r:.2f}×" for r in ratios), accepted, gained, *shares
+        rows.append([contestant.name, *figures])
     print("", *(f"| {' | '.join(row)} |" for row in rows), "", sep="\n", flush=True)
 
 
@@ -167,6 +187,7 @@ def parse_options():
     parser.add_argument("--batch", nargs="+", type=int, default=[1], help="rows in a group")
     parser.add_argument("--temperature", nargs="+", type=float, default=[0.0])
     parser.add_argument("--rows-per-kind", type=int, help="only the first so many")
+    parser.add_argument("--ignore-eos", action="store_true", help="keeps a batch full, and flatters n-gram drafters")
     return parser.parse_args()
 
 
@@ -184,7 +205,8 @@ def main():
     runner = load_runner(from_arguments(options.device.split()), model, *sections, switch, LoggingSettings())
     for (batch, temperature), contestants in races.items():
         print(f"{model.path} on {runner.backend_name}, batch {batch}, temperature {temperature}", flush=True)
-        requests = [Request(id, tokens, SamplingParams(most, temperature=temperature)) for id, tokens, most in prompts]
+        sampling = {"temperature": temperature, "ignore_eos": options.ignore_eos}
+        requests = [Request(id, tokens, SamplingParams(most, **sampling)) for id, tokens, most in prompts]
         race(runner, switch, contestants, [requests[at : at + batch] for at in range(0, len(requests), batch)])
         report(contestants)
 
