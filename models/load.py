@@ -23,11 +23,15 @@ def load_model(
     max_length: int | None = None,
     moe_subbatch_rows: int = ModelSettings.moe_subbatch_rows,
     adapters: Adapters | None = None,
+    head_rows: int | None = None,
 ) -> Model:
-    """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
+    """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer.
+
+    With `head_rows`, its logits are those of the first so many ids only.
+    """
     architecture = checkpoint.architecture
     source = checkpoint.name, checkpoint.weight_files(), architecture.advice, checkpoint.format
-    loader = replace(loader_for(*source, backend, precision), moe_subbatch_rows=moe_subbatch_rows)
+    loader = replace(loader_for(*source, backend, precision), moe_subbatch_rows=moe_subbatch_rows, head_rows=head_rows)
     weights = loader.weights
     for pattern in checkpoint.skipped:
         weights.ignore(pattern)

@@ -33,6 +33,7 @@ class Loader:
     norm_offset: float = 0.0  # added to the norms' stored weights
     int4: "Int4 | None" = None  # quantizes float matrices before the backend sees them
     gains: np.ndarray | None = None  # see `norm_before`
+    head_rows: int | None = None  # a draft model's head may score only the first ids
 
     def in_float32(self) -> "Loader":
         """For a norm whose result no product reads: a backend may round it to the precision that it was loaded with."""
@@ -118,13 +119,17 @@ class Loader:
         modules = [name.removesuffix(".weight") for name in names] + [_HEAD] * tied
         name = self.weights.find_matrix(*modules)
         embedding = (self.head if tied else self.linear)(name, rows, width)
-        if tied and (name == _HEAD or not self.weights.has_matrix(_HEAD) or self._is_head(name, rows, width)):
-            return embedding, embedding
-        return embedding, self.head(_HEAD, rows, width)
+        shared = tied and (name == _HEAD or not self.weights.has_matrix(_HEAD) or self._is_head(name, rows, width))
+        if self.head_rows and self.head_rows < rows:
+            name = name if shared else _HEAD
+            return embedding, self._as_head(name, self.weights.matrix(name, rows, width)[: self.head_rows])
+        return embedding, embedding if shared else self.head(_HEAD, rows, width)
 
     def head(self, name: str, rows: int, width: int) -> Linear:
-        weight = self._prepared(name, self.weights.matrix(name, rows, width), is_head=True)
-        return self.backend.load_linear(weight, self.precision)
+        return self._as_head(name, self.weights.matrix(name, rows, width))
+
+    def _as_head(self, name: str, weight: Weight) -> Linear:
+        return self.backend.load_linear(self._prepared(name, weight, is_head=True), self.precision)
 
     def _is_head(self, name: str, *shape: int) -> bool:
         table, head = (self.weights.matrix(module, *shape) for module in (name, _HEAD))

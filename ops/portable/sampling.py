@@ -20,7 +20,7 @@ def sample(memory: Memory, logits: Tensor, batch: Batch, pads: bool) -> Picks:
     picks = batch.picks[: batch.count("picks")]
     if not len(picks):
         return _unpacked(np.empty((0, 6 + 2 * MAX_TOP_LOGPROBS), np.float32), picks)
-    settings = _Settings(memory, picks, logits.shape[0])
+    settings = _Settings(memory, picks, *logits.shape)
     raw = logits - logits.max(axis=1, keepdim=True)
     log_total = paddle.log(paddle.exp(raw).sum(axis=1, keepdim=True))  # NaN if a logit is NaN or +∞
 
@@ -47,7 +47,7 @@ def sample(memory: Memory, logits: Tensor, batch: Batch, pads: bool) -> Picks:
 class _Settings:
     """The rows' numbers, each [rows, 1], from one upload."""
 
-    def __init__(self, memory: Memory, picks: np.ndarray, rows: int) -> None:
+    def __init__(self, memory: Memory, picks: np.ndarray, rows: int, width: int) -> None:
         temperature = picks["temperature"]
         columns = [
             temperature,
@@ -56,7 +56,7 @@ class _Settings:
             np.where(picks["top_p"] < 1, picks["top_p"], np.inf),
             picks["min_p"],
             uniform(picks["key_low"], picks["key_high"], np.zeros(len(picks), np.uint32)),
-            np.maximum(picks["given"], 0),
+            np.clip(picks["given"], 0, width - 1),
         ]
         table = memory.upload(padded(np.stack(columns, axis=1, dtype=np.float32), rows))
         self.temperature, self.inverse_temperature, self.top_k, self.top_p, self.min_p, self.uniform, self.given = (

@@ -18,6 +18,7 @@ ADDED_KEYS: dict[str, Any] = {
     "output.reuse": None,
     "sampling.logit_bias": {},
     "sampling.reasoning_tokens": None,
+    "speculation.vocabulary": None,
 }
 
 # Speed settings whose default has become null. Left at it, they name a sweep's folder as their first default did.

@@ -9,11 +9,12 @@ import numpy as np
 
 from ...models.model import CacheGroups, Model
 from ...ops import Backend, Capacity, Entropy, Sampler, Span
+from ...ops.batch import Seat
 from ..engine.blocks import BlockTable, digest
 from ..engine.drafting import Text
 from ..engine.executor import Executor
 from ..engine.sizing import groups_of, new_pool
-from .branch import Branch, common_prefix
+from .branch import Branch, Guess, common_prefix
 from .costs import CostCurve
 
 WARM_UP_ROWS = (1, 1, 48, 48)
@@ -51,6 +52,7 @@ class _Lane:
     sampler: Sampler
     table: BlockTable
     source: BlockTable = field(default_factory=BlockTable)
+    seat: Seat = field(default_factory=Seat)
     tokens: list[int] = field(default_factory=list)  # all of them computed
     settled: int = 0  # leading tokens that are the text's own; the rest were guesses
 
@@ -74,17 +76,26 @@ class _Step:
 class DraftModel:
     """It computes nothing until it is asked about a text, and then whatever it lacks, the prompt included."""
 
-    def __init__(self, name: str, backend: Backend, model: Model, clock: Callable[[], float] = perf_counter) -> None:
+    def __init__(
+        self,
+        name: str,
+        backend: Backend,
+        model: Model,
+        clock: Callable[[], float] = perf_counter,
+        head_rows: int | None = None,
+    ) -> None:
+        """`head_rows` is what the model was loaded with."""
         self.name = name
         self.costs = CostCurve()
         self.cache_bytes_per_token = model.cache_bytes_per_token
         self.cache_groups = groups_of(model)
         self._backend, self._model, self._clock = backend, model, clock
+        self._scored = min(head_rows or model.token_rows, model.token_rows)
         self._lanes: dict[Text, _Lane] = {}
 
     def allocate(self, capacity: Capacity, num_blocks: int) -> None:
         length, size = min(capacity.length, self._model.max_length), capacity.block_size
-        self._capacity = replace(capacity, length=length, vocabulary=min(capacity.vocabulary, self._model.token_rows))
+        self._capacity = replace(capacity, length=length, vocabulary=min(capacity.vocabulary, self._scored))
         self.pool = pool = new_pool(self.cache_groups, capacity, num_blocks, True, length // size, thrifty=True)
         self._executor = Executor(self._backend, self._model, self._capacity, num_blocks, None, *pool.group_sizes)
         self._step = _Step(capacity.tokens, capacity.picks)
@@ -117,12 +128,23 @@ class DraftModel:
             if span and not self._enter(branch.text, span, ones):
                 self.release(branch.text)
         self._run()
-        return opinions
+        return [
+            [*map(self._deferring, ones, branch.guesses[start:]), *ones[len(branch.guesses) - start :]]
+            for (branch, start), ones in zip(starts.items(), opinions, strict=True)
+        ]
 
     def release(self, text: Text) -> None:
         if lane := self._lanes.pop(text, None):
             self.pool.release(lane.table)
             self.pool.release(lane.source)
+
+    def _deferring(self, opinion: Opinion, guess: Guess) -> Opinion:
+        """It cannot judge a token that its head lacks, such as a name from the prompt, so the surer of the two wins."""
+        if guess.token < self._scored:
+            return opinion
+        if guess.confidence > opinion.probability:
+            return Opinion(guess.token, guess.confidence, guess.confidence)
+        return opinion._replace(given_probability=0.0)
 
     def _fits(self, text: Text) -> bool:
         length = self._capacity.length
@@ -154,6 +176,7 @@ class DraftModel:
             sampler=lane.sampler,
             source_blocks=lane.source.blocks,
             source_length=len(text.source),
+            seat=lane.seat,
         )
 
     def _reserve(self, text: Text, lane: _Lane, end: int) -> bool:

@@ -23,6 +23,7 @@ from .ngrams import MaxGram, Suffix
 METHODS = ("none", "maxgram", "suffix", "draft", "cascade", "heads")
 MOST_TOKENS = 256  # in `tokens`, and in a row of `k_matrix`
 
+_LEAST_VOCABULARY = 256  # fewer ids cannot even hold the bytes
 _MAXGRAM_TOKENS = 10
 _SUFFIX_TOKENS = 16
 _ADAPTIVE_MODEL_TOKENS = 10  # only a ceiling, since the controller stops a draft model when it is unsure
@@ -42,6 +43,7 @@ class SpeculationSettings:
     quantization: str | None = "int8"
     k_matrix: list[list[int]] | None = None
     leniency: float = 1.0
+    vocabulary: int | None = None
 
     def __post_init__(self) -> None:
         self._require("method", self.method in METHODS, f"one of {', '.join(METHODS)}")
@@ -54,6 +56,8 @@ class SpeculationSettings:
         self._require("quantization", self.quantization in list(QUANTIZATIONS), "int8, int4, fp8 or null")
         lenient = type(self.leniency) in (int, float) and isfinite(self.leniency) and self.leniency >= 1
         self._require("leniency", lenient, "a number from 1 up")
+        cut = type(self.vocabulary) is int and self.vocabulary >= _LEAST_VOCABULARY
+        self._require("vocabulary", self.vocabulary is None or cut, f"a whole number from {_LEAST_VOCABULARY}, or null")
         if self.k_matrix is not None:
             self._check_k_matrix(self.k_matrix)
 
@@ -80,7 +84,8 @@ class SpeculationSettings:
         models: list[Reviewer] = []
         for draft in self._open(target):
             if isinstance(draft, Checkpoint):
-                models.append(DraftModel(draft.name, backend, load_model(draft, backend, own, model.max_length)))
+                loaded = load_model(draft, backend, own, model.max_length, head_rows=self.vocabulary)
+                models.append(DraftModel(draft.name, backend, loaded, head_rows=self.vocabulary))
             else:
                 assert isinstance(model, DecoderModel)
                 model.tap = head = draft.load(replace(own, dtype=precision.dtype), model)

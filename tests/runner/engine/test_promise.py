@@ -136,7 +136,7 @@ class RestingDrafter(OracleDrafter):
 @pytest.mark.parametrize("overlap", [True, False])
 def test_results_have_the_same_bytes_when_real_drafters_share_the_queue(method, overlap, reference):
     folder, rows, expected = reference
-    drafts, backend = SpeculationSettings(method, models=[str(folder)]), QueuedBackend()
+    drafts, backend = SpeculationSettings(method, models=[str(folder)], vocabulary=256), QueuedBackend()
     runner = make_runner(folder, backend, drafts, entropy=True, overlap=overlap, max_batch_size=5)
     assert lines(run(runner, rows)) == lines(expected)
     assert overlap or not backend.fed

@@ -25,9 +25,9 @@ def loaded(monkeypatch):
     """The folder name and precision of each draft model that is loaded."""
     log, load = [], settings.load_model
 
-    def logged(checkpoint, backend, precision, max_length):
+    def logged(checkpoint, backend, precision, max_length, **options):
         log.append((checkpoint.folder.name, precision))
-        return load(checkpoint, backend, precision, max_length)
+        return load(checkpoint, backend, precision, max_length, **options)
 
     monkeypatch.setattr(settings, "load_model", logged)
     return log
@@ -52,6 +52,8 @@ def test_every_choice_has_every_key_with_the_defaults_of_the_code(method):
         ("models", [], "a list"),
         ("dtype", "float16", "bfloat16"),
         ("quantization", "int3", "int8, int4"),
+        ("vocabulary", 0, "from 256"),
+        ("vocabulary", 0.25, "whole number"),
         ("leniency", 0.5, "from 1"),
         ("leniency", float("nan"), "from 1"),
         ("k_matrix", [4, 6], "square"),
