@@ -44,8 +44,9 @@ def main() -> int:
     sys.path[0] = str(ROOT)
     if not find_spec("paddlewheel"):
         sys.path.insert(0, str(build(options.isas)))
-    if not find_spec("loguru"):  # the runner only logs with it
-        sys.modules["loguru"] = MagicMock()
+    for name in ("loguru", "llguidance"):  # the runner imports them, but these jobs need no log and no grammar
+        if not find_spec(name):
+            sys.modules[name] = MagicMock()
     from paddlewheel.ops import SetupError
 
     try:

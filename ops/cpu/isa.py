@@ -17,7 +17,7 @@ _PROBE_SECONDS = 120
 
 def instruction_sets() -> list[str]:
     """The values of `device.isa` that this processor can run, best first."""
-    return [isa for isa in offered() if can_run(isa)]
+    return [isa for isa in offered() if _can_run(isa)]
 
 
 def offered() -> list[str]:
@@ -25,22 +25,22 @@ def offered() -> list[str]:
     return list(import_module("._processor", __package__).builds())
 
 
-def can_run(isa: str) -> bool:
-    return isa in offered() and obstacle(isa) is None
+def _can_run(isa: str) -> bool:
+    return isa in offered() and _obstacle(isa) is None
 
 
 def import_kernels(isa: str) -> tuple[str, Any]:
     """The instruction set that `isa` stands for here, and its module."""
     if isa == "auto":
-        isa = next(name for name in offered() if can_run(name) or _pass_over(name))
-    elif not can_run(isa):
-        cause = obstacle(isa) if isa in offered() else "this processor cannot run it"
+        isa = next(name for name in offered() if _can_run(name) or _pass_over(name))
+    elif not _can_run(isa):
+        cause = _obstacle(isa) if isa in offered() else "this processor cannot run it"
         raise SetupError(f"device.isa={isa}: {cause}. Use auto, {', '.join(instruction_sets())}.")
     return isa, import_module(f"._{isa}", __package__)
 
 
 @cache
-def obstacle(isa: str) -> str | None:
+def _obstacle(isa: str) -> str | None:
     """Why an instruction set that the processor has cannot be used."""
     if isa == "amx":
         if not find_spec("._amx", __package__):
@@ -71,4 +71,4 @@ def probe_failure(isa: str) -> str | None:
 def _pass_over(isa: str) -> None:
     from loguru import logger  # late, as the kernels also run where only NumPy is installed
 
-    logger.warning("device.isa=auto passes over {}: {}.", isa, obstacle(isa))
+    logger.warning("device.isa=auto passes over {}: {}.", isa, _obstacle(isa))

@@ -53,16 +53,16 @@ class Launch:
 
     def keeping_to(self, isa: str) -> "Launch":
         """The same, where `device.isa=auto` means that of earlier results, wherever it can be run."""
-        from ...ops.cpu.isa import can_run, offered
+        from ...ops.cpu.isa import instruction_sets
 
         if getattr(self.make_backend, "keywords", {}).get("isa") != "auto":
             return self
         if self.config.cluster.kind != "none":
             return replace(self, earlier_isa=isa)
-        if not can_run(isa):
+        best, *others = instruction_sets()
+        if isa not in others:
             return self
-        if isa != (best := offered()[0]):
-            logger.info("device.isa=auto keeps to {}, for the bits of earlier results. {} may be faster.", isa, best)
+        logger.info("device.isa=auto keeps to {}, for the bits of earlier results. {} may be faster.", isa, best)
         return self.on(partial(self.make_backend, isa=isa))  # type: ignore[call-arg]
 
     def of(self, model: "ModelSettings", speculation: "SpeculationSettings") -> "Launch":

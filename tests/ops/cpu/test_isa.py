@@ -23,9 +23,9 @@ def machine(monkeypatch):
     monkeypatch.setattr(isa, "find_spec", lambda *_: machine.built)
     monkeypatch.setattr(isa, "probe_failure", lambda _: machine.asked.append("probe") or machine.failure)
     sink = logger.add(machine.warnings.append, level="WARNING")
-    isa.obstacle.cache_clear(), isa._pass_over.cache_clear()
+    isa._obstacle.cache_clear(), isa._pass_over.cache_clear()
     yield machine
-    isa.obstacle.cache_clear(), isa._pass_over.cache_clear()
+    isa._obstacle.cache_clear(), isa._pass_over.cache_clear()
     logger.remove(sink)
 
 

@@ -26,7 +26,7 @@ def begun(main):
 
 
 def test_a_resumed_job_has_the_bits_of_an_unbroken_one_and_says_what_may_be_faster(begun):
-    assert f"keeps to generic, for the bits of earlier results. {isa.offered()[0]} may be faster" in begun()[2]
+    assert f"keeps to generic, for the bits of earlier results. {instruction_sets()[0]} may be faster" in begun()[2]
     assert backends("out") == ["cpu/generic"]
     resumed = Path("out/results.jsonl").read_bytes()
     begun("output.overwrite=true", "device.isa=generic")
