@@ -48,7 +48,7 @@ class Switch:
 
     def __init__(self, contestants):
         self._settings = [(contestant, method_settings(contestant.name)) for contestant in contestants]
-        self.drafter = None
+        self.drafter, self._silent = None, Cascade([], None, [[0]])
         self.decoding = False  # whether the last step had a sequence past its prompt
         self.seconds = 0.0  # spent in the drafter
 
@@ -62,15 +62,17 @@ class Switch:
         self._drafters = [contestant.drafter for contestant, _ in self._settings if contestant.drafter]
         self.longest_draft = max(drafter.longest_draft for drafter in self._drafters)
         self.cache_bytes_per_token = sum(drafter.cache_bytes_per_token for drafter in self._drafters)
-        self._silent = Cascade([], None, [[0]])
         return self
 
     def allocate(self, capacity, num_blocks):
         for drafter in self._drafters:
             drafter.allocate(capacity, num_blocks)
 
-    def propose(self, texts, limits):
+    def wants(self, batch):
         self.decoding = True
+        return self._timed("wants", batch)
+
+    def propose(self, texts, limits):
         return self._timed("propose", texts, limits)
 
     def observe(self, *step):

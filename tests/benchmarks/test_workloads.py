@@ -53,6 +53,17 @@ def test_the_mixed_workload_has_two_rows_for_each_of_seven_kinds():
     assert list(Counter(map(speculation.kind_of, ids)).values()) == [2] * 7
 
 
+def test_the_speculation_race_finds_that_the_target_accepts_all_of_its_own_drafts(tmp_path, monkeypatch, capsys):
+    (texts := tmp_path / "texts.jsonl").write_text('{"prompt": "0123456789", "max_tokens": 9}\n')
+    model = tiny_checkpoint(tmp_path / "model")
+    method = f"draft models=[{model}] quantization=null adaptive=false"
+    arguments = [str(texts), "--model", f"smollm2-135m path={model}", "--ignore-eos", "--methods", method]
+    monkeypatch.setattr("sys.argv", ["speculation.py", "--device", "device=cpu", *arguments])
+    speculation.main()
+    plain, drafted = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.strip().splitlines()[-2:])
+    assert (plain[4:6], drafted[4:6], drafted[-1]) == (["0 of 0", "1.00"], ["6 of 6", "3.00"], "0.0%")
+
+
 @pytest.mark.parametrize(
     ("arguments", "workload", "models"),
     [
