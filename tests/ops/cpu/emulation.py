@@ -58,8 +58,12 @@ def compiled(name, arguments, sources):
     return target
 
 
-def backend_on(isa, threads, emulated=False):
-    """In emulation if the processor lacks `isa`, and with all of those threads, however few cores there are."""
+def using(isa, emulated=False):
+    """Backends that are opened in this context have `isa`, in emulation if the processor lacks it."""
     build = (isa, emulated_kernels(isa)) if emulated or isa not in instruction_sets() else import_kernels(isa)
-    with patch("paddlewheel.ops.cpu.backend.import_kernels", lambda _: build):
+    return patch("paddlewheel.ops.cpu.backend.import_kernels", lambda _: build)
+
+
+def backend_on(isa, threads, emulated=False):
+    with using(isa, emulated):
         return crowded_backend(threads)

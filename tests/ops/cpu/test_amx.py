@@ -9,9 +9,10 @@ from paddlewheel.ops import Attention, Batch, Capacity, Span
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
 from paddlewheel.ops.check.quantized import GPTQ
 from paddlewheel.ops.cpu.probe import first_fault
+from paddlewheel.ops.devices import open_device
 from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
-from tests.ops.cpu.emulation import backend_on, emulated_kernels
+from tests.ops.cpu.emulation import backend_on, emulated_kernels, using
 from tests.runners import make_runner, random_prompt, request, run
 
 
@@ -103,16 +104,18 @@ def test_another_library_may_change_the_tiles_between_two_calls(palette):
     ("family", "precision"),
     [("llama", {}), ("granitemoe", {"quantization": "int8"}), ("t5", {"quantization": "int4"}), ("deepseek_v3", {})],
 )
-def test_no_speed_setting_changes_a_bit(tmp_path, family, precision):
+def test_no_speed_setting_changes_a_bit(backend, tmp_path, family, precision):
     folder, stem = tiny_checkpoint(tmp_path, family), random_prompt(48)
     prompts = [stem[: (0, 32, 48)[number % 3]] + random_prompt(1 + 5 * number, number + 1) for number in range(7)]
     rows = [request(*row, max_tokens=5, temperature=0.8, logprobs=True) for row in enumerate(prompts)]
 
-    def answers(threads, speculation=None, **settings):
-        runner = make_runner(folder, backend_on("amx", threads), speculation, **precision, **settings)
+    def answers(backend, speculation=None, **settings):
+        runner = make_runner(folder, backend, speculation, **precision, **settings)
         return [(result.token_ids, result.logprobs) for result in run(runner, rows)]
 
-    expected = answers(1, max_batch_size=1, prefix=False)
+    expected = answers(backend_on("amx", 1), max_batch_size=1, prefix=False)
     assert all(logprobs and np.isfinite(logprobs).all() for _, logprobs in expected)
-    assert answers(2) == expected
-    assert answers(1, SpeculationSettings("suffix", adaptive=False), chunk_size=17, block_size=64) == expected
+    assert answers(backend) == expected
+    with using("amx"):
+        assert answers(open_device("cpu", parallel=2)) == expected
+    assert answers(backend, SpeculationSettings("suffix", adaptive=False), chunk_size=17, block_size=64) == expected
