@@ -121,14 +121,12 @@ class Loader:
         embedding = (self.head if tied else self.linear)(name, rows, width)
         shared = tied and (name == _HEAD or not self.weights.has_matrix(_HEAD) or self._is_head(name, rows, width))
         if self.head_rows and self.head_rows < rows:
-            name = name if shared else _HEAD
-            return embedding, self._as_head(name, self.weights.matrix(name, rows, width)[: self.head_rows])
+            return embedding, self.head(name if shared else _HEAD, rows, width, self.head_rows)
         return embedding, embedding if shared else self.head(_HEAD, rows, width)
 
-    def head(self, name: str, rows: int, width: int) -> Linear:
-        return self._as_head(name, self.weights.matrix(name, rows, width))
-
-    def _as_head(self, name: str, weight: Weight) -> Linear:
+    def head(self, name: str, rows: int, width: int, kept: int | None = None) -> Linear:
+        weight = self.weights.matrix(name, rows, width)
+        weight = weight[:kept] if kept else weight
         return self.backend.load_linear(self._prepared(name, weight, is_head=True), self.precision)
 
     def _is_head(self, name: str, *shape: int) -> bool:

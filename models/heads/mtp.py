@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from ...ops import Batch, Precision, SetupError
 from ...ops.backend import Cache, Linear, Rows
 from ..checkpoint import Checkpoint
@@ -51,16 +53,17 @@ class Mtp:
     target: Checkpoint
     decoder: Decoder
     layout: _Layout
+    vocabulary: int | None = None  # it scores only the first so many ids
 
     name = MTP
 
     @classmethod
-    def of(cls, target: Checkpoint) -> "Mtp":
+    def of(cls, target: Checkpoint, vocabulary: int | None = None) -> "Mtp":
         """Downloads nothing, so a lone file that is not yet here is looked into only by `load`."""
         layout, decoder = _LAYOUTS.get(target.config["model_type"]), target.architecture
         if layout is None or not isinstance(decoder, Decoder):
             raise _absent(target)
-        mtp = cls(target, decoder, layout)
+        mtp = cls(target, decoder, layout, vocabulary if vocabulary and vocabulary < decoder.token_rows else None)
         mtp._require_tensors()
         return mtp
 
@@ -69,7 +72,7 @@ class Mtp:
         return self.target.weight_files(self._pattern)
 
     def load(self, precision: Precision, target: DecoderModel) -> Head:
-        """Position 0 reads its token like any other, as in training. vLLM alone gives it zeros."""
+        """Position 0 reads its token like any other, as in training, though vLLM gives it zeros."""
         ops, decoder, layout, loader = target.backend, self.decoder, self.layout, self._loader(precision, target)
         width, epsilon = decoder.width, decoder.epsilon
         described = next(block for block in reversed(decoder.blocks) if isinstance(block.mixer.cache, Paged))
@@ -79,7 +82,8 @@ class Mtp:
         state_norm = loader.norm(self._own(layout.state_norm), width, epsilon)
         projection = loader.linear(self._own(layout.projection), width, 2 * width)
         norm = loader.norm(self._own(layout.norm), width, epsilon) if layout.norm else target.norm
-        output = self._output(loader) if precision.quantization and not target.quantized else target.head
+        is_cheaper = self.vocabulary or (precision.quantization and not target.quantized)
+        output = self._output(loader) if is_cheaper else target.head
         loader.weights.check_all_read()
 
         def combine(tapped: Sequence[Rows]) -> Rows:
@@ -92,7 +96,8 @@ class Mtp:
 
         shape, last = described.mixer.cache, [len(decoder.mlps)]
         assert isinstance(shape, Paged)
-        return Head(Wiring(last, combine, width, target.embedding, shape, block, norm, True, output), loader)
+        tokens = np.arange(self.vocabulary) if self.vocabulary else None
+        return Head(Wiring(last, combine, width, target.embedding, shape, block, norm, True, output, tokens), loader)
 
     def _loader(self, precision: Precision, target: DecoderModel) -> Loader:
         checkpoint, files = self.target, sorted({*self.files(), *self.target.weight_files()})
@@ -103,9 +108,9 @@ class Mtp:
         return replace(loader, norm_offset=self.decoder.norm_offset)
 
     def _output(self, loader: Loader) -> Linear:
-        """A quantized copy of the target's output matrix, which is most of what a guess reads."""
+        """A quantized or cut copy of the target's output matrix, which is most of what a guess reads."""
         name = loader.weights.find_matrix("lm_head", "model.embed_tokens")
-        return loader.head(name, self.decoder.token_rows, self.decoder.width)
+        return loader.head(name, self.decoder.token_rows, self.decoder.width, self.vocabulary)
 
     @property
     def _pattern(self) -> str:

@@ -120,7 +120,7 @@ class SpeculationSettings:
     def _open(self, target: Checkpoint) -> Sequence[Checkpoint | Eagle | Mtp]:
         """The drafters in use: for `draft` the smallest, and for `cascade` one for each inner row of its matrix."""
         if self.method == "heads":
-            return _heads(_opened(self.models or [], target)) or [Mtp.of(target)]
+            return _heads(self._opened(self.models or [], target)) or [Mtp.of(target, self.vocabulary)]
         if not self.uses_models:
             return []
         paths = self.models or draft_models(target.name)
@@ -137,7 +137,19 @@ class SpeculationSettings:
             self._require("k_matrix", fits, f"{size} rows of {size}, for the target and {', '.join(paths)}")
         elif self.method == "cascade" and self.models:
             count = len(paths)
-        return _opened(paths[-count:], target)
+        return self._opened(paths[-count:], target)
+
+    def _opened(self, paths: Sequence[str], target: Checkpoint) -> list[Checkpoint | Eagle | Mtp]:
+        try:
+            drafts = [
+                Mtp.of(target, self.vocabulary) if path == MTP else Eagle.open(path, target) or Checkpoint.open(path)
+                for path in paths
+            ]
+        except SetupError as error:
+            raise SetupError(f"speculation.models: {error}") from error
+        if len(names := [head.name for head in _heads(drafts)]) > 1:
+            raise SetupError(f"speculation.models names the heads {' and '.join(names)}. Keep one.")
+        return drafts
 
     def _check_k_matrix(self, rows: list[list[int]]) -> None:
         square = isinstance(rows, list) and rows and all(isinstance(r, list) and len(r) == len(rows) for r in rows)
@@ -152,16 +164,6 @@ class SpeculationSettings:
     def _require(self, key: str, valid: object, cure: str) -> None:
         if not valid:
             raise SetupError(f"speculation.{key} is {getattr(self, key)!r}: use {cure}.")
-
-
-def _opened(paths: Sequence[str], target: Checkpoint) -> list[Checkpoint | Eagle | Mtp]:
-    try:
-        drafts = [Mtp.of(target) if it == MTP else Eagle.open(it, target) or Checkpoint.open(it) for it in paths]
-    except SetupError as error:
-        raise SetupError(f"speculation.models: {error}") from error
-    if len(heads := _heads(drafts)) > 1:
-        raise SetupError(f"speculation.models names the heads {' and '.join(head.name for head in heads)}. Keep one.")
-    return drafts
 
 
 def _heads(drafts: Sequence[Checkpoint | Eagle | Mtp]) -> list[Eagle | Mtp]:

@@ -81,6 +81,19 @@ def test_drafts_are_a_torch_models_in_chunks_and_after_a_prefix_hit(kind, backen
             assert guess.probability == pytest.approx(np.exp(logits[guess.token]) / np.exp(logits).sum(), rel=1e-3)
 
 
+def test_an_mtp_layer_with_a_cut_vocabulary_drafts_the_best_of_the_first_ids(heads, references, proposals):
+    drafts = SpeculationSettings("heads", adaptive=False, quantization=None, vocabulary=256)
+    runner = make_runner(heads("deepseek_v3")[0], None, drafts, dtype="float32")
+    common = {"max_tokens": 6, "top_k": 12, "ignore_eos": True}
+    run(runner, [request(heat, random_prompt(9), temperature=heat, **common) for heat in (0, 1)])
+    assert len(proposals) >= 4
+    for text, sampler, [guess, *_] in (proposal for proposal in proposals if proposal[2]):
+        logits = references("deepseek_v3")(text, []).copy()
+        logits[256:] = -np.inf
+        assert guess.token == pick(logits, sampler, len(text))
+        assert guess.probability == pytest.approx(np.exp(logits[guess.token]) / np.exp(logits).sum(), rel=1e-3)
+
+
 def first_odds(proposals, target, models=None, backend=None, head=None, **settings):
     """The log-probabilities of the guesses that follow a few prompts. `head` is its quantization."""
     drafts = SpeculationSettings("heads", adaptive=False, tokens=2, models=models, quantization=head)
