@@ -117,8 +117,8 @@ def quantized(backend: CpuBackend) -> Iterator[Work]:
             half = scheme.matrix(0, inner)
             size = 2 * (half.values.nbytes + half.scales.nbytes + scheme.zeros * half.scales.size * half.bits / 8)
         weights = [backend.load_gated(half, half, PRECISIONS["int8"]) for _ in range(int(UNCACHED_BYTES / size))]
-        for rows in (1, 4, 32, 256):
-            x, used = backend.put(normal(rows, width)), weights[: 256 // rows]
+        for rows in (1, 4, 8, 32, 512):
+            x, used = backend.put(normal(rows, width)), weights[: 512 // rows]
             step = repeated(backend, lambda weight, x=x: backend.gated(x, weight), used)
             operations, arithmetic = 4 * rows * width * inner * len(used), "bfloat16" if "fp8" in name else "int8"
             yield Work(f"gated {name}, {rows} × {width} → {2 * inner}", step, size * len(used), operations, arithmetic)

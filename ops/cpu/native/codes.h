@@ -193,10 +193,12 @@ class PackedReader {
     PW_UNROLL for (auto& codes : codes_) codes += scheme.header_bytes;
   }
 
-  // As many bytes as a piece and its header take, and a few more.
-  PW_INLINE void prefetch() const {
-    PW_UNROLL for (int line = 0; line < kPieceBytes + 4 * kPanel; line += kCacheLine) {
-      PW_UNROLL for (auto codes : codes_) __builtin_prefetch(codes + kStreamAhead / P + line);
+  // The parts come to as many bytes as a piece and its header take, and a few more. All at once would stall.
+  PW_INLINE void prefetch(int part, int parts) const {
+    constexpr int kLines = ceil_div(kPieceBytes + 4 * kPanel, kCacheLine);
+    PW_UNROLL for (int line = 0; line < kLines; ++line) {
+      if (line * parts / kLines != part) continue;
+      PW_UNROLL for (auto codes : codes_) __builtin_prefetch(codes + kStreamAhead / P + line * kCacheLine);
     }
   }
 
@@ -243,7 +245,8 @@ struct UnpackedReader {
   int64_t share;
   const Header* run = nullptr;
 
-  PW_INLINE void prefetch() {
+  PW_INLINE void prefetch(int part, int) {
+    if (part) return;
     __builtin_prefetch(ahead);
     for (int line = kCacheLine; __builtin_expect(line < share, false); line += kCacheLine)
       __builtin_prefetch(ahead + line);

@@ -19,31 +19,45 @@ struct Block {
   size_t offset, bytes;  // when staged, after the blocks before it
 };
 
+// Deals panels from `begin` on into streams, for a block of one tile. Returns the first of the few that are left over.
+template <class F, class Finish>
+int stream_block(const Matrix& matrix, Block block, const uint8_t* staged, int begin, int end, const Finish& finish) {
+  const int streams = streams_for<F>(block.rows), each = (end - begin) / streams;
+  const int64_t bytes = matrix.panel_bytes;
+  if (each) start_streams(matrix.panel(block.copy, begin), streams, each * bytes, lead_for<F>(block.rows));
+  Floats out[kStreams * kMachine.sums];
+  for (int panel = begin; panel < begin + each; ++panel) {
+    const TileOperands operands{staged, staged_stride<F>(block.rows), matrix.panel(block.copy, panel), bytes,
+                                each * bytes};
+    with_constant<kTileRows>(block.rows, [&](auto r) { multiply_tile<F, r, true>(operands, out); });
+    for (int stream = 0; stream < streams; ++stream) {
+      for (int r = 0; r < block.rows; ++r)
+        finish(block.first + r, panel + stream * each, out + (stream * block.rows + r) * kPanelVectors);
+    }
+  }
+  return begin + streams * each;
+}
+
 // Multiplies a block's staged rows by panels [begin, end), and hands each row of each panel to `finish`.
 template <class F, class Finish>
 void multiply_block(const Matrix& matrix, Block block, const uint8_t* staged, int begin, int end,
                     const Finish& finish) {
-  const int tiles = ceil_div(block.rows, tile_rows<F>(block.rows)), line = std::min(kStepBytes, kCacheLine);
-  const size_t stride = staged_stride<F>(block.rows), bytes = matrix.panel_bytes;
+  const int tiles = ceil_div(block.rows, tile_rows<F>(block.rows));
+  const int64_t bytes = matrix.panel_bytes;
+  if (tiles == 1) begin = stream_block<F>(matrix, block, staged, begin, end, finish);
   Floats out[kMachine.sums];
-  for (int panel = begin; panel < end;) {
-    const int wide = panels_at_once(block.rows), panels = end - panel >= wide ? wide : 1;
+  for (int panel = begin; panel < end; ++panel) {
     const uint8_t* weights = matrix.panel(block.copy, panel);
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = cut(block.rows, tiles, tile), rows = cut(block.rows, tiles, tile + 1) - first;
       // With several tiles, each fetches its share of the next panel, so that memory works while they compute.
-      const uint8_t* ahead = weights + (tiles == 1 ? kStreamAhead / panels : bytes + bytes * tile / tiles);
+      const uint8_t* ahead = weights + (tiles == 1 ? kStreamAhead : bytes + bytes * tile / tiles);
       const uint8_t* inputs = staged + first * kStagedGroupBytes<F>;
-      const TileOperands operands{inputs, stride, weights, bytes, ahead, ceil_div(line, tiles)};
-      with_constant<kTileRows>(rows, [&](auto r) {
-        panels == 1 ? multiply_tile<F, r, 1>(operands, out) : multiply_tile<F, r, panels_at_once(r)>(operands, out);
-      });
-      for (int r = 0; r < rows; ++r) {
-        for (int p = 0; p < panels; ++p)
-          finish(block.first + first + r, panel + p, out + (r * panels + p) * kPanelVectors);
-      }
+      const TileOperands operands{inputs, staged_stride<F>(block.rows), weights, bytes, 0,
+                                  ahead,  ceil_div(kLineBytes, tiles)};
+      with_constant<kTileRows>(rows, [&](auto r) { multiply_tile<F, r, false>(operands, out); });
+      for (int r = 0; r < rows; ++r) finish(block.first + first + r, panel, out + r * kPanelVectors);
     }
-    panel += panels;
   }
 }
 
@@ -97,7 +111,7 @@ void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& 
     } else {
       for (const Block& block : blocks) pool.reserve(block.bytes);
     }
-    const int grain = panels_at_once(blocks.back().rows);
+    const int grain = blocks.back().rows <= kTileRows ? streams_for<F>(blocks.back().rows) : 1;
     for_panels(pool, matrix, blocks, grain, sequel, [&](int64_t index, int begin, int end, Worker& worker) {
       const Block& block = blocks[index];
       uint8_t* staged = common ? common + block.offset : worker.scratch();
@@ -126,6 +140,8 @@ inline void linear(Pool& pool, const Rows& x, const Matrix& matrix, const Epilog
   multiply(
       pool, matrix, starts, [&](int row) { return x[row]; },
       [&](int row, int panel, const Floats* sums) {
+        PW_UNROLL for (int line = 0; line < kPanel; line += kCacheLine / 4)
+            prefetch_to_write(out[row] + (panel + 1) * kPanel + line);
         PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
           const int column = panel * kPanel + v * kLanes;
           Floats y = bias ? sums[v] + load(bias + column) : sums[v];
@@ -162,6 +178,7 @@ template <class Combine>
 auto combining(const Rows& out, Combine combine) {
   return [&out, combine](int row, int panel, const Floats* sums) PW_LAMBDA {
     constexpr int kHalf = kPanelVectors / 2;
+    prefetch_to_write(out[row] + panel * kHalf * kLanes + kCacheLine / 4);
     PW_UNROLL for (int v = 0; v < kHalf; ++v) {
       const int column = (panel * kHalf + v) * kLanes;
       store(out[row] + column, combine(row, column, sums[v], sums[kHalf + v]));

@@ -1,5 +1,5 @@
-// Rows times matrices of codes. A few rows decode the weights as they pass. More rows decode a stretch of a panel once,
-// into the first-level cache, and every tile reads that. Both go through the one chain of runs.h.
+// Rows times matrices of codes. A tile or two decode the weights as they pass. More rows decode a stretch of a panel
+// once, into the first-level cache, and every tile reads that. Both go through the one chain of runs.h.
 #pragma once
 
 #include <functional>
@@ -14,12 +14,12 @@ using RowSource = std::function<const float*(int row)>;
 using PanelSink = std::function<void(int row, int panel, const Floats* sums)>;
 
 constexpr int kMostBlockRows = 96;
-constexpr int kMostDecodingRows = 6;     // beyond that, it pays to unpack the weights first,
-constexpr int kStretchBytes = 12 << 10;  // this much at a time
+constexpr int kMostDecodingRows = 6;     // in a tile
+constexpr int kStretchBytes = 12 << 10;  // of unpacked weights
 
 // Memory is fastest in several streams. fp8 is bound by its decoding instead.
 constexpr int panels_decoded_at_once(Encoding encoding, int rows) {
-  return rows == 1 && encoding != Encoding::kFp8 ? 4 : rows <= 2 ? 2 : 1;
+  return rows == 1 && encoding != Encoding::kFp8 ? kStreams : rows <= 2 ? 2 : 1;
 }
 
 // Consecutive rows that go through one of a matrix's copies.
@@ -28,27 +28,46 @@ struct RowBlock {
 
   int tiles() const { return ceil_div(rows, kTileRows); }
   int start_of(int tile) const { return cut(rows, tiles(), tile); }
+
+  // Otherwise it pays to unpack the weights first. Only fp8 is too slow to decode twice.
+  bool decodes(Encoding encoding) const {
+    return tiles() <= (encoding == Encoding::kFp8 ? 1 : 2) && rows <= tiles() * kMostDecodingRows;
+  }
 };
 
-// The panels are dealt into P streams, each of which runs straight through memory. The few that are left over go one at
-// a time, standing in every stream's place.
+// One tile by a panel of each stream. Streams lie `apart` panels from one another: 0 if one panel stands for all.
 template <Encoding E, class F, int R, class Finish>
-void multiply_decoding(const Matrix& matrix, RowBlock block, const typename F::Piece* staged, int begin, int end,
-                       const Finish& finish) {
+void decode_tile(const Matrix& matrix, RowBlock tile, const typename F::Piece* staged, int panel, int apart,
+                 const Finish& finish) {
   constexpr int P = panels_decoded_at_once(E, R);
   const Scheme& scheme = *matrix.scheme;
+  const PackedReader<E, F, P> reader(scheme, matrix.panel(tile.copy, panel), apart * matrix.panel_bytes);
+  Floats totals[R * P * kPanelVectors] = {};
+  multiply_runs<F, R>(reader, staged, scheme.runs, scheme.run, totals);
+  for (int r = 0; r < R; ++r) {
+    for (int p = 0; p < (apart ? P : 1); ++p)
+      finish(tile.first + r, panel + p * apart, totals + (r * P + p) * kPanelVectors);
+  }
+}
+
+// The panels are dealt into streams, each of which runs straight through memory. The few that are left over go one at a
+// time.
+template <Encoding E, class F, class Finish>
+void multiply_decoding(const Matrix& matrix, RowBlock block, const typename F::Piece* staged, int begin, int end,
+                       const Finish& finish) {
+  const int64_t pieces = matrix.scheme->runs * matrix.scheme->run / kPiece;
+  const int streams = panels_decoded_at_once(E, block.rows), each = (end - begin) / streams;
   const auto multiply_panels = [&](int panel, int apart) {
-    const PackedReader<E, F, P> reader(scheme, matrix.panel(block.copy, panel), apart * matrix.panel_bytes);
-    Floats totals[R * P * kPanelVectors] = {};
-    multiply_runs<F, R>(reader, staged, scheme.runs, scheme.run, totals);
-    for (int r = 0; r < R; ++r) {
-      for (int p = 0; p < (apart ? P : 1); ++p)
-        finish(block.first + r, panel + p * apart, totals + (r * P + p) * kPanelVectors);
+    for (int index = 0, first = 0; first < block.rows; first = block.start_of(++index)) {
+      const RowBlock tile{block.copy, block.first + first, block.start_of(index + 1) - first};
+      with_constant<kMostDecodingRows>(tile.rows, [&](auto r) {
+        decode_tile<E, F, r>(matrix, tile, staged + first * pieces, panel, apart, finish);
+      });
     }
   };
-  const int each = (end - begin) / P;
+  start_streams(matrix.panel(block.copy, begin), streams, each * matrix.panel_bytes, kStreamAhead / streams);
   for (int panel = begin; panel < begin + each; ++panel) multiply_panels(panel, each);
-  for (int panel = begin + P * each; panel < end; ++panel) multiply_panels(panel, 0);
+  for (int panel = begin + streams * each; panel < end; ++panel) multiply_panels(panel, 0);
 }
 
 template <Encoding E, class F, class Finish>
@@ -127,10 +146,7 @@ void multiply_blocks(Pool& pool, const Matrix& matrix, const std::vector<RowBloc
     const RowBlock block = blocks[index];
     const auto* inputs = staged.pieces + block.first * pieces;
     if constexpr (std::is_same_v<F, FastestRuns<E>>) {
-      if (block.rows <= kMostDecodingRows) {
-        return with_constant<kMostDecodingRows>(
-            block.rows, [&](auto r) { multiply_decoding<E, F, r>(matrix, block, inputs, from, to, finish); });
-      }
+      if (block.decodes(E)) return multiply_decoding<E, F>(matrix, block, inputs, from, to, finish);
     }
     multiply_unpacking<E, F>(matrix, block, inputs, from, to, finish);
   });

@@ -45,14 +45,14 @@ inline double spin_arithmetic(Pool& pool, Format format, int rounds) {
 
 // Reads all of the memory, in several streams on every thread. Returns the bytes read.
 inline double spin_reading(Pool& pool, const Memory& memory) {
-  constexpr size_t kStreams = 4, kStreamBytes = 1 << 18;
+  constexpr size_t kStreamBytes = 1 << 18;
   const size_t items = memory.size / (kStreams * kStreamBytes);
   pool.for_each(items, [&](int64_t item, Worker&) {
     const uint8_t* from = memory.bytes.get() + item * kStreams * kStreamBytes;
     Words sum{};
     for (size_t line = 0; line < kStreamBytes; line += kCacheLine) {
       PW_UNROLL for (size_t at = 0; at < kStreams * kStreamBytes; at += kStreamBytes) {
-        __builtin_prefetch(from + at + line + 1024);
+        __builtin_prefetch(from + at + line + kStreamLead);
         sum ^= load<Words>(from + at + line);
       }
     }

@@ -134,12 +134,14 @@ PW_INLINE void run_piece(typename F::Sum (&sums)[R][V], const typename F::Piece*
         sums, [&](int r) PW_LAMBDA { return Words{} + load<uint32_t>(inputs[r].values + step * F::kPack); },
         [&](int v) PW_LAMBDA { return reader.levels(step, v); });
   };
-  reader.prefetch();
-  if constexpr (kStarts) run_step(Starting<F>{}, 0);
+  constexpr int kSteps = kPiece / F::kPack;
   if constexpr (F::kPack < 4) {
-    _Pragma("GCC unroll 2") for (int step = kStarts; step < kPiece / F::kPack; ++step) run_step(F{}, step);
+    reader.prefetch(0, 1);
+    if constexpr (kStarts) run_step(Starting<F>{}, 0);
+    _Pragma("GCC unroll 2") for (int step = kStarts; step < kSteps; ++step) run_step(F{}, step);
   } else {
-    PW_UNROLL for (int step = kStarts; step < kPiece / F::kPack; ++step) run_step(F{}, step);
+    if constexpr (kStarts) reader.prefetch(0, kSteps), run_step(Starting<F>{}, 0);
+    PW_UNROLL for (int step = kStarts; step < kSteps; ++step) reader.prefetch(step, kSteps), run_step(F{}, step);
   }
   reader.close_piece();
 }

@@ -383,6 +383,15 @@ PW_INLINE Floats int8_total(Ints sum, uint32_t factor = 0x10001) {
 #endif
 }
 
+// Fetches the line at this address as its owner, which GCC's builtin does only with a flag.
+PW_INLINE void prefetch_to_write(const void* address) {
+#if defined(PW_X86)
+  asm volatile("prefetchw (%0)" : : "r"(address));  // the first processors with AVX2 pass over it
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // Keeps a value in a register and in program order. A tile uses every register, and any reordering makes it spill.
 template <class Vector>
 PW_INLINE void pin([[maybe_unused]] Vector& x) {

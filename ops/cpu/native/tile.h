@@ -9,6 +9,7 @@
 // additions in order of k, in a lane of its own, and the shape of the tile cannot change it.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "simd.h"
@@ -63,8 +64,24 @@ auto with_format(Format format, const Body& body) {
 constexpr int kPanelVectors = kMachine.panel_vectors;
 constexpr int kPanel = kLanes * kPanelVectors;  // the outputs that lie together in a packed matrix
 constexpr int kStepBytes = 4 * kPanel;
-constexpr int kStreamAhead = 4096;  // bytes in flight, over all panels, for a product that is bound by memory
 constexpr int kTileRows = kMachine.sums / kPanelVectors;
+
+// A product that is bound by memory reads several long streams, since the processor's own prefetcher keeps only so much
+// in flight for each. Software fetches `kStreamAhead` bytes ahead over all of them. A loop that does little but read
+// them all at once is faster with a shorter lead in each.
+constexpr int kStreams = 4, kStreamAhead = 4096, kStreamLead = std::max(8 * kStepBytes, 512);
+
+template <int kBytes>
+PW_INLINE void prefetch_bytes(const uint8_t* from) {
+  PW_UNROLL for (int line = 0; line < kBytes; line += kCacheLine) __builtin_prefetch(from + line);
+}
+
+// Fetches the first `lead` bytes of each stream, which a loop that prefetches that far ahead would wait for one by one.
+PW_INLINE void start_streams(const uint8_t* first, int streams, size_t apart, int lead) {
+  for (int line = 0; line < lead; line += kCacheLine) {
+    for (int stream = 0; stream < streams; ++stream) __builtin_prefetch(first + stream * apart + line);
+  }
+}
 
 // Calls body(n), with n in 1..Most as a constant.
 template <int Most, class Body>

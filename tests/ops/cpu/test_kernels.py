@@ -90,6 +90,20 @@ def test_the_number_of_threads_changes_no_bit(open_backend, precision):
         assert layer_and_picks(backend, precision) == alone
 
 
+@pytest.mark.parametrize(
+    ("precision", "scheme"),
+    [(FLOAT32, None), (BFLOAT16, None), (INT8, None), (BFLOAT16, Scheme("int4", 64, 150, zeros=True))],
+    ids=["float32", "bfloat16", "int8", "int4"],
+)
+def test_a_few_rows_that_read_the_panels_in_streams_get_the_bits_of_many(open_backend, precision, scheme):
+    """With every width of panel, there are several to a stream and some left over."""
+    backend, x = open_backend(1), normal(0, 30, 150)
+    linear = backend.load_linear(scheme.matrix(1, 345) if scheme else matrix(1, 345, 150), precision)
+    many, *few = (backend.get(backend.linear(backend.put(x[:rows]), linear)) for rows in (30, *range(1, 14)))
+    for result in few:
+        np.testing.assert_array_equal(result, many[: len(result)])
+
+
 def test_an_outlier_costs_int8_nothing_outside_its_own_row_and_group(backend):
     x, weight = normal(0, 5, 256), matrix(1, 40, 256)
     weight[:, :64] = 0  # silences the outliers' group, whose other inputs they do drown
