@@ -46,9 +46,8 @@ def _obstacle(isa: str) -> str | None:
         if not find_spec("._amx", __package__):
             return "it was not built, as the compiler was too old (install again with binutils 2.36 or later)"
         if refusal := import_module("._processor", __package__).ask_for_tiles():
-            return (
-                f"the system, which must be Linux 5.16 or later, refused the use of its tiles ({os.strerror(refusal)})"
-            )
+            needs = "it takes Linux 5.16 or later, and no thread with a small signal stack"
+            return f"the system refused the use of its tiles ({os.strerror(refusal)}): {needs}"
     return probe_failure(isa) if isa in ON_PROBATION else None
 
 

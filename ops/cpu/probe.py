@@ -20,7 +20,7 @@ from .backend import CpuBackend
 from .isa import ON_PROBATION
 from .memory import HostMemory
 
-_ROWS, _INPUTS, _OUTPUTS = 77, 1096, 90
+_ROWS, _INPUTS, _OUTPUTS = 77, 1096, 346  # enough panels for a thread to take two at once
 _LENGTH, _HEADS = 75, 3
 
 

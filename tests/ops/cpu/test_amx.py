@@ -33,7 +33,7 @@ def test_it_passes_its_probe(backend):
     ("operation", "spoils", "named"),
     [
         ("linear", lambda rows: True, "bfloat16 products: the error is"),
-        ("linear", lambda rows: rows == 17, "bfloat16 products: 90 of 1530 values differ"),
+        ("linear", lambda rows: rows == 17, "bfloat16 products: 346 of 5882 values differ"),
         ("attend", lambda rows: True, "attention: the error is"),
     ],
 )
