@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -130,22 +130,22 @@ class Checkpoint:
 
     def tensor_names(self) -> list[str] | None:
         """None if they are listed only in a file that has not been downloaded."""
-        if (self.folder / _WEIGHTS).is_file():
-            return tensor_names(self.folder / _WEIGHTS)
-        return list(Config.read(self.folder / _INDEX).section("weight_map")) or None
+        lone = self.folder / _WEIGHTS
+        return [*self._index(), *(tensor_names(lone) if lone.is_file() else ())] or None
 
     def weight_files(self, only: str | None = None) -> list[Path]:
         """The safetensors files that hold any of the model, or else of the tensors that match a pattern.
 
         They are downloaded now if they are not cached.
         """
-        index, skipped = Config.read(self.folder / _INDEX).section("weight_map"), self.skipped
+        skipped = self.skipped
 
         def is_wanted(name: str) -> bool:
             return bool(re.search(only, name)) if only else not any(re.search(pattern, name) for pattern in skipped)
 
-        shards = [shard for name, shard in index.items() if is_wanted(name)]
-        names = sorted(set(map(str, shards))) if shards and not (self.folder / _WEIGHTS).is_file() else [_WEIGHTS]
+        shards = [shard for name, shard in self._index().items() if is_wanted(name)]
+        is_sharded = shards and (only or not (self.folder / _WEIGHTS).is_file())
+        names = sorted(set(map(str, shards))) if is_sharded else [_WEIGHTS]
         self._fetch(names)
         missing = [name for name in names if not (self.folder / name).is_file()]
         if missing == [_WEIGHTS]:
@@ -156,6 +156,11 @@ class Checkpoint:
         if missing:
             raise SetupError(f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again.")
         return [self.folder / name for name in names]
+
+    def _index(self) -> Mapping[str, object]:
+        """Each tensor's file. Beside a lone file, an index is left over from shards, unless it lists that file too."""
+        index = Config.read(self.folder / _INDEX).section("weight_map")
+        return {} if (self.folder / _WEIGHTS).is_file() and _WEIGHTS not in index.values() else index
 
     def _fetch(self, names: Sequence[str]) -> None:
         if self._commit and names:

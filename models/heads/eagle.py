@@ -77,8 +77,8 @@ class Eagle:
             hub.fetch(self.name, self._commit, [_WEIGHTS], lambda cached: (cached / _WEIGHTS).is_file())
         if not (self.folder / _WEIGHTS).is_file():
             raise SetupError(
-                f"speculation.models: {self.name} has no {_WEIGHTS}. Pickled weights (.bin, .pt) can run code, so they "
-                "are never read: if you trust them, load them with torch and call safetensors.torch.save_file."
+                f"{self.name} has no {_WEIGHTS}. Pickled weights (.bin, .pt) can run code, so they are never read: "
+                "if you trust them, load them with torch and call safetensors.torch.save_file."
             )
         return [self.folder / _WEIGHTS]
 

@@ -23,6 +23,7 @@ from ...ops import SetupError
 from ...ops.parallel import RankLost
 from ..engine.request import Request, Result
 from ..engine.statistics import Statistics
+from ..speculation.settings import WITH_MODELS, SpeculationSettings
 from .actor import Actor, Awake, Loaded, Missing, Report
 from .checkpoints import Parcel, is_folder
 from .dispatch import CALLS_AHEAD, Dispatcher, Hand
@@ -228,14 +229,16 @@ def _pinned(launch: Recipe) -> tuple[Recipe, list[Parcel]]:
     model = launch.config.model
     if not is_folder(model.path):
         model = replace(model, revision=model.open().fingerprint)
-    drafts = launch.speculation.models if launch.speculation.uses_models else None
+    speculation = launch.speculation  # which may be a program's own class
+    drafts = speculation.models if speculation.method in WITH_MODELS else None
     folders = filter(is_folder, dict.fromkeys([model.path, *(drafts or ())]))
-    mtp = launch.speculation.mtp_files(model.open()) if is_folder(model.path) else []
+    may_have_mtp = is_folder(model.path) and isinstance(speculation, SpeculationSettings)
+    mtp = speculation.mtp_files(model.open()) if may_have_mtp else []
     parcels = [Parcel.of(path, mtp if path == model.path else []) for path in folders]
     adapters = model.open_adapters(model.open()).by_number.values()  # those from the hub travel as folders too
     parcels += [Parcel(str(adapter.folder), adapter.fingerprint, is_adapter=True) for adapter in adapters]
     model = model.with_adapters_at({adapter.name: str(adapter.folder) for adapter in adapters})
-    return launch.of(model, launch.speculation), parcels
+    return launch.of(model, speculation), parcels
 
 
 def _reply(call: Any) -> Any:

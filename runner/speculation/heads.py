@@ -91,6 +91,8 @@ class HeadDrafter:
             own = text.sampler
             sampler = replace(own, logprobs=True, top_logprobs=0, entropy=Entropy.OFF, key=own.key + POSITION_STRIDE)
             sampler = replace(sampler, prompt_length=own.prompt_length - 1, held_until=max(own.held_until - 1, 0))
+            if self._head.tokens is not None and not self._backend.exact:  # it draws without noise for each token
+                sampler = replace(sampler, temperature=0.0)
             self._lanes[text] = _Lane(sampler, BlockTable(digest(text.tokens[:1], text.table.salt)))
         return self._lanes[text]
 

@@ -21,6 +21,7 @@ from .heads import HeadDrafter
 from .ngrams import MaxGram, Suffix
 
 METHODS = ("none", "maxgram", "suffix", "draft", "cascade", "heads")
+WITH_MODELS = ("draft", "cascade", "heads")
 MOST_TOKENS = 256  # in `tokens`, and in a row of `k_matrix`
 
 _LEAST_VOCABULARY = 256  # fewer ids cannot even hold the bytes
@@ -89,7 +90,7 @@ class SpeculationSettings:
             else:
                 assert isinstance(model, DecoderModel)
                 model.tap = head = draft.load(replace(own, dtype=precision.dtype), model)
-                models.append(HeadDrafter(draft.name, model.backend, head))
+                models.append(HeadDrafter(draft.name, backend, head))
         return self.drafter(target.name, models, Controller(models, target.end_tokens) if self.adaptive else Pace())
 
     def drafter(self, target: str, models: list[Reviewer], pace: Pace) -> Cascade | None:
@@ -108,10 +109,6 @@ class SpeculationSettings:
                 return Cascade(models, MaxGram(_MAXGRAM_TOKENS), k_matrix, self.leniency, self.tokens, pace)
         return None
 
-    @property
-    def uses_models(self) -> bool:
-        return self.method in ("draft", "cascade", "heads")
-
     def mtp_files(self, target: Checkpoint) -> list[str]:
         """Those of the target's files that it reads for an MTP layer."""
         drafts = () if target.embedder else self._open(target)
@@ -120,8 +117,8 @@ class SpeculationSettings:
     def _open(self, target: Checkpoint) -> Sequence[Checkpoint | Eagle | Mtp]:
         """The drafters in use: for `draft` the smallest, and for `cascade` one for each inner row of its matrix."""
         if self.method == "heads":
-            return _heads(self._opened(self.models or [], target)) or [Mtp.of(target, self.vocabulary)]
-        if not self.uses_models:
+            return self._opened(self.models or [], target) or [self._own_head(target)]
+        if self.method not in WITH_MODELS:
             return []
         paths = self.models or draft_models(target.name)
         if not paths:
@@ -140,16 +137,27 @@ class SpeculationSettings:
         return self._opened(paths[-count:], target)
 
     def _opened(self, paths: Sequence[str], target: Checkpoint) -> list[Checkpoint | Eagle | Mtp]:
+        """`heads` passes over whole models, so that one list can serve a sweep over methods."""
+        drafts: list[Checkpoint | Eagle | Mtp] = []
         try:
-            drafts = [
-                Mtp.of(target, self.vocabulary) if path == MTP else Eagle.open(path, target) or Checkpoint.open(path)
-                for path in paths
-            ]
+            for path in paths:
+                head = Mtp.of(target, self.vocabulary) if path == MTP else Eagle.open(path, target)
+                if head or self.method != "heads":
+                    drafts.append(head or Checkpoint.open(path))
         except SetupError as error:
             raise SetupError(f"speculation.models: {error}") from error
-        if len(names := [head.name for head in _heads(drafts)]) > 1:
+        if len(names := [draft.name for draft in drafts if not isinstance(draft, Checkpoint)]) > 1:
             raise SetupError(f"speculation.models names the heads {' and '.join(names)}. Keep one.")
         return drafts
+
+    def _own_head(self, target: Checkpoint) -> Mtp:
+        try:
+            return Mtp.of(target, self.vocabulary)
+        except SetupError as error:
+            if not self.models:
+                raise
+            named = ", ".join(self.models)
+            raise SetupError(f"speculation.models: there is no EAGLE-3 head in {named}, and {error}") from error
 
     def _check_k_matrix(self, rows: list[list[int]]) -> None:
         square = isinstance(rows, list) and rows and all(isinstance(r, list) and len(r) == len(rows) for r in rows)
@@ -164,10 +172,6 @@ class SpeculationSettings:
     def _require(self, key: str, valid: object, cure: str) -> None:
         if not valid:
             raise SetupError(f"speculation.{key} is {getattr(self, key)!r}: use {cure}.")
-
-
-def _heads(drafts: Sequence[Checkpoint | Eagle | Mtp]) -> list[Eagle | Mtp]:
-    return [draft for draft in drafts if not isinstance(draft, Checkpoint)]
 
 
 def _default_k_matrix(models: int, length: int, tail: int) -> list[list[int]]:

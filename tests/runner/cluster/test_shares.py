@@ -1,9 +1,14 @@
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 
+from paddlewheel.models.settings import ModelSettings
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.cluster.settings import ClusterSettings
 from paddlewheel.runner.cluster.shares import Share, divide
 from paddlewheel.runner.cluster.survey import common_instruction_set
+from tests.checkpoints import tiny_checkpoint
 
 HEAD = {"memory": 1}  # started with --num-cpus=0
 SMALL = {"CPU": 4, "memory": 120}
@@ -78,3 +83,10 @@ def test_an_address_names_its_host_and_port(address, head):
 def test_a_bad_setting_is_named(keys):
     with pytest.raises(SetupError, match=f"cluster.{next(iter(keys))} is "):
         ClusterSettings("ray", **keys)
+
+
+def test_a_programs_own_speculation_needs_only_a_method_and_models(tmp_path):
+    pool = pytest.importorskip("paddlewheel.runner.cluster.pool")
+    target, draft = (str(tiny_checkpoint(tmp_path / name)) for name in ("target", "draft"))
+    launch = Mock(config=Mock(model=ModelSettings(target)), speculation=SimpleNamespace(method="draft", models=[draft]))
+    assert [parcel.path for parcel in pool._pinned(launch)[1]] == [target, draft]

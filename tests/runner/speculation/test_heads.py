@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from paddlewheel.models.checkpoint import Checkpoint
-from paddlewheel.ops import SetupError
+from paddlewheel.ops import Sampler, SetupError
 from paddlewheel.ops.devices import open_device
 from paddlewheel.ops.sampling import position_key, uniform
 from paddlewheel.runner.job.outcome import Status
@@ -68,7 +68,7 @@ def test_drafts_are_a_torch_models_in_chunks_and_after_a_prefix_hit(kind, backen
     device = new_backend(backend) if backend == "portable" else None
     runner = make_runner(target, device, drafts, dtype="float32", chunk_size=20, max_batch_size=2)
     stem, common = random_prompt(32), {"max_tokens": 6, "ignore_eos": True}
-    heat = float(backend == "cpu")  # the portable backend draws in another way
+    heat = float(backend == "cpu" or kind == "original")  # the portable backend draws in another way
     # The texts part at a block's edge, where the head's last key depends on the token beyond.
     run(runner, [request(0, [*stem, 40, 41], **common)])
     run(runner, [request(1, [*stem, 50], **common), request(2, [*stem, 60], temperature=heat, top_k=12, **common)])
@@ -77,7 +77,7 @@ def test_drafts_are_a_torch_models_in_chunks_and_after_a_prefix_hit(kind, backen
     for text, sampler, guesses in proposals:
         for depth, guess in enumerate(guesses):
             logits = references(kind)(text, [earlier.token for earlier in guesses[:depth]])
-            assert guess.token == pick(logits, sampler, len(text) + depth)
+            assert guess.token == pick(logits, sampler if backend == "cpu" else Sampler(), len(text) + depth)
             assert guess.probability == pytest.approx(np.exp(logits[guess.token]) / np.exp(logits).sum(), rel=1e-3)
 
 
@@ -235,6 +235,29 @@ def test_only_a_job_with_heads_needs_their_shard(tmp_path):
     assert not run(make_runner(target), [request(0, [40], max_tokens=2)])[0].error
     with pytest.raises(SetupError, match=r"lacks mtp\.safetensors"):
         make_runner(target, None, SpeculationSettings("heads"))
+
+
+def test_a_layer_in_a_file_beside_a_lone_one_is_found_and_a_stale_index_is_not_believed(tmp_path, proposals):
+    """llm-compressor saves the first layout."""
+    folder, _ = with_head(tmp_path, "qwen3_5_text")
+    index, expected = folder / "model.safetensors.index.json", first_odds(proposals, folder).tolist()
+    stale, lone = index.read_text(), folder / "model.safetensors"
+    (folder / "main.safetensors").rename(lone)
+    index.write_text(stale.replace("main.safetensors", lone.name))
+    assert first_odds(proposals, folder).tolist() == expected
+    lone.rename(folder / "main.safetensors")
+    in_one_file(folder)
+    index.write_text(stale)
+    assert first_odds(proposals, folder).tolist() == expected
+
+
+def test_what_is_no_head_is_passed_over_and_named_if_the_target_has_none(heads, tmp_path):
+    older = tiny_checkpoint(tmp_path / "older")
+    (older / "tokenizer.json").unlink()  # as in the heads before EAGLE-3
+    drafts = SpeculationSettings("heads", models=[str(older)])
+    assert drafts.mtp_files(Checkpoint.open(heads("deepseek_v3")[0])) == ["mtp.safetensors"]
+    with pytest.raises(SetupError, match=r"no EAGLE-3 head in .*older, and .* has no MTP layer"):
+        drafts.check(Checkpoint.open(heads("original")[0]))
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3", "t5"])
