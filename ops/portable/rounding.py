@@ -43,13 +43,13 @@ def _shifted(memory: Memory, pairs: Tensor) -> Tensor:
 def _fp8_codes(x: Tensor) -> Tensor:
     """E4M3's codes, with the sign of `x`. Its steps are 2⁻⁹ up to code 16, and double after every eight more."""
     steps = _magnitude(x) * 2**9
-    doublings = paddle.floor(paddle.log(paddle.nn.functional.relu(steps / 8 - 1) + 1) / _LN2)
+    doublings = paddle.floor(paddle.log(paddle.nn.functional.relu(steps * (1 / 8) - 1) + 1) * (1 / _LN2))
     return (_nearest(steps / _power_of_two(doublings)) + 8 * doublings) * _sign(x)
 
 
 def _fp8_values(codes: Tensor) -> Tensor:
     size = _magnitude(codes)
-    doublings = paddle.nn.functional.relu(paddle.floor(size / 8) - 1)
+    doublings = paddle.nn.functional.relu(paddle.floor(size * (1 / 8)) - 1)
     return (size - 8 * doublings) * _power_of_two(doublings) * 2**-9 * _sign(codes)
 
 

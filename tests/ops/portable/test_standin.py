@@ -25,8 +25,8 @@ ALLOWED = {
     "less_equal less_than log matmul_v2 not_equal reduce_max reduce_mean reduce_sum relu reshape rsqrt scale sigmoid "
     "slice softmax transpose2 where",
     "bfloat16": "cast empty index_put index_select matmul_v2",
-    "int32 or bool": "cast cumsum elementwise_add elementwise_mul elementwise_sub equal expand_v2 fill_constant "
-    "greater_equal index_put index_select less_than logical_and logical_or not_equal reshape where",
+    "int32 or bool": "cast cumsum elementwise_add elementwise_mul elementwise_sub empty equal expand_v2 "
+    "fill_constant greater_equal index_put index_select less_than logical_and logical_or not_equal reshape where",
 }
 COUNTED_TYPES = ["float16", "bfloat16", "float32", "int32 or bool"]
 SMALL_BUCKETS = ["device.buckets.tokens=[16]", "device.buckets.sequences=[4]", "device.buckets.blocks=[2]"]
