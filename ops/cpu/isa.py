@@ -10,8 +10,8 @@ from typing import Any
 
 from ..errors import SetupError
 
-ON_PROBATION = {"amx"}  # builds that are used only once they have passed probe.py on this machine
-_PROBE = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.probe import main; main(sys.argv[1])"
+ON_PROBATION = {"amx"}  # builds that are used only once they have passed check/probe.py on this machine
+_PROBE = "import sys; sys.path[:] = sys.argv[2:]; from paddlewheel.ops.check.probe import main; main(sys.argv[1])"
 _PROBE_SECONDS = 120
 
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from omegaconf import OmegaConf
-from yaml import YAMLError
+import yaml
 
 from ...ops import SetupError
 from ..output.folder import Folder
@@ -22,6 +21,7 @@ def earlier_instruction_set(own: Iterable[Manifest], sweep: Path | None) -> str 
 def _left_to_auto(sweep: Path | None) -> Iterator[Manifest]:
     """A job that was given its instruction set says nothing of the others."""
     for file in sorted(sweep.glob("*/.hydra/config.yaml")) if sweep else ():
-        with suppress(SetupError, OSError, ValueError, YAMLError):  # that job reports its own damage
-            if OmegaConf.select(OmegaConf.load(file), "device.isa") == "auto":
-                yield Manifest.read(Folder(file.parent.parent))
+        with suppress(SetupError, OSError, ValueError, yaml.YAMLError):  # that job reports its own damage
+            match yaml.safe_load(file.read_bytes()):
+                case {"device": {"isa": "auto"}}:
+                    yield Manifest.read(Folder(file.parent.parent))

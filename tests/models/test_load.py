@@ -42,7 +42,8 @@ def answers(folder, backend="portable"):
 
 
 def record_loading(folder, precision=FLOAT32, **options):
-    backend = Mock(Backend)
+    backend = Mock(Backend, **{"free_memory.return_value": 2**40})
+    backend.name = "recorder"
     return backend, load_model(Checkpoint.open(folder), backend, precision, **options)
 
 

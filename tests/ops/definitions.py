@@ -53,6 +53,9 @@ class Definitions:
 
     name = "definitions"
 
+    def free_memory(self):
+        return 2**40
+
     def load_linear(self, weight, precision, bias=None):
         return stored(weight, precision), 0 if bias is None else bias
 

@@ -7,8 +7,9 @@ import pytest
 
 from paddlewheel.ops import Attention, Batch, Capacity, Span
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, matrix, normal
+from paddlewheel.ops.check.probe import first_fault
 from paddlewheel.ops.check.quantized import GPTQ
-from paddlewheel.ops.cpu.probe import first_fault
+from paddlewheel.ops.cpu import instruction_sets
 from paddlewheel.ops.devices import open_device
 from paddlewheel.runner.speculation import SpeculationSettings
 from tests.checkpoints import tiny_checkpoint
@@ -54,7 +55,8 @@ def test_the_probe_finds_a_wrong_row(operation, spoils, named, monkeypatch):
 
 @pytest.mark.parametrize(("weight", "precision"), [(matrix(0, 70, 600), INT8), (GPTQ.matrix(0, 70, 600), BFLOAT16)])
 def test_integer_products_have_the_bits_of_avx512_bf16(backend, weight, precision):
-    x, plain = normal(1, 70, 600), backend_on("avx512_bf16", 1)
+    # Emulation fuses no multiply-add, so the model of AMX is held to a model too.
+    x, plain = normal(1, 70, 600), backend_on("avx512_bf16", 1, emulated="amx" not in instruction_sets())
     expected = product(plain, x, plain.load_linear(weight, precision))
     np.testing.assert_array_equal(product(backend, x, backend.load_linear(weight, precision)), expected)
 

@@ -170,7 +170,7 @@ def test_every_probe_runs_and_finds_its_candidates_equal(precision, tmp_path, mo
 
 @pytest.mark.parametrize("form", [Form(128256, 4096, 1, 2, 0), Form(14336, 4096, 2, 2, 8), Form(768, 2048, 2, 2, 128)])
 def test_a_probes_weights_take_less_than_a_gigabyte(form):
-    probed, _ = products._probed(form, 8192)
+    probed, _ = products.probed_as(form, 8192)
     assert probed.lines * probed.inputs * probed.weight_bytes < 1 << 30
 
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -10,7 +11,7 @@ from paddlewheel.ops.devices import open_device
 from paddlewheel.runner.engine.load import load_runner
 from paddlewheel.runner.job.launch import Launch
 
-FP8, FLOATS = (SimpleNamespace(quantization=each, check=lambda checkpoint: None) for each in ("fp8", None))
+FP8, FLOATS = Mock(quantization="fp8"), Mock(quantization=None)
 
 
 def test_another_backend_refuses_it_before_the_checkpoint_is_opened():
@@ -20,7 +21,7 @@ def test_another_backend_refuses_it_before_the_checkpoint_is_opened():
 
 def test_a_dry_run_refuses_it_only_if_the_device_is_known_to_be_another():
     def check(kind):
-        Launch(SimpleNamespace(model=FLOATS), partial(open_device, kind=kind), FP8, load_runner).check(None)
+        Launch(SimpleNamespace(model=FLOATS), partial(open_device, kind=kind), FP8, load_runner).check(Mock())
 
     check("auto")
     check("cuda")

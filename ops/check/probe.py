@@ -13,12 +13,12 @@ import numpy as np
 
 from ..backend import Attention, Backend, Precision
 from ..batch import Batch, Capacity, Span
-from ..check.case import BFLOAT16, FLOAT32, INT8, Mismatch, expect_close, expect_same, matrix, normal
-from ..check.quantized import BLOCK_FP8, GPTQ, INT4
+from ..cpu.backend import CpuBackend
+from ..cpu.isa import ON_PROBATION
+from ..cpu.memory import HostMemory
 from ..matrix import Weight, as_floats
-from .backend import CpuBackend
-from .isa import ON_PROBATION
-from .memory import HostMemory
+from .case import BFLOAT16, FLOAT32, INT8, Mismatch, expect_close, expect_same, matrix, normal
+from .quantized import BLOCK_FP8, GPTQ, INT4
 
 _ROWS, _INPUTS, _OUTPUTS = 77, 1096, 346  # enough panels for a thread to take two at once
 _LENGTH, _HEADS = 75, 3
