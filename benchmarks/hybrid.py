@@ -15,7 +15,7 @@ from statistics import median
 import ml_dtypes
 import numpy as np
 
-from benchmarks.kernels import PRECISIONS, RANDOM, WEIGHT_BYTES, best_seconds, ceilings
+from benchmarks.kernels import PRECISIONS, RANDOM, WEIGHT_BYTES, best_seconds, ceilings, spinners
 from paddlewheel.models import families
 from paddlewheel.models.config import Config
 from paddlewheel.models.loader import Loader
@@ -106,7 +106,7 @@ def main() -> None:
     shares = []
     for _ in range(args.rounds):
         prompt = best_seconds(lambda: steps.run(steps.prompt), 0)
-        roof = ceilings(backend, args.isa)
+        roof = ceilings(spinners(backend))
         decoding = best_seconds(lambda: steps.run(steps.decoding), 1.5)
         shares.append((moved / decoding / roof["memory"], operations / prompt / roof[args.precision]))
         print(

@@ -9,7 +9,8 @@ Shapes are SmolLM2-360M's. Weights and caches come in enough copies to be read f
 import argparse
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -28,7 +29,6 @@ from paddlewheel.ops import (
 )
 from paddlewheel.ops.check.quantized import Scheme
 from paddlewheel.ops.cpu import CpuBackend
-from paddlewheel.ops.cpu.isa import import_kernels
 from paddlewheel.ops.cpu.memory import HostMemory
 
 WIDTH, INNER, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 960, 2560, 15, 5, 64, 49152
@@ -37,6 +37,9 @@ ARITHMETICS = ("float32", *PRECISIONS)
 WEIGHT_BYTES = {"bfloat16": 2, "int8": 1 + 2 / 64}
 UNCACHED_BYTES = 300e6
 RANDOM = np.random.default_rng(0)
+_MOST_TURNS = 50
+
+Spins = dict[str, Callable[[], float]]
 
 
 class Work(NamedTuple):
@@ -47,24 +50,41 @@ class Work(NamedTuple):
     arithmetic: str = "bfloat16"
 
 
+def timed(run: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return run(), time.perf_counter() - start
+
+
 def best_seconds(run: Callable[[], object], budget: float) -> float:
     """The best of many short runs, since a shared machine only ever adds time."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < budget:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        times.append(timed(run)[1])
     return min(times)
 
 
-def ceilings(backend: CpuBackend, isa: str) -> dict[str, float]:
-    """Bytes a second for `memory`, and operations a second for each precision."""
-    _, kernels = import_kernels(isa)
-    device, array = kernels.Device(backend.threads), HostMemory().allocate_huge(512 << 20)
+def spinners(backend: CpuBackend) -> Spins:
+    """Each returns how much it did: bytes for `memory`, and operations for each precision."""
+    kernels, device = backend._kernels, backend._device  # threads of their own would still spin beside the backend's
+    array = HostMemory().allocate_huge(512 << 20)
     array[:] = 1
     spins = {name: lambda name=name: device.spin_arithmetic(kernels.Format[name], 1024) for name in ARITHMETICS}
-    spins["memory"] = lambda: device.spin_reading(kernels.Memory(array))
+    return spins | {"memory": lambda: device.spin_reading(kernels.Memory(array))}
+
+
+def ceilings(spins: Spins) -> dict[str, float]:
+    """The most that each does in a second."""
     return {name: spin() / best_seconds(spin, 0.7) for name, spin in spins.items()}
+
+
+def against_the_roofline(work: Work, spins: Spins, budget: float) -> tuple[float, float]:
+    """The median time and share. A shared machine's ceilings move by the second, so they are measured at every turn."""
+    times, shares = [], []
+    while len(times) < 5 or (sum(times) < budget and len(times) < _MOST_TURNS):
+        (read, reading), (done, doing) = timed(spins["memory"]), timed(spins[work.arithmetic])
+        times.append(timed(work.run)[1])
+        shares.append(max(work.bytes / read * reading, work.operations / done * doing) / times[-1])
+    return median(times), median(shares)
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -221,16 +241,16 @@ def main() -> None:
     args = parser.parse_args()
 
     backend = CpuBackend(args.threads, args.isa)
-    roof = ceilings(backend, args.isa)
+    spins = spinners(backend)
+    roof = ceilings(spins)
     print(f"{backend.name}, {backend.threads} threads: {roof['memory'] / 1e9:.1f} GB/s", end="")
     print("".join(f", {name} {roof[name] / 1e9:.0f} Gop/s" for name in ARITHMETICS))
     print(f"{'kernel':40} {'ms':>8} {'GB/s':>6} {'Gop/s':>6}  roofline")
     for group in args.only:
         for work in groups[group](backend):
-            seconds = best_seconds(work.run, args.seconds)
-            least = max(work.bytes / roof["memory"], work.operations / roof[work.arithmetic])
+            seconds, share = against_the_roofline(work, spins, args.seconds)
             rates = f"{work.bytes / seconds / 1e9:6.1f} {work.operations / seconds / 1e9:6.0f}"
-            print(f"{work.name:40} {1e3 * seconds:8.2f} {rates}  {least / seconds:8.0%}", flush=True)
+            print(f"{work.name:40} {1e3 * seconds:8.2f} {rates}  {share:8.0%}", flush=True)
 
 
 if __name__ == "__main__":
