@@ -12,10 +12,11 @@ namespace PW_ISA {
 constexpr int panels_at_once(int rows) { return 4 * rows <= kTileRows ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
 // The streams of a block that is one tile. int8's can take turns, since its totals go to memory after each group
-// anyway.
+// anyway. But a turn must not read more than was prefetched for it, as a group of AVX-512's wide panels would.
 template <class F>
 constexpr int streams_for(int rows) {
-  return std::is_same_v<F, Int8> ? kStreams : panels_at_once(rows);
+  constexpr bool kTakesTurns = std::is_same_v<F, Int8> && kGroup * kPanel <= kStreamAhead / kStreams;
+  return kTakesTurns ? kStreams : panels_at_once(rows);
 }
 
 // How far ahead of itself it prefetches each.
