@@ -67,7 +67,7 @@ def race(jobs: list[list[str]]) -> list[float]:
     for player, overrides in zip(players, jobs, strict=True):
         player.join()
         if player.exitcode:
-            sys.exit(f"{shlex.join(overrides)} failed.")
+            sys.exit(f"The job failed: {' '.join(overrides)}")
     return list(seconds.values())
 
 
