@@ -7,7 +7,7 @@
 
 All get the same prompt tokens and threads, and decode greedily, past end tokens and without speculation. Speed is
 generated tokens over the whole job's time, without loading. The peers get an untimed warm-up as well. Beside int4 stand
-OpenVINO's int4 and the faster of llama.cpp's Q4_0 and Q4_K_M. `benchmarks/workload.py` sets int4 against our own int8.
+OpenVINO's int4 and the faster of llama.cpp's Q4_0 and Q4_K_M. `benchmarks/lockstep.py` sets int4 against our own int8.
 """
 
 import argparse
