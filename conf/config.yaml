@@ -23,6 +23,9 @@ input:
   id_column: null # the field that holds each row's id; null: id, or else the row's number
   system: null # a system turn for rows that have none, with the row's fields in braces
   history: null # the field with a conversation's earlier turns, such as messages; the prompt is then its next turn
+  image: null # the field that holds a row's image or images: a path, bytes, or a datasets image
+  fetch_images: false # fetch the URLs that rows name, and read image files outside the input's folder
+  pdf_dpi: null # the resolution at which a PDF's pages become images; null: the model's
   chat: true # make text a user turn, if the model has a chat template
   template_args: {} # variables for the chat template: +input.template_args.enable_thinking=false
   prompt_name: null # which of an embedding model's own prompts goes before each text, such as query; null: its default

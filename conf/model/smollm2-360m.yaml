@@ -7,3 +7,6 @@ max_length: null # the most tokens in a prompt and its answer together; null: th
 moe_subbatch_rows: 1024 # tokens that an expert layer takes at a time: bounds its workspace, changes no result
 adapter: null # a LoRA adapter for every row: a PEFT folder or a hub name
 adapters: {} # or several, as {name:path}: each row's adapter field names one, or none
+tokenizer: null # a folder or hub name with another tokenizer and chat template; null: the model's own
+image_tokens: null # the most tokens for one image; null: the model's own
+dimensions: null # keep so many of an embedding's dimensions, and normalise again; null: all

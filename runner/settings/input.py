@@ -60,6 +60,9 @@ class InputSettings(Section):
     query_column: str | None = key(None, Affects.ANSWERS, absent_means=None)
     document_column: str | None = key(None, Affects.ANSWERS, absent_means=None)
     history: str | None = key(None, Affects.ANSWERS, valid=str.strip, use="the name of a field", absent_means=None)
+    image: str | None = key(None, Affects.ANSWERS, valid=str.strip, use="the name of a field", absent_means=None)
+    fetch_images: bool = key(False, Affects.ROWS, absent_means=False)
+    pdf_dpi: int | None = key(None, Affects.ANSWERS, low=1, high=1200, null="for the model's", absent_means=None)
     tables: Mapping[str, Any] | None = not_a_key(default=None)  # what `sql` reads in a step, in place of `path`
     spill: Path | None = not_a_key(default=None)  # the folder in which `sql` keeps its temporary files
 

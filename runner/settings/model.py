@@ -32,6 +32,11 @@ class ModelSettings(Section):
         None, Affects.ANSWERS, valid=bool, use="a PEFT folder or a hub name", null="for none", absent_means=None
     )
     adapters: dict[Any, Any] = key({}, Affects.ANSWERS, absent_means={})  # a name may look like a number
+    image_tokens: int | None = key(None, Affects.ANSWERS, low=1, null="for the model's own", absent_means=None)
+    dimensions: int | None = key(None, Affects.ANSWERS, low=1, null="for all of them", absent_means=None)
+    tokenizer: str | None = key(
+        None, Affects.ANSWERS, valid=bool, use="a folder or a hub name", null="for the model's own", absent_means=None
+    )
 
     def __post_init__(self) -> None:
         self.check_keys()
