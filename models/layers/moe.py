@@ -57,6 +57,7 @@ class Moe:
     shared_experts: int = 0  # that every token goes through
     corrected: bool = False  # e_score_correction_bias is added to the scores that choose experts
     router_bias: bool = False
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # of an expert that is stored by itself
 
     @classmethod
     def of(cls, config: Config, count: str, top: str, inner: str, normalize: bool = True) -> Self:
@@ -84,7 +85,8 @@ class Moe:
         return replace(moe, routing=routing, shared_experts=shared, corrected=True)
 
     def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
-        name = f"{layer}.{self.name}"
+        # transformers 5 renames Mixtral's module to the usual `mlp`, and may save it so.
+        name = f"{layer}.mlp" if loader.weights.has_matrix(f"{layer}.mlp.gate") else f"{layer}.{self.name}"
         routing = replace(self.routing, scale=self.routing.scale * scale, correction=self._correction(loader, name))
         router, shared = self._router(loader, name, width), self._shared(loader, name, width, scale)
         experts = self._experts(loader, name, width)
@@ -130,5 +132,5 @@ class Moe:
             down = loader.stacked_experts(outward, count, width, inner)
             return [both.rows(np.s_[:inner]), both.rows(np.s_[inner:]), down]
         experts = [f"{name}.experts.{number}" for number in range(count)]
-        gate, up = loader.separate_experts(experts, ["gate_proj", "up_proj"], inner, width)
-        return [gate, up, *loader.separate_experts(experts, ["down_proj"], width, inner)]
+        gate, up = loader.separate_experts(experts, self.parts[:2], inner, width)
+        return [gate, up, *loader.separate_experts(experts, self.parts[2:], width, inner)]
