@@ -1,9 +1,7 @@
 """Puts a checkpoint's weights on a backend, if they fit."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from ..ops import Backend, Precision
 from ..ops.weights_fit import require_room
@@ -11,8 +9,6 @@ from .adapters.adapter_set import Adapters
 from .checkpoints.checkpoint import Checkpoint
 from .layers.loader import MOE_SUBBATCH_ROWS, Loader
 from .model import Model
-from .tensors.formats.format import Format
-from .tensors.formats.weights import QuantizedWeights
 from .tensors.weights import FLOATS, Weights
 
 _STORED_BYTES = {"I64": 8, "I32": 4}  # of a quantized checkpoint's codes, which otherwise are bytes
@@ -30,8 +26,7 @@ def load_model(
 ) -> Model:
     """The model serves `max_length` positions, or as many as its position encoding allows if those are fewer."""
     architecture = checkpoint.architecture
-    files = checkpoint.weight_files()
-    loader = loader_for(checkpoint.name, files, architecture.advice, checkpoint.format, backend, precision)
+    loader = loader_for(checkpoint.weights(), backend, precision)
     loader, lora = replace(loader, moe_subbatch_rows=moe_subbatch_rows), None
     for pattern in architecture.skipped:
         loader.weights.ignore(pattern)
@@ -48,11 +43,7 @@ def load_model(
     return model
 
 
-def loader_for(
-    name: str, files: Sequence[Path], advice: str, format: Format | None, backend: Backend, precision: Precision
-) -> Loader:
-    """A loader over these safetensors files. `name` begins its errors, and `advice` ends them."""
-    weights = QuantizedWeights(name, files, advice, format) if format else Weights(name, files, advice)
+def loader_for(weights: Weights, backend: Backend, precision: Precision) -> Loader:
     loader = Loader(weights, backend, precision)
     if precision.quantization == "int4":  # done on the host, so the backend must not quantize what is left in floats
         from .tensors.int4 import Int4  # too slow to import for `--help`

@@ -10,7 +10,8 @@ import numpy as np
 from ...ops import Batch, Precision, SetupError
 from ...ops.backend import Cache, Rows
 from ..checkpoints import hub
-from ..checkpoints.checkpoint import Checkpoint, fingerprint_of
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.fingerprint import fingerprint_of
 from ..checkpoints.presets import PINNED_REVISIONS
 from ..config import Config
 from ..decoder import Decoder, DecoderModel
@@ -21,6 +22,7 @@ from ..layers.loader import Loader
 from ..layers.rotary import RotaryTables
 from ..load import check_fit, loader_for
 from ..tensors.formats import QUANTIZATION_FILES, stored_format
+from ..tensors.formats.weights import open_weights
 from .head import Head, HeadLayers
 
 HEAD_FILES = _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -87,7 +89,7 @@ class Eagle:
         return [self.folder / _WEIGHTS]
 
     def load(self, precision: Precision, target: DecoderModel) -> Head:
-        loader = loader_for(self.name, self.files(), _ADVICE, self._format, target.backend, precision)
+        loader = loader_for(open_weights(self.name, self.files(), _ADVICE, self._format), target.backend, precision)
         weights, decoder, width = loader.weights, self._decoder, self._decoder.width
         weights.rename(r"^midlayer\.", "layers.0.")
         weights.ignore(f"^t2d$|{decoder.unused}")

@@ -99,9 +99,9 @@ class Mtp:
         return Head(parts, loader, target)
 
     def _loader(self, precision: Precision, target: DecoderModel) -> Loader:
-        checkpoint, files = self.target, sorted({*self.files(), *self.target.weight_files()})
+        checkpoint, weights = self.target, self.target.weights(also=self._pattern)
         self._require_tensors()
-        loader = loader_for(checkpoint.name, files, self.decoder.advice, checkpoint.format, target.backend, precision)
+        loader = loader_for(weights, target.backend, precision)
         loader.weights.ignore(f"^(?!{self._pattern})|{_COPIES}|{Decoder.unused}")
         check_fit(f"The MTP layer of {checkpoint.name}", loader.weights, target.backend, precision)
         return replace(loader, norm_offset=self.decoder.norm_offset)
@@ -120,7 +120,7 @@ class Mtp:
         return module.format(len(self.decoder.mlps))
 
     def _require_tensors(self) -> None:
-        names = self.target.tensor_names()
+        names = self.target.source.tensor_names()
         if names is not None and not any(re.search(self._pattern, name) for name in names):
             raise _absent(self.target)
 

@@ -87,7 +87,7 @@ def _parallel(count: Any) -> int | None:
 
 def _quantization(method: str | None, model: str, revision: str | None) -> str | None:
     """What to quantize to at load. For a checkpoint that is quantized already, vLLM's keyword only picks kernels."""
-    if method is None or Checkpoint.open(model, revision).format:
+    if method is None or Checkpoint.open(model, revision).source.is_quantized:
         return None
     if method not in ("fp8", "int8", "int4"):
         raise Refusal.of("quantization", method, f"{model} is not quantized: use fp8, int8 or int4, or remove it.")

@@ -10,7 +10,8 @@ import ray
 from loguru import logger
 
 from ...models.adapters.adapter import Adapter
-from ...models.checkpoints.checkpoint import Checkpoint, fingerprint_of
+from ...models.checkpoints.checkpoint import Checkpoint
+from ...models.checkpoints.fingerprint import fingerprint_of
 from ...models.checkpoints.stamps import Stamps
 from ...models.draft_heads.eagle import HEAD_FILES, HeadFolder
 from ...ops import SetupError
@@ -18,7 +19,6 @@ from ..speculation.settings import WITH_MODELS
 from .launch import Launch
 
 _PIECE_BYTES = 32 << 20
-_SMALL_FILES = ("*.json", "*.jinja", "additional_chat_templates/*.jinja")
 
 
 @dataclass
@@ -85,7 +85,7 @@ def pin_checkpoints(launch: Launch) -> tuple[Launch, list[FolderTransfer]]:
     if is_folder(model.path):
         transfers.append(FolderTransfer.of(model.path, speculation.mtp_files(checkpoint)))
     else:
-        model = replace(model, revision=checkpoint.fingerprint)
+        model = replace(model, revision=checkpoint.source.commit)
     drafts = dict.fromkeys(speculation.models or ()) if speculation.method in WITH_MODELS else ()
     transfers += [FolderTransfer.of(path, []) for path in drafts if path != model.path and is_folder(path)]
     adapters = model.open_adapters(checkpoint).by_number.values()  # those from the hub travel as folders too
@@ -108,8 +108,8 @@ def _model_at(path: str) -> Checkpoint | HeadFolder:
 def _files_of(checkpoint: Checkpoint | Adapter | HeadFolder) -> list[str]:
     if not isinstance(checkpoint, Checkpoint):
         return checkpoint.files if isinstance(checkpoint, Adapter) else list(HEAD_FILES)
-    files = [file for pattern in _SMALL_FILES for file in checkpoint.folder.glob(pattern)] + checkpoint.weight_files()
-    return [str(file.relative_to(checkpoint.folder)) for file in files] + checkpoint.module_files
+    weights = [str(file.relative_to(checkpoint.folder)) for file in checkpoint.weight_files()]
+    return checkpoint.source.small_files() + weights
 
 
 def _fingerprint(opened: Checkpoint | Adapter | HeadFolder) -> str:

@@ -28,7 +28,6 @@ from .request_digest import prompt_code
 
 FORMAT_VERSION = 3  # migrations.py tells how the earlier ones differ
 
-_TOKENIZER = "model.tokenizer"  # no key of the config: the fingerprint of a tokenizer that an adapter brings
 _CURE = "Put that back to go on, choose another output.dir, or start again with output.overwrite=true."
 
 
@@ -215,8 +214,9 @@ def _with_todays_fields(stored: dict[str, Any]) -> dict[str, Any]:
 def _answer_settings(config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> dict[str, Any]:
     """Each key that affects answers. A path or `auto` is stored as what it stands for."""
     given = {key: value for key, value in config.values_affecting(Affects.ANSWERS).items() if not KEYS[key].stored_as}
-    fingerprints = {"model.revision": checkpoint.fingerprint, _TOKENIZER: checkpoint.tokenizer_fingerprint}
     resolved = {
+        "model.revision": checkpoint.fingerprint,
+        "model.tokenizer": checkpoint.tokenizer_fingerprint,  # which also covers one that an adapter brings
         "model.dtype": config.model.precision().dtype,
         "model.max_length": config.model.context_length(checkpoint),
         **config.model.open_adapters(checkpoint).pinned,
@@ -225,14 +225,11 @@ def _answer_settings(config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> d
         "logging.entropy_of": config.logging.entropy_of if config.logging.entropy else None,
         "output.parse": _parse_changes_answers(config, checkpoint, rows),
     }
-    del given["model.revision"]
-    return fingerprints | given | resolved
+    return given | resolved
 
 
 def _when_absent(key: str, otherwise: Any) -> Any:
     """The value that a job ran with, if its job.json is from before the key was added."""
-    if key == _TOKENIZER:
-        return None
     return KEYS[key].absent_means if key in KEYS and KEYS[key].absent_means is not UNSET else otherwise
 
 

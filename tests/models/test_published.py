@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from paddlewheel.models.checkpoints import hub
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
+from paddlewheel.models.checkpoints.folder import FolderSource
 from paddlewheel.models.load import load_model
 from paddlewheel.models.model import CacheGroups
 from paddlewheel.ops import SetupError
@@ -59,7 +60,7 @@ def test_only_the_text_model_of_a_multimodal_checkpoint_is_fetched_and_read(
     wrap(tmp_path)
     fetched = []
     monkeypatch.setattr(hub, "fetch", lambda name, revision, files: fetched.extend(files))
-    assert answers(Checkpoint("owner/model", tmp_path, "commit")) == expected
+    assert answers(Checkpoint(FolderSource("owner/model", tmp_path, "commit"))) == expected
     assert fetched == ["here.safetensors"]
 
 

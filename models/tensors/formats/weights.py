@@ -47,3 +47,8 @@ class QuantizedWeights(Weights):
             return format.matrix(Parts(self, tensor, outputs, inputs, (expert, count)), scheme)
 
         return LazyMatrices(range(count), matrix)
+
+
+def open_weights(name: str, files: Sequence[Path], advice: str, format: Format | None) -> Weights:
+    """The tensors of safetensors files. `name` begins each error, and `advice` ends it."""
+    return QuantizedWeights(name, files, advice, format) if format else Weights(name, files, advice)

@@ -188,7 +188,7 @@ def test_a_shrunk_embedder_gives_the_vector_of_transformers(tmp_path, name):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_quantized_config_names_its_format(opened, name):
-    settings, format = read(name)["quantization_config"], opened(name).format
+    settings, format = read(name)["quantization_config"], opened(name).source.format
     if settings["quant_method"] == "mxfp4":
         assert isinstance(format, Mxfp4)
     else:
