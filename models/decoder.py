@@ -15,6 +15,7 @@ from .layers.mlp import Mlp
 from .layers.rotary import Rotary, RotaryTables
 from .model import Tap
 from .special_tokens import NO_SPECIAL_TOKENS, SpecialTokens
+from .vision.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Decoder:
     skipped: tuple[str, ...] = ()
     family_tokens: SpecialTokens = NO_SPECIAL_TOKENS
     headless: bool = False  # for an embedding model, which has no LM head and calls only `hidden`
+    vision: Vision | None = None  # set only for a job with images
 
     is_encoder_decoder = False
 
@@ -70,6 +72,7 @@ class DecoderModel:
     """A decoder's weights on a backend: a `Model`."""
 
     encoder = None
+    tower = None
 
     def __init__(self, decoder: Decoder, loader: Loader, max_length: int) -> None:
         width, epsilon, blocks = decoder.width, decoder.epsilon, decoder.blocks

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from ..ops import Batch
 from ..ops.backend import Cache, Rows, RowStore
+from .vision.tile import Tile
 
 
 class CacheGroups(NamedTuple):
@@ -28,6 +31,21 @@ class Encoder(NamedTuple):
     encode: Callable[[Batch, Sequence[Cache]], None]
 
 
+class Tower(Protocol):
+    """A vision tower, and the store from which its decoder gathers the rows of images' tokens."""
+
+    bytes_per_slot: int
+
+    def allocate(self, slots: int) -> None:
+        """Make the store, and capture the tower's steps. Call it once, before the decoder's step is captured.
+
+        `slots` counts slot 0, which is the gather slot of every token of text.
+        """
+
+    def encode(self, tiles: Sequence[tuple[Tile, np.ndarray]]) -> None:
+        """Leave the rows of each tile's tokens in the slots that come with it, in order with the decoder's steps."""
+
+
 class Model(Protocol):
     """Weights on a backend, and the forward pass over them."""
 
@@ -38,6 +56,10 @@ class Model(Protocol):
     @property
     def encoder(self) -> Encoder | None:
         """None unless the model is an encoder-decoder."""
+
+    @property
+    def tower(self) -> Tower | None:
+        """None unless the model was loaded from a checkpoint `with_vision`."""
 
     def new_caches(self, blocks: int, block_size: int, window_blocks: int | None = None, slots: int = 1) -> list[Cache]:
         """Windowed layers get `window_blocks` blocks, or else `blocks`. Each count includes the null block or slot."""

@@ -10,7 +10,9 @@ from pathlib import Path
 from ...ops import SetupError
 from .. import families
 from ..config import Config
+from ..decoder import Decoder
 from ..tensors.weights import Weights
+from ..vision.vision import PROCESSOR_FILES, Vision, VisionSource
 from .folder import FolderSource
 from .source import Source
 from .stamps import Stamps
@@ -31,6 +33,7 @@ class Checkpoint:
         self.max_length, self.default_length = architecture.max_length, architecture.default_length
         self.vocab_size, self.is_encoder_decoder = architecture.vocab_size, architecture.is_encoder_decoder
         self.family_tokens = architecture.family_tokens
+        self.vision: Vision | None = None  # see `with_vision`
         # Under adapters, the first may become theirs.
         self.tokenizer_files = self.own_tokenizer_files = source.tokenizer_files(replaced=False)
 
@@ -43,6 +46,25 @@ class Checkpoint:
         if revision is not None and place.is_dir():
             raise SetupError(f"model.revision is {revision!r}, but {name} is a folder, which has none. Leave it null.")
         return cls(FolderSource.open(name, revision))
+
+    def with_vision(self, image_tokens: int | None = None) -> "Checkpoint":
+        """A copy that takes images. Only its files, fingerprint and loaded model include the vision tower."""
+        family, decoder = self.config.get("model_type"), self.architecture
+        if not (isinstance(decoder, Decoder) and self.config.get("vision_config") and families.sees_images(family)):
+            cause = "is an embedding model, which takes text only" if self.embedder else "has no vision tower"
+            if self.config.get("vision_config") and not self.embedder:
+                cause = f"has model_type {family}, whose vision tower is not supported"
+            raise SetupError(
+                f"The input has images, but {self.name} {cause}. Use a model such as smolvlm-256m, or another of "
+                f"these types in Hugging Face's format: {', '.join(filter(families.sees_images, families.names()))}."
+            )
+        self.source.fetch(PROCESSOR_FILES)
+        source = VisionSource.read(self.folder, self.config, self.tokenizer_files.parsed_definition(), image_tokens)
+        other = copy.copy(self)
+        other.architecture = seeing = families.with_vision(decoder, source)
+        other.vision = seeing.vision
+        vars(other).pop("fingerprint", None)
+        return other
 
     def adapted(self, tokenizer_files: TokenizerFiles, stamps: Sequence[Stamps]) -> "Checkpoint":
         """A copy that uses the adapters' tokenizer, and whose `check_unchanged` covers their files too."""
@@ -87,7 +109,7 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """The hub's commit or, for a folder, a hash of its bytes, wherever it is moved."""
-        return self.source.fingerprint(self._is_needed)
+        return self.source.fingerprint(self._is_needed, PROCESSOR_FILES if self.vision else ())
 
     @property
     def tokenizer_fingerprint(self) -> str | None:

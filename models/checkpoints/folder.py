@@ -79,6 +79,10 @@ class FolderSource:
         found = [file for pattern in _COPIED_FILES for file in self.folder.glob(pattern)]
         return [str(file.relative_to(self.folder)) for file in found] + self._module_files
 
+    def fetch(self, names: Sequence[str]) -> None:
+        self._fetch(names)
+        self._watch(names)
+
     def tensor_names(self) -> list[str] | None:
         lone = self.folder / _WEIGHTS
         return [*self._index(), *(tensor_names(lone) if lone.is_file() else ())] or None
@@ -101,10 +105,10 @@ class FolderSource:
     def weights(self, files: Sequence[Path], advice: str) -> Weights:
         return open_weights(self.name, files, advice, self.format)
 
-    def fingerprint(self, is_wanted: IsWanted) -> str:
+    def fingerprint(self, is_wanted: IsWanted, also: Sequence[str] = ()) -> str:
         if self.commit:
             return self.commit
-        small = [self.folder / name for name in (*_HASHED_FILES, *self._module_files)]
+        small = [self.folder / name for name in (*_HASHED_FILES, *self._module_files, *also)]
         return fingerprint_of(self.name, [*filter(Path.is_file, small), *self.weight_files(is_wanted)])
 
     def _index(self) -> Mapping[str, object]:

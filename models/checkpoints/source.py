@@ -31,6 +31,9 @@ class Source(Protocol):
     def small_files(self) -> list[str]:
         """The names in `folder` that a copy needs besides the weight files."""
 
+    def fetch(self, names: Sequence[str]) -> None:
+        """Download those of these small files that it has, and notice from now on if they change."""
+
     def tensor_names(self) -> list[str] | None:
         """All tensors' names, or None if they are listed only in a file that has not been downloaded."""
 
@@ -43,5 +46,8 @@ class Source(Protocol):
     def weights(self, files: Sequence[Path], advice: str) -> Weights:
         """The tensors of these weight files. `advice` ends an error about a tensor."""
 
-    def fingerprint(self, is_wanted: IsWanted) -> str:
-        """Tells this model from every other. It names the hub's commit, or is a hash of the files' bytes."""
+    def fingerprint(self, is_wanted: IsWanted, also: Sequence[str] = ()) -> str:
+        """Tells this model from every other. It names the hub's commit, or is a hash of the files' bytes.
+
+        `also` names further small files that count.
+        """

@@ -1,6 +1,7 @@
 """One module for each `model_type`, found by that name. Each has `describe(config) -> Architecture`.
 
-A module `NAME_text` also serves multimodal checkpoints of the type `NAME`, of which only the text model is run.
+A module `NAME_text` also describes the text model of multimodal checkpoints of the type `NAME`. If we can run their
+vision tower, the module `NAME` has `with_vision(decoder, source) -> Decoder`, which only a job with images calls.
 """
 
 import re
@@ -14,6 +15,7 @@ from ..decoder import Decoder
 from ..layers.loader import Loader
 from ..model import Model
 from ..special_tokens import SpecialTokens
+from ..vision.vision import VisionSource
 
 # Classes of models that share a family's model_type, but cannot generate text, and what to do with each.
 _OTHER_CLASSES = {
@@ -21,7 +23,8 @@ _OTHER_CLASSES = {
     r"For(Sequence|Token)Classification$|ForQuestionAnswering$": "Use a checkpoint that generates text.",
     r"(?<!LMHead)Model$": "It has no head to generate text with. To embed, save it with sentence-transformers.",
 }
-_TOWERS = r"^(model\.)?(visual|vision_(tower|embedder)|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+_VISION = r"^(model\.)?(visual|vision_(tower|model|embedder)|(multi_modal_)?projector|connector|mlp_AR|embed_vision)\."
+_AUDIO = r"^(model\.)?(audio_tower|embed_audio)\."
 
 
 class Architecture(Protocol):
@@ -67,9 +70,30 @@ def names() -> list[str]:
 
 def describe(config: Config) -> Architecture:
     family = config.choice("model_type", names())
-    if family not in _modules():
-        return _text_model(config, f"{family}_text")
-    return import_module(f".{family}", __name__).describe(config)
+    if f"{family}_text" not in _modules():
+        return import_module(f".{family}", __name__).describe(config)
+    if not config.get("text_config"):
+        config.refuse("text_config", f"A checkpoint of text alone has model_type {family}_text.")
+    return describe_text(config, config.section("text_config"), f"{family}_text")
+
+
+def describe_text(config: Config, text: Config, family: str) -> Decoder:
+    """The text model of a multimodal checkpoint, without its towers. `family` describes `text`, a part of `config`."""
+    decoder: Decoder = import_module(f".{family}", __name__).describe(text)
+    # Either level may say so. A stored head that differs from the embedding is used in any case.
+    tied = decoder.tied or config.flag("tie_word_embeddings")
+    return replace(decoder, tied=tied, skipped=(*decoder.skipped, _VISION, _AUDIO))
+
+
+def sees_images(family: object) -> bool:
+    """Whether we can run the vision tower of this `model_type`."""
+    return family in _modules() and hasattr(import_module(f".{family}", __name__), "with_vision")
+
+
+def with_vision(decoder: Decoder, source: VisionSource) -> Decoder:
+    """A text model with its `vision`, whose tensors are no longer skipped."""
+    decoder = replace(decoder, skipped=tuple(pattern for pattern in decoder.skipped if pattern != _VISION))
+    return import_module(f".{source.config['model_type']}", __name__).with_vision(decoder, source)
 
 
 def describe_generator(config: Config) -> Architecture:
@@ -83,12 +107,3 @@ def describe_generator(config: Config) -> Architecture:
 
 def _modules() -> list[str]:
     return [module.name for module in iter_modules(__path__)]
-
-
-def _text_model(config: Config, family: str) -> Decoder:
-    if not config.get("text_config"):
-        config.refuse("text_config", f"A checkpoint of text alone has model_type {family}.")
-    decoder: Decoder = import_module(f".{family}", __name__).describe(config.section("text_config"))
-    # Either level may say so. A stored head that differs from the embedding is used in any case.
-    tied = decoder.tied or config.flag("tie_word_embeddings")
-    return replace(decoder, tied=tied, skipped=(*decoder.skipped, _TOWERS))

@@ -20,6 +20,7 @@ _DTYPES |= dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), "uint8")  # 8-bit floats 
 # The prefixes of a text model's tensors inside a multimodal checkpoint, and in a checkpoint of its own.
 _PREFIXES = {
     "model.language_model.": "model.",
+    "model.text_model.": "model.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
 }

@@ -8,7 +8,7 @@ from ...models.adapters.adapter_set import Adapters
 from ...models.checkpoints.checkpoint import Checkpoint
 from ...models.layers.loader import MOE_SUBBATCH_ROWS
 from ...ops import Precision, SetupError
-from .keys import Affects, Section, key
+from .keys import Affects, Section, key, not_a_key
 
 Dtype = Literal["auto", "bfloat16", "float32"]
 Quantization = Literal["int8", "int4", "fp8"]
@@ -37,6 +37,7 @@ class ModelSettings(Section):
     tokenizer: str | None = key(
         None, Affects.ANSWERS, valid=bool, use="a folder or a hub name", null="for the model's own", absent_means=None
     )
+    sees_images: bool = not_a_key(default=False)  # set for an input with images: only then is the vision tower read
 
     def __post_init__(self) -> None:
         self.check_keys()
@@ -51,7 +52,10 @@ class ModelSettings(Section):
 
     def open(self) -> Checkpoint:
         """The checkpoint, with the adapters' tokenizer if they bring one. No weights are loaded."""
-        return self.open_adapters(Checkpoint.open(self.path, self.revision)).checkpoint
+        checkpoint = Checkpoint.open(self.path, self.revision)
+        if self.sees_images:
+            checkpoint = checkpoint.with_vision(self.image_tokens)
+        return self.open_adapters(checkpoint).checkpoint
 
     def open_adapters(self, checkpoint: Checkpoint) -> Adapters:
         return Adapters(checkpoint, self.adapter, self.adapters)
