@@ -74,6 +74,8 @@ class _CrossAttention(NamedTuple):
 class T5Model:
     """T5's weights on a backend: a `Model` with an `encoder`."""
 
+    tower = None
+
     def __init__(self, t5: T5, loader: Loader, max_length: int) -> None:
         self._backend = loader.backend
         self._logit_scale = t5.logit_scale

@@ -38,6 +38,7 @@ class Head:
     """
 
     encoder = None
+    tower = None
 
     def __init__(self, parts: HeadLayers, loader: Loader, target: DecoderModel) -> None:
         self.layers, self.target_ids = parts.tapped, parts.target_ids

@@ -78,6 +78,7 @@ class EmbeddingModel:
     """A `Model` whose `forward` gives each pick a vector in place of logits. A text's last span has its one pick."""
 
     encoder = None
+    tower = None
 
     def __init__(self, embedder: Embedder, loader: Loader, max_length: int) -> None:
         body, pipeline = embedder.body, embedder.pipeline
