@@ -66,11 +66,13 @@ class Attention:
 
     scale: float
     causal: bool = True  # otherwise a query sees every position before its span's end
-    window: int | None = None  # causal only: a query sees this many positions, its own included
+    window: int | None = None  # a query sees only the keys that are fewer than this many positions away
     bias: Table | None = None  # [heads, 2 × reach + 1], read at clip(key − query, −reach, reach) + reach
     cross: bool = False  # cross-attention: read all of the encoder's cached output, not the span's own blocks
     cap: float | None = None  # scaled scores become cap × tanh(score / cap)
     sinks: Table | None = None  # [1, heads]: one more score in each head's softmax, whose value is zero
+    # Follow `Span.groups`. If causal, a query also sees the rest of its group. If not, it sees nothing outside it.
+    groups: bool = False
 
 
 @dataclass(frozen=True)
@@ -282,6 +284,7 @@ class Operations(Protocol):
         rotary: Table | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
         queries_only: bool = False,
+        axes: Table | None = None,
     ) -> Rows:
         """Apply RoPE, write keys and values to the KV cache, and return the queries, [tokens, heads × head_dim].
 
@@ -289,6 +292,9 @@ class Operations(Protocol):
         cache lacks. With `queries_only` it has only the first, and nothing is written. Each query and key head is
         first normed by `head_norms`, then rotated. `rotary` is [positions, width], the cosines and then the sines: it
         turns a head's first `width` elements, where element i pairs with i + width / 2.
+
+        With `axes`, a [1, width / 2] table of 0, 1 and 2, pair i reads `rotary` at the token's coordinate `axes[i]`, in
+        place of its position. That is M-RoPE, and the two-dimensional RoPE of vision towers.
         """
 
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
@@ -313,14 +319,20 @@ class Operations(Protocol):
         Padding may write to the null block's slots, from `offset` on.
         """
 
-    def gather(self, store: RowStore, batch: Batch) -> Rows:
-        """For each token, the row in the slot that its span's `gather_slots` names, as new float32 rows."""
+    def gather(self, store: RowStore, batch: Batch, offset: int = 0, into: Rows | None = None) -> Rows:
+        """For each token, the row in slot `offset` + its entry in `Span.gather_slots`, in float32.
+
+        A token whose entry is the null slot gets zeros, or else keeps its row of `into`, which may be overwritten.
+        """
 
     def layer_norm(self, x: Rows, weights: Table, epsilon: float) -> Rows:
-        """(x − mean) / sqrt(variance + epsilon) × weights[0] + weights[1], in float32. It may overwrite `x`."""
+        """(x − mean) / sqrt(variance + epsilon) × weights[0] + weights[1], in new float32 rows."""
 
-    def gelu(self, x: Rows) -> Rows:
-        """x × Φ(x), the form with erf. It may overwrite `x`."""
+    def gelu(self, x: Rows, tanh: bool = False) -> Rows:
+        """x × Φ(x), the form with erf, or else its approximation with `tanh`. It may overwrite `x`."""
+
+    def clip(self, x: Rows, low: float, high: float) -> Rows:
+        """min(max(x, low), high), in new float32 rows."""
 
     def add_positions(self, x: Rows, table: Table, batch: Batch, second: int = 0) -> Rows:
         """x + the table's row for each token's position. It may overwrite `x`.
@@ -415,6 +427,9 @@ class Backend(Loading, Operations, Protocol):
 
     def put(self, array: np.ndarray) -> Rows:
         """Copy a [rows, width] array to the device. It is float32, or bfloat16 for `zip_add`'s rows."""
+
+    def write(self, store: RowStore, slot: int, rows: np.ndarray) -> None:
+        """Copy float32 [rows, width] to the store's slots from `slot` on, in order with the steps."""
 
     def get(self, rows: Rows) -> np.ndarray:
         """Copy the live rows to the host, as float32."""

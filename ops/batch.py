@@ -19,7 +19,7 @@ import numpy as np
 from .sampling import MAX_BIASES, MAX_CANDIDATES, MAX_HELD_TOKENS, NO_TOKEN, Sampler, position_key
 
 NULL_BLOCK = 0  # never given to a sequence, so padding may write to it
-NULL_SLOT = 0  # of recurrent state: reading it gives zeros, and naming it as a target writes nothing
+NULL_SLOT = 0  # of recurrent state or stored rows: reading it gives zeros, and what is written to it is lost
 NO_MASK = -1
 
 
@@ -42,6 +42,8 @@ TOKEN = np.dtype(
         ("span", np.int32),
         ("window_slot", np.int32),  # the same in a windowed cache
         ("gather_slot", np.int32),  # the row that `Backend.gather` reads for it
+        ("coordinates", np.int32, 3),  # these two are as in `Span`, and filled in only for a capacity with `images`
+        ("group", np.int32, 2),
     ]
 )
 SPAN = np.dtype(
@@ -111,6 +113,7 @@ class Capacity:
     length: int  # of one sequence, and of its encoder input
     block_size: int
     vocabulary: int  # ids from here on are never picked
+    images: bool = False  # spans have coordinates and groups, and each may have gather slots or not
 
     @property
     def mask_words(self) -> int:
@@ -162,8 +165,14 @@ class Span:
     window_blocks: Sequence[int] | None = None
     recurrence: Recurrence | None = None
     adapter: int = 0  # the number of its LoRA adapter: see `Backend.adapt`
-    gather_slots: Sequence[int] = ()  # for `Backend.gather`: one for each token, in all of a step's spans or in none
+    # For `Backend.gather`: one for each token. Without `Capacity.images`, all of a step's spans have them, or none.
+    gather_slots: Sequence[int] | np.ndarray = ()
     candidates: Sequence[int] = ()  # tokens that may follow its last position, whose log-probabilities it wants
+    coordinates: np.ndarray | None = None  # [tokens, 3], for RoPE with `axes`; None: position + `coordinate_offset`
+    coordinate_offset: int = 0
+    # [tokens, 2]: the start and end of the run of positions that each token is in, such as an image, or zeros if it is
+    # in none. A span never cuts a group. See `Attention.groups`.
+    groups: np.ndarray | None = None
 
 
 class _HeapFull(ValueError):
@@ -257,7 +266,9 @@ class Batch:
             recurrences = list(chain.from_iterable([span.recurrence or () for span in spans]))
             words = self.spans[: len(spans)].view(np.int32).reshape(len(spans), -1)
             words[:, -len(Recurrence._fields) :] = _words(recurrences).reshape(len(spans), -1)
-        if spans and spans[0].gather_slots:
+        if self.capacity.images:
+            self._write_images(spans, self.tokens[: len(ids)])
+        elif spans and len(spans[0].gather_slots):
             self.tokens["gather_slot"][: len(ids)] = _words([slot for span in spans for slot in span.gather_slots])
         self._write_picks(seats, picks, following)
         lasting = self._heap_used
@@ -281,6 +292,18 @@ class Batch:
         if np.count_nonzero(seats["penalizes"]):
             kept = np.flatnonzero(seats["penalizes"][owners])
             self.heap[seats["pick"]["history"][owners[kept]] + positions[kept]] = ids[kept]
+
+    def _write_images(self, spans: Sequence[Span], tokens: np.ndarray) -> None:
+        offsets = _words([span.coordinate_offset for span in spans])
+        tokens["coordinates"] = (tokens["position"] + offsets[tokens["span"]])[:, None]
+        tokens["gather_slot"], tokens["group"] = NULL_SLOT, 0
+        for span, first in zip(spans, self.spans["first"][: len(spans)].tolist(), strict=True):
+            if len(span.gather_slots):
+                tokens["gather_slot"][first : first + span.end - span.start] = span.gather_slots
+            if span.coordinates is not None:
+                tokens["coordinates"][first : first + span.end - span.start] = span.coordinates
+            if span.groups is not None:
+                tokens["group"][first : first + span.end - span.start] = span.groups
 
     def _write_picks(self, seats: np.ndarray, counts: np.ndarray, following: np.ndarray) -> None:
         spans, seats = self.spans[: len(seats)], seats.repeat(counts)

@@ -19,6 +19,8 @@ _MIXED, _LATE, _FEW = [(0, 19), (37, 1), (14, 5)], [(0, 19), (70, 1), (30, 5)], 
 _CROSS = Layer(heads=2, rotated=0, causal=False, cross=True)
 _LONG = Layer(2, 1, head_dim=8, block_size=128, sinks=True)
 _WINDOWED = Layer(rotated=8, window=11, window_table=True)
+_IMAGES = Layer(groups=((2, 9), (20, 65), (65, 69)))
+_PATCH_WINDOWS = Layer(2, 2, 40, causal=False, axes=True, groups=((0, 16), (16, 20), (20, 84), (84, 90)))
 _WIDE_LATENT = Layer(3, 1, 576, rotated=64, latent=True)
 
 
@@ -36,6 +38,9 @@ def _against_the_reference() -> Iterator[Case]:
         ("a window", Layer(window=11), _LATE),
         ("a bias, no rotation", Layer(rotated=0, bias=True), _MIXED),
         ("not causal, with a bias", Layer(heads=2, rotated=0, bias=True, causal=False), [(0, 21), (0, 1), (0, 7)]),
+        ("not causal, with a window", Layer(2, 2, causal=False, window=9), [(0, 75), (0, 1), (0, 7)]),
+        ("groups that attend both ways", _IMAGES, [(0, 75), (69, 1), (14, 55)]),
+        ("not causal, in groups, with three axes", _PATCH_WINDOWS, [(0, 90), (0, 20)]),
         ("cross", _CROSS, [(0, 3), (20, 1)]),
         ("a window table", _WINDOWED, _LATE),
         ("a cap and sinks", Layer(6, 2, rotated=8, cap=1.5, sinks=True), _LATE),
@@ -51,6 +56,9 @@ def _against_the_reference() -> Iterator[Case]:
         ("another layer's windowed cache", replace(_WINDOWED, window=16, shared=True, head_norms=True), _LATE),
         ("sinks across position 1024", _LONG, [(1022, 4), (0, 1)]),
         ("sinks and a window, past position 512", replace(_LONG, window=128, window_table=True), [(700, 1), (3, 1)]),
+        ("groups and a window table", replace(_IMAGES, window=11, window_table=True), [(0, 75), (14, 55)]),
+        ("a group across position 512", Layer(2, 1, 8, 128, groups=((505, 520),)), [(500, 22), (3, 1)]),
+        ("three axes, on a part of normed heads", Layer(rotated=12, head_norms=True, axes=True), _MIXED),
         ("a latent cache", Layer(5, 1, head_dim=40, rotated=8, latent=True), _LATE),
     ]
     for precision, scenes in ((FLOAT32, in_both_dtypes + in_float32), (BFLOAT16, in_both_dtypes)):
@@ -68,6 +76,7 @@ def _promises() -> Iterator[Case]:
         ("with a plain cache", Layer(2, 1), BFLOAT16),
         ("with a window table, a cap and sinks", replace(narrow, cap=1.5, sinks=True), FLOAT32),
         ("with a window table and heads of 256", replace(narrow, head_dim=256, window=18), BFLOAT16),
+        ("with groups and three axes", Layer(2, 1, axes=True, groups=((2, 17), (19, 34))), BFLOAT16),
         ("with a latent cache", Layer(3, 1, head_dim=40, rotated=8, latent=True), BFLOAT16),
     ):
         yield promise("attend", f"however split, {detail}", partial(_in_parts, layer=layer, start=0, end=37), precision)

@@ -33,6 +33,8 @@ class Layer:
     shared: bool = False  # it makes only queries, and reads the keys and values that another layer has cached
     cap: float | None = None
     sinks: bool = False
+    axes: bool = False  # each pair turns by one of three coordinates, which in every other span are just an offset
+    groups: tuple[tuple[int, int], ...] = ()  # of positions, in each span that has room for them
 
 
 class Scene:
@@ -54,7 +56,9 @@ class Scene:
         shared, *tails = (table.tolist() for table in np.split(order, np.cumsum(counts)[:-1]))
         self._tables = [shared + tail for tail in tails]
         blocks, slots = len(order) + 1, (len(order) + 1) * size
-        self._batch = batch = Batch(Capacity(slots, len(lengths), 1, slots, size, _VOCABULARY))
+        self._batch = batch = Batch(
+            Capacity(slots, len(lengths), 1, slots, size, _VOCABULARY, layer.axes or bool(layer.groups))
+        )
         self._cache = backend.new_cache(
             blocks, size, layer.kv_heads, layer.head_dim, precision, windowed=layer.window_table, latent=layer.latent
         )
@@ -90,16 +94,20 @@ class Scene:
         half = (layer.head_dim if layer.rotated is None else layer.rotated) // 2
         angles = np.arange(positions)[:, None] * np.geomspace(1, 0.01, half)
         self._rope = backend.load_table(np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)) if half else None
+        self._axes = backend.load_table(np.arange(half)[None] * 5 // 2 % 3) if layer.axes else None
         query, key = (backend.load_norm(1 + normal(seed, layer.head_dim) / 4, 1e-6, FLOAT32) for seed in (1, 2))
         self._norms = (query, key) if layer.head_norms else None
         bias = backend.load_table(normal(3, layer.heads, 13)) if layer.bias else None
         sinks = backend.load_table(np.array([_SINKS[: layer.heads]], np.float32)) if layer.sinks else None
         scale = layer.head_dim**-0.5
-        self._attention = Attention(scale, layer.causal, layer.window, bias, layer.cross, layer.cap, sinks)
+        self._attention = Attention(
+            scale, layer.causal, layer.window, bias, layer.cross, layer.cap, sinks, bool(layer.groups)
+        )
 
     def _rotated(self, table: Linear, queries_only: bool = False) -> Rows:
         rows = self._backend.embed(table, self._batch)
-        return self._backend.rotate_and_cache(rows, self._cache, self._batch, self._rope, self._norms, queries_only)
+        settings = (self._rope, self._norms, queries_only, self._axes)
+        return self._backend.rotate_and_cache(rows, self._cache, self._batch, *settings)
 
     def _cache_only(self) -> None:
         self._rotated(self._kv)
@@ -120,6 +128,15 @@ class Scene:
         if number < self._encoded:
             span.source_blocks = self._tables[self._encoded + number]
             span.source_length = len(self._tokens[self._encoded + number])
+        if layer.axes and number % 2:
+            span.coordinate_offset = 1
+        elif layer.axes:
+            span.coordinates = np.arange(start, end)[:, None] // [1, 2, 3] % [5, 7, 11]
+        if layer.groups:
+            span.groups = np.zeros((end - start, 2), np.int32)
+            for first, last in layer.groups:
+                if start <= first and last <= end:
+                    span.groups[first - start : last - start] = first, last
         if layer.window and layer.window_table:  # blocks that the window has passed are null, or another sequence's
             passed = max(start + 1 - layer.window, 0) // layer.block_size
             stale = [self._tables[number - 1][-1] if place % 2 else NULL_BLOCK for place in range(passed)]

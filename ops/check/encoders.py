@@ -1,4 +1,4 @@
-"""Checks of the operations of encoders and embedding models: learned positions, layer norm, the exact GELU, pooling."""
+"""Checks of the operations of encoders and embedding models: learned positions, layer norm, GELU, clipping, pooling."""
 
 from collections.abc import Iterator, Sequence
 from typing import get_args
@@ -16,7 +16,9 @@ _SEQUENCES = ((9, 4), (1, 0), (_LENGTH, 2), (3, 3))  # each one's length, and th
 
 def cases() -> Iterator[Case]:
     yield twin("layer_norm", "7 × 67, small to large and off centre", _layer_norm, FLOAT32)
-    yield twin("gelu", "small to huge values", _gelu, FLOAT32)
+    yield twin("gelu", "small to huge values", _gelu, FLOAT32, tanh=False)
+    yield twin("gelu", "small to huge values, with tanh", _gelu, FLOAT32, tanh=True)
+    yield twin("clip", "7 × 67", _clip, FLOAT32)
     yield twin("add_positions", "to pairs of texts", _one_step, FLOAT32, kind=None)
     for kind in get_args(Pooling):
         yield twin("pool", f"{kind}, with and without the first part", _one_step, FLOAT32, kind=kind)
@@ -26,14 +28,19 @@ def cases() -> Iterator[Case]:
 def _layer_norm(backend: Backend, precision: Precision) -> np.ndarray:
     sizes = np.logspace(-3, 3, 7, dtype=np.float32)[:, None]
     x, weights = backend.put((normal(0, 7, 67) + 20) * sizes), backend.load_table(normal(1, 2, 67))
-    return backend.get(backend.layer_norm(x, weights, 1e-6))
+    return np.hstack([backend.get(backend.layer_norm(x, weights, 1e-6)), backend.get(x) / sizes / 20])
 
 
-def _gelu(backend: Backend, precision: Precision) -> np.ndarray:
-    """Each result is divided by its input's size, so that the tanh form would fail."""
+def _clip(backend: Backend, precision: Precision) -> np.ndarray:
+    x = backend.put(normal(0, 7, 67))
+    return np.hstack([backend.get(rows) for rows in (backend.clip(x, -0.5, 1.25), backend.clip(x, -np.inf, 0), x)])
+
+
+def _gelu(backend: Backend, precision: Precision, tanh: bool) -> np.ndarray:
+    """Each result is divided by its input's size, so that the other form would fail."""
     x = np.linspace(-6, 6, 3 * 67, dtype=np.float32).reshape(3, 67)
     x[0, :4] = -1e4, -100, 100, 1e4
-    return backend.get(backend.gelu(backend.put(x))) / np.maximum(np.abs(x), 1)
+    return backend.get(backend.gelu(backend.put(x), tanh)) / np.maximum(np.abs(x), 1)
 
 
 def _one_step(backend: Backend, precision: Precision, kind: Pooling | None) -> np.ndarray:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ..backend import Backend, Gate, Precision, Rows
-from ..batch import Batch, Capacity, Span
+from ..batch import NULL_SLOT, Batch, Capacity, Span
 from .case import BFLOAT16, FLOAT32, INT8, Case, expect_same, matrix, normal, promise, run_steps, twin
 
 
@@ -24,6 +24,8 @@ def cases() -> Iterator[Case]:
     for precision, width in ((FLOAT32, 67), (BFLOAT16, 67), (BFLOAT16, 2100)):
         detail = f"rows of {width} from an earlier step, at two offsets, {precision.dtype}"
         yield Case("store and gather", detail, partial(_store_and_gather, precision, width))
+        detail = f"rows of {width} from the host, among zeros and among other rows, {precision.dtype}"
+        yield Case("write and gather", detail, partial(_write_and_gather, precision, width))
     yield twin("by_head", "1 × 2 heads of 128 → 512", _by_head, BFLOAT16, shape=(1, 2, 128, 512))
     for precision in (FLOAT32, BFLOAT16, INT8):
         yield twin("by_head", "7 × 3 heads of 40 → 21", _by_head, precision, shape=(7, 3, 40, 21))
@@ -83,6 +85,25 @@ def _store_and_gather(precision: Precision, width: int, backend: Backend, refere
     expected = np.concatenate([rows[[15, 16, 0]], 2 * rows[[20, 1]]])
     rounded = expected.astype(ml_dtypes.bfloat16).astype(np.float32) if precision.dtype == "bfloat16" else expected
     expect_same(backend.get(gathering()), rounded)
+    return 0.0
+
+
+def _write_and_gather(precision: Precision, width: int, backend: Backend, reference: Backend) -> float:
+    rows, words, offset = normal(0, 6, width), normal(1, 4, width), 16
+    table, store = backend.load_linear(words, FLOAT32), backend.new_store(2 * offset, width, precision)
+    batch = Batch(Capacity(tokens=8, spans=2, picks=2, length=16, block_size=16, vocabulary=len(words), images=True))
+    backend.write(store, offset, rows * np.nan)
+    backend.write(store, offset + 3, rows)
+
+    def forward() -> Rows:
+        spliced = backend.gather(store, batch, offset, into=backend.embed(table, batch))
+        return backend.columns([(spliced, 0, width), (backend.gather(store, batch, offset), 0, width)])
+
+    spans = [Span([0], 0, 1, [1]), Span([1, 2, 3], 0, 3, [2], gather_slots=[8, NULL_SLOT, 3])]
+    rounded = rows.astype(ml_dtypes.bfloat16).astype(np.float32) if precision.dtype == "bfloat16" else rows
+    expected = np.hstack([words, np.zeros_like(words)])
+    expected[[1, 3]] = np.tile(rounded[[5, 0]], 2)
+    expect_same(run_steps(backend, batch, forward, spans)[0], expected)
     return 0.0
 
 

@@ -219,6 +219,9 @@ class CpuBackend(Backend):
         rows.array[:] = array
         return rows
 
+    def write(self, store: Any, slot: int, rows: np.ndarray) -> None:
+        self._device.write(store, slot, np.ascontiguousarray(rows))
+
     def get(self, rows: _Rows) -> np.ndarray:
         return rows.array[: rows.native.count.live].astype(np.float32)
 
@@ -313,17 +316,18 @@ class CpuBackend(Backend):
         rotary: Any = None,
         head_norms: tuple[Any, Any] | None = None,
         queries_only: bool = False,
+        axes: Any = None,
     ) -> _Rows | None:
         stored = 0 if queries_only else 1 if cache.latent else 2
         width = qkv.native.width - stored * cache.kv_heads * cache.head_dim
         out = self._new(qkv.native.count, width) if width else None
-        settings = (rotary, *(head_norms or (None, None)), queries_only)
+        settings = (rotary, *(head_norms or (None, None)), axes, queries_only)
         self._device.rotate_and_cache(qkv.native, cache, self._batches[batch], *settings, out and out.native)
         return out
 
     def attend(self, queries: _Rows, cache: Any, batch: Batch, attention: Attention) -> _Rows:
         out = self._new(queries.native.count, queries.native.width)
-        seen = (attention.causal, attention.cross, attention.window or 0)
+        seen = (attention.causal, attention.cross, attention.groups, attention.window or 0)
         settings = (attention.scale, *seen, attention.bias, attention.cap, attention.sinks)
         self._device.attend(queries.native, cache, self._batches[batch], *settings, out.native)
         return out
@@ -336,18 +340,24 @@ class CpuBackend(Backend):
     def store(self, x: _Rows, store: Any, batch: Batch, offset: int = 0) -> None:
         self._device.store(x.native, store, self._batches[batch], offset)
 
-    def gather(self, store: Any, batch: Batch) -> _Rows:
-        out = self._new(self._batches[batch].tokens, store.width)
-        self._device.gather(store, self._batches[batch], out.native)
+    def gather(self, store: Any, batch: Batch, offset: int = 0, into: _Rows | None = None) -> _Rows:
+        out = into or self._new(self._batches[batch].tokens, store.width)
+        self._device.gather(store, self._batches[batch], offset, into is not None, out.native)
         return out
 
     def layer_norm(self, x: _Rows, weights: Any, epsilon: float) -> _Rows:
-        self._device.layer_norm(x.native, weights, epsilon)
+        out = self._new(x.native.count, x.native.width)
+        self._device.layer_norm(x.native, weights, epsilon, out.native)
+        return out
+
+    def gelu(self, x: _Rows, tanh: bool = False) -> _Rows:
+        self._device.gelu(x.native, tanh)
         return x
 
-    def gelu(self, x: _Rows) -> _Rows:
-        self._device.gelu(x.native)
-        return x
+    def clip(self, x: _Rows, low: float, high: float) -> _Rows:
+        out = self._new(x.native.count, x.native.width)
+        self._device.clip(x.native, low, high, out.native)
+        return out
 
     def add_positions(self, x: _Rows, table: Any, batch: Batch, second: int = 0) -> _Rows:
         self._device.add_positions(x.native, table, self._batches[batch], second)

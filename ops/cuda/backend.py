@@ -30,6 +30,7 @@ from .tensors import BFLOAT16, FLOAT32, INT8, INT32, Count, Norm, Pointer, Rows,
 from .variants import variants_of
 
 _COLUMNS = 1024  # that a program takes of its one row
+_WRITTEN_ROWS = 1024  # at a time, through a buffer of their own
 _POOLED_COLUMNS = 128  # fewer, as there are few spans, and each is walked row by row
 
 
@@ -128,6 +129,12 @@ class CudaBackend(Steps, Backend):
         data = stored(self._memory, array, BFLOAT16 if array.dtype == BFLOAT16 else FLOAT32)
         return Rows(data, self._program.fixed_count(len(array)), array.shape[1])
 
+    def write(self, store: Table, slot: int, rows: np.ndarray) -> None:
+        for first in range(0, len(rows), _WRITTEN_ROWS):
+            part = self.put(rows[first : first + _WRITTEN_ROWS])
+            target = Rows(store.data.plus((slot + first) * store.width), part.count, store.width)
+            rowwise.gather(self._program, "write", part.data, target)
+
     def get(self, rows: Rows) -> np.ndarray:
         count = rows.count
         live = min(max(int(fetched(self._memory, count.word, 1)[0]) - count.skip, 0), count.limit)
@@ -203,10 +210,10 @@ class CudaBackend(Steps, Backend):
         rotary: Table | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
         queries_only: bool = False,
+        axes: Table | None = None,
     ) -> Rows:
-        return fusions.rotate_and_cache(
-            self._program, qkv, cache, self._batches[batch], rotary, head_norms, queries_only
-        )
+        operands = (self._program, qkv, cache, self._batches[batch], rotary, head_norms, queries_only)
+        return paged.rotate_and_cache(*operands, axes) if axes else fusions.rotate_and_cache(*operands)
 
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
         return paged.attend(self._program, queries, cache, self._batches[batch], attention)
@@ -218,21 +225,34 @@ class CudaBackend(Steps, Backend):
         slots = _field(self._batches[batch].tokens, TOKEN, "slot")
         rowwise.store(self._program, x, store.data.plus(offset * store.width), slots)
 
-    def gather(self, store: Table, batch: Batch) -> Rows:
-        on_device = self._batches[batch]
-        out = self._program.rows(on_device.token_count, store.width, FLOAT32)
-        return rowwise.gather(self._program, "gather", store.data, out, _field(on_device.tokens, TOKEN, "gather_slot"))
+    def gather(self, store: Table, batch: Batch, offset: int = 0, into: Rows | None = None) -> Rows:
+        program, on_device = self._program, self._batches[batch]
+        out = (
+            rowwise.converted(program, into, FLOAT32)
+            if into
+            else program.rows(on_device.token_count, store.width, FLOAT32)
+        )
+        operands: dict[str, Any] = {"store": store.data.plus(offset * store.width), "tokens": on_device.tokens}
+        for_each_row(program, "rows.recall", out, _COLUMNS, out=out.data, **operands, keeps=int(into is not None))
+        return out
 
     def layer_norm(self, x: Rows, weights: Table, epsilon: float) -> Rows:
-        x = rowwise.converted(self._program, x, FLOAT32)
-        operands: dict[str, Any] = {"weights": weights.data, "epsilon": float(epsilon), "out": x.data}
+        x, out = rowwise.converted(self._program, x, FLOAT32), self._program.rows(x.count, x.width, FLOAT32)
+        operands: dict[str, Any] = {"x": x.data, "weights": weights.data, "epsilon": float(epsilon), "out": out.data}
         for_each_row(self._program, "encoders.layer_norm", x, norm_columns(x.width), NORM_WARPS, **operands)
+        return out
+
+    def gelu(self, x: Rows, tanh: bool = False) -> Rows:
+        x = rowwise.converted(self._program, x, FLOAT32)
+        for_each_row(self._program, "encoders.gelu", x, _COLUMNS, out=x.data, TANH=tanh)
         return x
 
-    def gelu(self, x: Rows) -> Rows:
-        x = rowwise.converted(self._program, x, FLOAT32)
-        for_each_row(self._program, "encoders.gelu", x, _COLUMNS, out=x.data)
-        return x
+    def clip(self, x: Rows, low: float, high: float) -> Rows:
+        x, out = rowwise.converted(self._program, x, FLOAT32), self._program.rows(x.count, x.width, FLOAT32)
+        for_each_row(
+            self._program, "encoders.clip", x, _COLUMNS, x=x.data, low=float(low), high=float(high), out=out.data
+        )
+        return out
 
     def add_positions(self, x: Rows, table: Table, batch: Batch, second: int = 0) -> Rows:
         x, on_device = rowwise.converted(self._program, x, FLOAT32), self._batches[batch]

@@ -93,6 +93,9 @@ class ParallelBackend(ShardedLoading, Backend):
     def put(self, array: np.ndarray) -> Rows:
         return Rows(self._team.load("put", array), Layout.whole(array.shape[1], self.ranks))
 
+    def write(self, store: RowStore, slot: int, rows: np.ndarray) -> None:
+        self._team.load("write", store.held, slot, rows)
+
     def get(self, rows: Rows) -> np.ndarray:
         return self._team.ask("get", self._whole(rows))[0]
 
@@ -125,6 +128,12 @@ class ParallelBackend(ShardedLoading, Backend):
     def cap(self, x: Rows, limit: float) -> Rows:
         return Rows(self._call("cap", x.held, limit), x.layout)
 
+    def gelu(self, x: Rows, tanh: bool = False) -> Rows:
+        return Rows(self._call("gelu", x.held, tanh), x.layout)
+
+    def clip(self, x: Rows, low: float, high: float) -> Rows:
+        return Rows(self._call("clip", x.held, low, high), x.layout)
+
     def columns(self, parts: Sequence[tuple[Rows, int, int]]) -> Rows:
         return self._mover.columns(parts)
 
@@ -149,11 +158,12 @@ class ParallelBackend(ShardedLoading, Backend):
         rotary: Table | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
         queries_only: bool = False,
+        axes: Table | None = None,
     ) -> Rows:
         stored = 0 if queries_only else 1 if cache.latent else 2
         heads = qkv.layout.width // cache.head_dim - stored * cache.kv_heads
         layout = Layout.by_heads(Heads.of_attention(heads, cache.kv_heads, cache.head_dim, stored), self.ranks)
-        settings = (*_repeated((rotary, head_norms)), queries_only)
+        settings = (*_repeated((rotary, head_norms)), queries_only, _repeated(axes))
         queries = self._call("rotate_and_cache", self._in_layout(qkv, layout), cache.held, batch, *settings)
         return Rows(queries, self._heads(cache.kv_heads, heads, cache.head_dim))
 
@@ -221,9 +231,6 @@ class ParallelBackend(ShardedLoading, Backend):
     def layer_norm(self, x: Rows, weights: Table, epsilon: float) -> Rows:
         return self._repeat("layer_norm", x, x, weights, epsilon)
 
-    def gelu(self, x: Rows) -> Rows:
-        return self._repeat("gelu", x, x)
-
     def add_positions(self, x: Rows, table: Table, batch: Batch, second: int = 0) -> Rows:
         return self._repeat("add_positions", x, x, table, batch, second)
 
@@ -233,8 +240,9 @@ class ParallelBackend(ShardedLoading, Backend):
     def store(self, x: Rows, store: RowStore, batch: Batch, offset: int = 0) -> None:
         self._call("store", self._whole(x), store.held, batch, offset)
 
-    def gather(self, store: RowStore, batch: Batch) -> Rows:
-        return Rows(self._call("gather", store.held, batch), Layout.whole(store.width, self.ranks))
+    def gather(self, store: RowStore, batch: Batch, offset: int = 0, into: Rows | None = None) -> Rows:
+        held = self._call("gather", store.held, batch, offset, into and self._whole(into))
+        return Rows(held, Layout.whole(store.width, self.ranks))
 
     def _repeat(self, operation: str, as_wide_as: Rows, *arguments: Any, **options: Any) -> Rows:
         def held(operand: Rows | Repeated) -> Held:

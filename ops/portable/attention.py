@@ -117,17 +117,27 @@ def copy_rows(stored: Tensor, sources: Tensor, targets: Tensor) -> None:
     paddle.index_put_(stored, (targets,), paddle.index_select(stored, sources))
 
 
+def angles_of(layout: Layout, rotary: Tensor, axes: Tensor | None) -> Tensor:
+    """Each token's cosines and sines, as [tokens, 1, width]."""
+    if axes is None:
+        return paddle.index_select(rotary, layout.positions).reshape([-1, 1, rotary.shape[1]])
+    angles, *others = (paddle.index_select(rotary, coordinates) for coordinates in layout.coordinates)
+    axes = paddle.concat([axes, axes], axis=1).expand(angles.shape)
+    for axis, other in enumerate(others, 1):
+        angles = paddle.where(axes >= layout.memory.full([1], axis), other, angles)
+    return angles.reshape([-1, 1, rotary.shape[1]])
+
+
 def rotate_and_cache(
     qkv: Tensor,
     cache: Cache,
     layout: Layout,
-    rotary: Tensor | None,
+    angles: Tensor | None,
     head_norms: tuple[Norm, Norm] | None,
     queries_only: bool,
 ) -> Tensor | None:
     """`Backend.rotate_and_cache`. Returns the queries, if there are any."""
     heads = qkv.reshape([qkv.shape[0], -1, cache.head_dim])
-    angles = None if rotary is None else paddle.index_select(rotary, layout.positions).reshape([-1, 1, rotary.shape[1]])
     query_norm, key_norm = head_norms or (None, None)
     if queries_only:
         return _rotated(heads, query_norm, angles).reshape(qkv.shape)

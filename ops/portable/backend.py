@@ -25,7 +25,7 @@ from ..backend import (
     Routing,
     Step,
 )
-from ..batch import NULL_BLOCK, Batch, Span
+from ..batch import NULL_BLOCK, NULL_SLOT, Batch, Span
 from ..device_info import DeviceInfo
 from ..errors import SetupError
 from ..host import usable_cores
@@ -39,7 +39,7 @@ from . import experts as mixture
 from .activations import activated, capped
 from .adapters import LowRank, choose
 from .buckets import Buckets, NoBuckets, Shape
-from .layout import Layout
+from .layout import Layout, padded
 from .memory import Memory, Tensor, paddle
 from .sampling import sample
 from .scan import Delta, State, scan
@@ -55,7 +55,8 @@ _PLUG_IN_EXHAUSTED = (
     "CustomDevice error, the error code is : 2.",  # C_FAILED, as a plug-in's allocator returns it
     "synDeviceMalloc() failed",  # Gaudi's throws this instead
 )
-_COPIED_AT_ONCE = 16
+_COPIED_AT_ONCE = 16  # blocks
+_WRITTEN_AT_ONCE = 256  # rows
 _EVERY_STAGE = Sampler(temperature=1, top_k=1, top_p=0.5, presence_penalty=1, top_logprobs=1, entropy=Entropy.SAMPLING)
 
 
@@ -265,6 +266,17 @@ class PortableBackend(Backend):
         stored = array if array.dtype == ml_dtypes.bfloat16 else array.astype(np.float32, copy=False)
         return Rows(self.memory.upload(stored), len(array))
 
+    @_operation
+    def write(self, store: Tensor, slot: int, rows: np.ndarray) -> None:
+        """With buckets, rows go in groups of one size, which the null slot fills up, so that no shape is new."""
+        size = _WRITTEN_AT_ONCE if self._buckets.pads else len(rows)
+        for first in range(0, len(rows), size):
+            part = rows[first : first + size]
+            slots = padded(np.arange(len(part), dtype=np.int32) + (slot + first), size, NULL_SLOT)
+            paddle.index_put_(
+                store, (self.memory.upload(slots),), self.memory.upload(padded(part, size)).cast(store.dtype)
+            )
+
     def get(self, rows: Rows) -> np.ndarray:
         return self.memory.download(as_type(rows.tensor, "float32"))[: rows.live]
 
@@ -339,8 +351,10 @@ class PortableBackend(Backend):
         rotary: Tensor | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
         queries_only: bool = False,
+        axes: Tensor | None = None,
     ) -> Rows:
-        queries = paged.rotate_and_cache(qkv.tensor, cache, self._layout, rotary, head_norms, queries_only)
+        angles = None if rotary is None else paged.angles_of(self._layout, rotary, axes)
+        queries = paged.rotate_and_cache(qkv.tensor, cache, self._layout, angles, head_norms, queries_only)
         return Rows(qkv.tensor, 0) if queries is None else Rows(queries, qkv.live)
 
     @_operation
@@ -357,17 +371,26 @@ class PortableBackend(Backend):
         paddle.index_put_(store, (slots,), x.tensor.cast(store.dtype))
 
     @_operation
-    def gather(self, store: Tensor, batch: Batch) -> Rows:
-        rows = paddle.index_select(store, self._layout.gather_slots)
-        return Rows(as_type(rows, "float32"), self._layout.live_tokens)
+    def gather(self, store: Tensor, batch: Batch, offset: int = 0, into: Rows | None = None) -> Rows:
+        slots, full = self._layout.gather_slots, self.memory.full
+        rows = as_type(paddle.index_select(store, slots + full([1], offset, "int32")), "float32")
+        is_stored = slots.cast("float32").reshape([-1, 1]).expand(rows.shape) > full([1], NULL_SLOT)
+        return Rows(
+            paddle.where(is_stored, rows, into.tensor if into else full(rows.shape, 0)), self._layout.live_tokens
+        )
 
     @_operation
     def layer_norm(self, x: Rows, weights: Tensor, epsilon: float) -> Rows:
         return Rows(encoders.layer_norm(x.tensor, weights, epsilon), x.live)
 
     @_operation
-    def gelu(self, x: Rows) -> Rows:
-        return Rows(encoders.gelu(x.tensor), x.live)
+    def gelu(self, x: Rows, tanh: bool = False) -> Rows:
+        return Rows(activated(x.tensor, "gelu_tanh") if tanh else encoders.gelu(x.tensor), x.live)
+
+    @_operation
+    def clip(self, x: Rows, low: float, high: float) -> Rows:
+        raised = paddle.maximum(x.tensor, self.memory.full([1], low))
+        return Rows(-paddle.maximum(-raised, self.memory.full([1], -high)), x.live)  # HPU has no clip
 
     @_operation
     def add_positions(self, x: Rows, table: Tensor, batch: Batch, second: int = 0) -> Rows:

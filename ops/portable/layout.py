@@ -58,10 +58,10 @@ class Layout:
             self.shape.tokens,
         )
         self.pick_rows = memory.upload(padded(batch.picks["row"][: self.live_picks], self.shape.picks))
-        self._views: dict[tuple[bool, bool, int | None, bool], View] = {}
+        self._views: dict[tuple[bool, bool, bool, int | None, bool], View] = {}
 
     def view(self, attention: Attention, windowed: bool = False) -> "View":
-        kind = (attention.cross, attention.causal, attention.window, windowed)
+        kind = (attention.cross, attention.causal, attention.groups, attention.window, windowed)
         if kind not in self._views:
             self._views[kind] = View(self, attention, windowed)
         return self._views[kind]
@@ -78,6 +78,10 @@ class Layout:
     @cached_property
     def gather_slots(self) -> Tensor:
         return self.memory.upload(padded(self.batch.tokens["gather_slot"][: self.live_tokens], self.shape.tokens))
+
+    @cached_property
+    def coordinates(self) -> list[Tensor]:
+        return _uploaded(self.memory, list(self.batch.tokens["coordinates"][: self.live_tokens].T), self.shape.tokens)
 
     @cached_property
     def lanes(self) -> "Lanes":
@@ -127,10 +131,12 @@ class View:
     def __init__(self, layout: Layout, attention: Attention, windowed: bool = False) -> None:
         self._memory, self._blocks = layout.memory, layout.shape.blocks
         self._block_size = size = layout.batch.capacity.block_size
-        if windowed and attention.window:  # no pass is wider than the blocks that a tile's windows can touch
+        if (
+            windowed and attention.window and attention.causal
+        ):  # no pass is wider than the blocks that a tile's windows can touch
             self._blocks = min(self._blocks, 1 + -(-(attention.window + layout.shape.tile_queries - 2) // size))
-        positions = layout.batch.tokens["position"][layout.tile_tokens]  # [tiles, queries]
-        low, high = _visible(positions, layout.tile_spans, attention)
+        tokens = layout.batch.tokens[layout.tile_tokens]  # [tiles, queries]
+        positions, (low, high) = tokens["position"], _visible(tokens, layout.tile_spans, attention)
         skipped = low[:, :1] // size
         positions, low, high = (values - skipped * size for values in (positions, low, high))
         self._passes = max(-(-int(high.max(initial=0)) // (self._blocks * size)), 1)
@@ -166,12 +172,18 @@ class View:
             entries, keys = entries + memory.full([1], self._blocks, "int32"), keys + memory.full([1], width, "int32")
 
 
-def _visible(positions: np.ndarray, spans: np.ndarray, attention: Attention) -> tuple[np.ndarray, np.ndarray]:
+def _visible(tokens: np.ndarray, spans: np.ndarray, attention: Attention) -> tuple[np.ndarray, np.ndarray]:
     """The first position that each query sees, and one past the last."""
-    zeros = np.zeros_like(positions)
-    if attention.cross or not attention.causal:
-        return zeros, zeros + spans["source_length" if attention.cross else "end"][:, None]
-    return np.maximum(positions + 1 - attention.window, 0) if attention.window else zeros, positions + 1
+    positions, zeros = tokens["position"], np.zeros_like(tokens["position"])
+    if attention.cross:
+        return zeros, zeros + spans["source_length"][:, None]
+    start, end = np.moveaxis(tokens["group"], -1, 0) if attention.groups else (zeros, zeros)
+    if attention.causal:
+        low, high = zeros, np.maximum(positions + 1, end)
+    else:
+        low, high = start, np.where(end, end, spans["end"][:, None])
+        high = np.minimum(high, positions + attention.window) if attention.window else high
+    return np.maximum(low, positions + 1 - attention.window) if attention.window else low, high
 
 
 def _block_starts(layout: Layout, table: str, slack: int) -> tuple[np.ndarray, np.ndarray]:

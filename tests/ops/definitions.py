@@ -117,8 +117,11 @@ class Definitions:
         centred = x - x.mean(axis=1, keepdims=True)
         return centred / np.sqrt(x.var(axis=1, keepdims=True) + epsilon) * weights[0] + weights[1]
 
-    def gelu(self, x):
-        return x / 2 * (1 + np.vectorize(erf)(x / np.sqrt(2)))
+    def gelu(self, x, tanh=False):
+        return ACTIVATIONS["gelu_tanh"](x) if tanh else x / 2 * (1 + np.vectorize(erf)(x / np.sqrt(2)))
+
+    def clip(self, x, low, high):
+        return x.clip(low, high)
 
     def add_positions(self, x, table, batch, second=0):
         places = batch.tokens[["position", "span"]][: len(x)].tolist()
@@ -151,7 +154,7 @@ class Definitions:
     def gated(self, x, weight, activation="silu"):
         return self.gate(x @ weight[0].T, x @ weight[1].T, activation)
 
-    def rotate_and_cache(self, qkv, cache, batch, rotary=None, head_norms=None, queries_only=False):
+    def rotate_and_cache(self, qkv, cache, batch, rotary=None, head_norms=None, queries_only=False, axes=None):
         kv_heads, head_dim = cache.slots.shape[2:]
         tokens = batch.tokens[: len(qkv)]
         cuts = [] if queries_only else [-kv_heads] if cache.latent else [-2 * kv_heads, -kv_heads]
@@ -160,7 +163,8 @@ class Definitions:
             heads = self.norm(heads, head_norms[number]) if head_norms else heads
             if rotary is not None:
                 x, y, rest = np.split(heads, [rotary.shape[1] // 2, rotary.shape[1]], axis=2)
-                cos, sin = np.split(rotary[tokens["position"], None], 2, axis=2)
+                places = tokens["position"][:, None] if axes is None else tokens["coordinates"][:, axes[0].astype(int)]
+                cos, sin = (half[places, np.arange(half.shape[1])][:, None] for half in np.hsplit(rotary, 2))
                 pairs = (x + 1j * y) * (cos + 1j * sin)
                 heads = np.concatenate([pairs.real, pairs.imag, rest], axis=2)
             parts[number] = heads
@@ -174,8 +178,14 @@ class Definitions:
         for token, heads in zip(batch.tokens, result, strict=False):
             span, position = batch.spans[token["span"]], token["position"]
             seen = np.arange(span["source_length"] if attention.cross else span["end"])
-            if attention.causal and not attention.cross:
-                seen = seen[: position + 1][-(attention.window or 0) :]
+            if not attention.cross:
+                start, end = token["group"] if attention.groups else (0, 0)
+                in_group, distances = (start <= seen) & (seen < end), seen - position
+                near = np.abs(distances) < (attention.window or np.inf)
+                if attention.causal:
+                    seen = seen[((distances <= 0) & near) | ((distances > 0) & in_group)]
+                else:
+                    seen = seen[near & (in_group | (end == 0))]
             blocks = batch.heap[span["source_table" if attention.cross else cache.prefix + "table"] + seen // size]
             for head, query in enumerate(heads):
                 keys, values = cache.slots[blocks * size + seen % size, :, head * kv_heads // len(heads)].swapaxes(0, 1)

@@ -12,7 +12,7 @@ constexpr int kTileQueries = kHasAmx ? 32 : 4 * kBandQueries;
 
 struct Attention {
   float scale;
-  bool causal, cross;
+  bool causal, cross, groups;
   int window;                // 0: none
   std::optional<Rows> bias;  // [heads, 2 × reach + 1]
   std::optional<float> cap;
@@ -25,7 +25,7 @@ struct Query {
   int row, head, position;
   int begin, end;        // the positions that it sees
   const int32_t* table;  // of the blocks that hold them
-  int reader;            // its span's place in the plan
+  int reader;            // the place in the plan of its span, or of its run in that span
   int shared;            // leading positions that it sees in the same blocks as the query before it, or kSameSpan
 
   float* in(const Rows& rows, int head_dim) const { return rows[row] + head * head_dim; }
@@ -45,11 +45,16 @@ class AttentionPlan {
     for (const Span& span : batch.spans) {
       require(!attention.cross || span.source_length > 0, "cross-attention needs a source");
       const int32_t* table = batch.heap.data() + (attention.cross ? span.source_table : cache.table_of(span));
-      readers_.push_back({&span, table, end_of(span, span.start) / cache.block_size});
-      longest_ = std::max(longest_, end_of(span, span.end - 1));
+      for (int start = span.start; start < span.end; start = readers_.back().end) {
+        Reader reader = run_from(batch, span, start);
+        reader.table = table, reader.blocks = end_of(reader, start) / cache.block_size;
+        longest_ = std::max(longest_, end_of(reader, reader.end - 1));
+        readers_.push_back(reader);
+      }
     }
     // A latent cache's many heads fill their tiles anyway.
-    if (!attention.window && !cache.windowed && !cache.latent) find_prefixes(cache.block_size);
+    const bool from_zero = !attention.window && (attention.causal || !attention.groups);
+    if (from_zero && !cache.windowed && !cache.latent) find_prefixes(cache.block_size);
     for (size_t first = 0, end; first < readers_.size(); first = end) {
       for (end = first + 1; end < readers_.size() && readers_[end].shared;) ++end;
       add_tiles(first, end, cache.kv_heads);
@@ -62,8 +67,8 @@ class AttentionPlan {
 
   // The range of positions that a reader's queries see between them.
   std::pair<int, int> positions(int reader) const {
-    const Span& span = *readers_[reader].span;
-    return {begin_of(end_of(span, span.start)), end_of(span, span.end - 1)};
+    const Reader& own = readers_[reader];
+    return {begin_of(own, own.start), end_of(own, own.end - 1)};
   }
 
   Queries queries(int index) const {
@@ -74,22 +79,24 @@ class AttentionPlan {
       if (member == group_) ++token, member = 0;
       int shared = kSameSpan;
       if (token * group_ == pairs(reader)) shared = readers_[++reader].shared, token = 0;
-      const Span& span = *readers_[reader].span;
-      const int position = span.start + token, end = end_of(span, position);
-      const int head = kv_head * group_ + member;
-      queries.each[i] = {span.first + token,     head,   position, begin_of(end), end,
-                         readers_[reader].table, reader, shared};
+      const Reader& own = readers_[reader];
+      const int position = own.start + token, begin = begin_of(own, position), end = end_of(own, position);
+      const int row = own.span->first + position - own.span->start, head = kv_head * group_ + member;
+      queries.each[i] = {row, head, position, begin, end, own.table, reader, shared};
     }
     return queries;
   }
 
  private:
-  // A span, with the block table that this attention reads for it.
+  // A span or, if it has groups, a run of its positions: one group, or what lies between two. What a query sees then
+  // differs by one position at most from what the query before it sees, as the softmax's margins need.
   struct Reader {
     const Span* span;
-    const int32_t* table;
-    int blocks;      // how many blocks all of its queries see whole
-    int shared = 0;  // leading positions in common with the reader before it
+    int start, end;
+    bool is_group;
+    const int32_t* table = nullptr;  // of the blocks that this attention reads for it
+    int blocks = 0;                  // how many of them all of its queries see whole
+    int shared = 0;                  // leading positions in common with the reader before it
   };
 
   struct Tile {
@@ -97,15 +104,33 @@ class AttentionPlan {
     int count, kv_head;
   };
 
-  int end_of(const Span& span, int position) const {
-    return attention_.cross ? span.source_length : attention_.causal ? position + 1 : span.end;
+  Reader run_from(const Batch& batch, const Span& span, int start) const {
+    if (!attention_.groups) return {&span, start, span.end, false};
+    const auto token = [&](int position) -> const Token& { return batch.tokens[span.first + position - span.start]; };
+    if (int end = token(start).group_end) {
+      require(token(start).group_start == start && start < end && end <= span.end, "a span cuts a group");
+      return {&span, start, end, true};
+    }
+    int end = start + 1;
+    while (end < span.end && !token(end).group_end) ++end;
+    return {&span, start, end, false};
   }
 
-  int begin_of(int end) const {
-    return attention_.window > 0 && attention_.causal && !attention_.cross ? std::max(0, end - attention_.window) : 0;
+  // The positions that a query sees are from begin_of to end_of.
+  int begin_of(const Reader& reader, int position) const {
+    if (attention_.cross) return 0;
+    const int first = reader.is_group && !attention_.causal ? reader.start : 0;
+    return attention_.window > 0 ? std::max(first, position + 1 - attention_.window) : first;
   }
 
-  int pairs(int reader) const { return (readers_[reader].span->end - readers_[reader].span->start) * group_; }
+  int end_of(const Reader& reader, int position) const {
+    if (attention_.cross) return reader.span->source_length;
+    if (attention_.causal) return reader.is_group ? reader.end : position + 1;
+    const int last = reader.is_group ? reader.end : reader.span->end;
+    return attention_.window > 0 ? position + std::min(attention_.window, last - position) : last;
+  }
+
+  int pairs(int reader) const { return (readers_[reader].end - readers_[reader].start) * group_; }
 
   // A short prefix is ignored: it would gain less than the rest loses in tiles that are cut in two.
   void find_prefixes(int block_size) {

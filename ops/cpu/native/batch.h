@@ -12,6 +12,7 @@ constexpr int kPage = 16;  // positions in a page of the cache, which divides ev
 
 struct Token {
   int32_t id, position, slot, span, window_slot, gather_slot;
+  int32_t coordinates[3], group_start, group_end;
 };
 
 struct Span {
@@ -70,7 +71,7 @@ class Batch {
   std::vector<Pick> picks;
   std::vector<int32_t> heap;
   // One past the largest of each, for operations to hold against their own operands.
-  int64_t ids = 0, positions = 0, slots = 0, window_slots = 0, state_slots = 0;
+  int64_t ids = 0, positions = 0, coordinates = 0, slots = 0, window_slots = 0, state_slots = 0;
 
  private:
   void copy(const int32_t* words, size_t size) {
@@ -91,7 +92,7 @@ class Batch {
   }
 
   void check() {
-    ids = positions = slots = window_slots = state_slots = 0;
+    ids = positions = coordinates = slots = window_slots = state_slots = 0;
     for (const Token& token : tokens) {
       require(token.id >= 0 && token.position >= 0 && token.slot >= 0 && token.window_slot >= 0,
               "a token's id, position or slot is negative");
@@ -99,6 +100,10 @@ class Batch {
       positions = std::max(positions, token.position + int64_t{1});
       slots = std::max(slots, token.slot + int64_t{1});
       window_slots = std::max(window_slots, token.window_slot + int64_t{1});
+      for (const int coordinate : token.coordinates) {
+        require(coordinate >= 0, "a token's coordinate is negative");
+        coordinates = std::max(coordinates, coordinate + int64_t{1});
+      }
     }
     size_t first = 0;
     for (const Span& span : spans) {

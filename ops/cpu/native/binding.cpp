@@ -311,25 +311,32 @@ void bind_caches(nb::class_<Device>& device) {
       .def(
           "rotate_and_cache",
           [](Device& self, Rows qkv, Cache cache, shared_ptr<Batch> batch, optional<Rows> table,
-             optional<Norm> query_norm, optional<Norm> key_norm, bool queries_only, optional<Rows> queries) {
-            const Caching caching{qkv, cache, {table, query_norm, key_norm}, queries, queries_only};
+             optional<Norm> query_norm, optional<Norm> key_norm, optional<Rows> axes, bool queries_only,
+             optional<Rows> queries) {
+            const Caching caching{qkv, cache, {table, query_norm, key_norm, axes}, queries, queries_only};
             submit_caching(self, caching, present(batch));
           },
-          "qkv"_a, "cache"_a, "batch"_a, "table"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "queries_only"_a,
-          "queries"_a.none())
+          "qkv"_a, "cache"_a, "batch"_a, "table"_a.none(), "query_norm"_a.none(), "key_norm"_a.none(), "axes"_a.none(),
+          "queries_only"_a, "queries"_a.none())
       .def(
           "attend",
           [](Device& self, Rows queries, Cache cache, shared_ptr<Batch> batch, float scale, bool causal, bool cross,
-             int window, optional<Rows> bias, optional<float> cap, optional<Rows> sinks, Rows out) {
-            const Attention attention{scale, causal, cross, window, bias, cap, sinks};
+             bool groups, int window, optional<Rows> bias, optional<float> cap, optional<Rows> sinks, Rows out) {
+            const Attention attention{scale, causal, cross, groups, window, bias, cap, sinks};
             submit(self, "attend",
                    [=, batch = present(batch)](Pool& pool) { attend(pool, queries, cache, *batch, attention, out); });
           },
-          "queries"_a, "cache"_a, "batch"_a, "scale"_a, "causal"_a, "cross"_a, "window"_a, "bias"_a.none(),
+          "queries"_a, "cache"_a, "batch"_a, "scale"_a, "causal"_a, "cross"_a, "groups"_a, "window"_a, "bias"_a.none(),
           "cap"_a.none(), "sinks"_a.none(), "out"_a)
       .def("scan", submitting("scan", scan))
       .def("copy_blocks", submitting("copy_blocks", copy_blocks))
       .def("store", submitting("store", store_rows))
+      .def("write",
+           [](Device& self, const RowStore& kept, int64_t first, Array<const float, nb::ndim<2>> rows) {
+             require(rows.shape(1) == size_t(kept.width), "wrong shape");
+             const nb::gil_scoped_release released;
+             self.run({{"write", [&](Pool& pool) { write_rows(pool, rows.data(), rows.shape(0), kept, first); }}});
+           })
       .def("gather", submitting("gather", gather_rows));
 }
 
@@ -342,6 +349,7 @@ void bind_encoders(nb::module_& m, nb::class_<Device>& device) {
       .value("weighted_mean", Pooling::kWeightedMean);
   device.def("layer_norm", submitting("layer_norm", layer_norm))
       .def("gelu", submitting("gelu", gelu))
+      .def("clip", submitting("clip", clip))
       .def("add_positions", submitting("add_positions", add_positions))
       .def("pool", submitting("pool", pool_spans));
 }

@@ -86,6 +86,24 @@ class Cache {
 struct Rotation {
   std::optional<Rows> table;  // [positions, width]: cosines, then sines, for a head's first `width` elements
   std::optional<Norm> query_norm, key_norm;
+  std::optional<Rows> axes;  // [1, width / 2]: which of a token's coordinates each pair turns by
+
+  // The token's row of the table. One that draws on several is put together in `spare`.
+  const float* angles(const Token& token, float* spare) const {
+    if (!axes) return (*table)[token.position];
+    const float *first = (*table)[token.coordinates[0]], *second = (*table)[token.coordinates[1]],
+                *third = (*table)[token.coordinates[2]];
+    if (first == second && first == third) return first;
+    const int half = axes->width;
+    for (const int from : {0, half}) {
+      for (int i = 0; i < half; i += kLanes) {
+        const Floats axis = load((*axes)[0] + i), a = load_only(first + from, i, half),
+                     b = load_only(second + from, i, half), c = load_only(third + from, i, half);
+        store_only(spare + from, i, half, axis == 0 ? a : axis == 1 ? b : c);
+      }
+    }
+    return spare;
+  }
 };
 
 inline void rotate(float* head, const float* table, int half) {
@@ -148,22 +166,27 @@ struct Caching {
     if (queries) queries->expect(tokens, query_heads() * dim);
     if (rotation.table) {
       rotation.table->expect(rotation.table->live(), std::min(dim, rotation.table->width));
-      require(batch.positions <= rotation.table->live(), "a position is beyond the rotary table");
+      require((rotation.axes ? batch.coordinates : batch.positions) <= rotation.table->live(),
+              "a position is beyond the rotary table");
+      if (rotation.axes) rotation.axes->expect(1, rotation.table->width / 2);
     }
     if (rotation.query_norm) rotation.query_norm->weight.expect(1, dim);
     if (rotation.key_norm) rotation.key_norm->weight.expect(1, dim);
   }
 
-  // Heads [begin, end) of one token. `head` has room for a padded one.
+  int scratch_floats() const { return 2 * cache.padded_dim; }  // for a head, and a row of angles
+
+  // Heads [begin, end) of one token. `head` has room for `scratch_floats`.
   void apply(const Batch& batch, int row, int begin, int end, float* head) const {
     const Token& token = batch.tokens[row];
     const int slot = cache.slot_of(token), dim = cache.head_dim, keys = query_heads(), values = keys + cache.kv_heads;
+    const float* angles = rotation.table && begin < values ? rotation.angles(token, head + cache.padded_dim) : nullptr;
     for (int h = begin; h < end; ++h) {
       const bool is_query = h < keys, is_value = h >= values;
       const std::optional<Norm>& norm = is_query ? rotation.query_norm : rotation.key_norm;
       std::copy_n(qkv[row] + h * dim, dim, head);
       if (!is_value && norm) norm->apply(head, head);
-      if (!is_value && rotation.table) rotate(head, (*rotation.table)[token.position], rotation.table->width / 2);
+      if (!is_value && angles) rotate(head, angles, rotation.table->width / 2);
       if (is_query) {
         std::copy_n(head, dim, (*queries)[row] + h * dim);
         continue;
@@ -176,7 +199,7 @@ struct Caching {
 
 inline void rotate_and_cache(Pool& pool, const Caching& caching, const Batch& batch) {
   caching.expect(batch);
-  pool.reserve(4 * caching.cache.padded_dim);
+  pool.reserve(4 * caching.scratch_floats());
   const int grain = row_grain(caching.cache.head_dim);
   for_grid(pool, batch.tokens.size(), caching.heads(), grain, [&](int row, int begin, int end, Worker& worker) {
     caching.apply(batch, row, begin, end, reinterpret_cast<float*>(worker.scratch()));

@@ -1,4 +1,4 @@
-// Operations of encoders and embedding models: learned positions, layer norm, the exact GELU, and pooling.
+// Operations of encoders and embedding models: learned positions, layer norm, GELU, clipping and pooling.
 #pragma once
 
 #include "rowwise.h"
@@ -21,10 +21,10 @@ inline void add_positions(Pool& pool, const Rows& x, const Rows& table, const Ba
   });
 }
 
-inline void layer_norm(Pool& pool, const Rows& x, const Rows& weights, float epsilon) {
+inline void layer_norm(Pool& pool, const Rows& x, const Rows& weights, float epsilon, const Rows& out) {
   const int width = x.width;
-  x.expect(x.live(), width), weights.expect(2, width);
-  for_rows(pool, x, {}, [=](int row) {
+  x.expect(x.live(), width), out.expect(x.live(), width), weights.expect(2, width);
+  for_rows(pool, out, {x.extent()}, [=](int row) {
     float *values = x[row], *gain = weights[0], *shift = weights[1];
     const float mean =
         sum_along(width, [&](int k, Floats sum) PW_LAMBDA { return sum + load_before(values, k, width); }) / width;
@@ -34,7 +34,7 @@ inline void layer_norm(Pool& pool, const Rows& x, const Rows& weights, float eps
     });
     const float inverse = 1 / std::sqrt(squares / width + epsilon);
     for (int k = 0; k < width; k += kLanes)
-      store(values + k, multiply_add((load(values + k) - mean) * inverse, load(gain + k), load(shift + k)));
+      store(out[row] + k, multiply_add((load(values + k) - mean) * inverse, load(gain + k), load(shift + k)));
   });
 }
 
@@ -47,8 +47,13 @@ PW_INLINE Floats gelu(Floats x) {
   return larger(x, Floats{}) - size * t * series * exp(-0.5f * x * x);
 }
 
-inline void gelu(Pool& pool, const Rows& x) {
+inline void gelu(Pool& pool, const Rows& x, bool with_tanh) {
+  if (with_tanh) return map_elements(pool, x, [](Floats a) PW_LAMBDA { return activate(Activation::kGeluTanh, a); }, x);
   map_elements(pool, x, [](Floats a) PW_LAMBDA { return gelu(a); }, x);
+}
+
+inline void clip(Pool& pool, const Rows& x, float low, float high, const Rows& out) {
+  map_elements(pool, out, [=](Floats a) PW_LAMBDA { return a < low ? splat(low) : a > high ? splat(high) : a; }, x);
 }
 
 enum class Pooling { kFirst, kMax, kMean, kRootMean, kWeightedMean };

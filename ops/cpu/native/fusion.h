@@ -28,7 +28,7 @@ inline void project_and_cache(Pool& pool, const Product& product, const Caching&
   caching.expect(batch), product.out.expect(caching.qkv.live(), caching.qkv.width);
   const Sequel sequel{
       caching.cache.head_dim, [&](int first, int rows, int begin, int end) {
-        std::vector<float> head(caching.cache.padded_dim);  // the thread's scratch memory holds staged rows
+        std::vector<float> head(caching.scratch_floats());  // the thread's scratch memory holds staged rows
         for (int row = first; row < first + rows; ++row) caching.apply(batch, row, begin, end, head.data());
       }};
   product(pool, &sequel);

@@ -54,6 +54,7 @@ def rotate_and_cache(
     rotary: Table | None,
     norms: tuple[Norm, Norm] | None,
     queries_only: bool = False,
+    axes: Table | None = None,
 ) -> Rows:
     qkv = converted(program, qkv, FLOAT32)
     kv_heads = 0 if queries_only else cache.kv_heads
@@ -72,6 +73,7 @@ def rotate_and_cache(
             cache=cache.data,
             **cache.rounding(qkv.data),
             rotary=rotary.data if rotary else qkv.data,
+            axes=axes.data if axes else qkv.data,
             query_norm=query_norm.weight,
             key_norm=key_norm.weight,
             tokens=batch.tokens,
@@ -88,6 +90,7 @@ def rotate_and_cache(
             HEADS=together,
             DIM=covering(cache.head_dim),
             TURNED=rotary.width if rotary and rotary.width < cache.head_dim else 0,
+            AXES=axes is not None,
             WINDOWED=cache.windowed,
             LATENT=cache.latent,
         )

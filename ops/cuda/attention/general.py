@@ -45,6 +45,7 @@ def _launch(layer: Layer, parts: States, spreads: bool, tokens: int) -> Launch:
         **layer.sinks(parts.sums),
         cap=float(layer.attention.cap or 0),
         CAPPED=bool(layer.attention.cap),
+        GROUPS=layer.attention.groups,
         WINDOWED=cache.windowed,
         LATENT=cache.latent,
         QUERIES=queries,

@@ -66,7 +66,8 @@ class Layer:
     def plain(self) -> bool:
         """Whether it needs nothing that only the general kernel has."""
         cache, attention = self.cache, self.attention
-        return not (cache.windowed or cache.latent or cache.rounded or attention.cap or attention.sinks)
+        odd_sight = attention.groups or (attention.window and not attention.causal)
+        return not (cache.windowed or cache.latent or cache.rounded or attention.cap or attention.sinks or odd_sight)
 
     @property
     def segments(self) -> int:
@@ -76,7 +77,7 @@ class Layer:
     def sight(self) -> dict[str, int]:
         """Which keys a query sees. A window that can hide nothing counts as none."""
         causal, window = self.attention.causal and not self.attention.cross, self.attention.window
-        narrow = window if causal and window and window < self.batch.capacity.length else NO_WINDOW
+        narrow = window if window and not self.attention.cross and window < self.batch.capacity.length else NO_WINDOW
         return {"causal": causal, "window": narrow, "cross": self.attention.cross}
 
     def operands(self, unused: Pointer) -> dict[str, Any]:
@@ -130,6 +131,7 @@ class Layer:
                 head_dim=Extent(self.cache.head_dim),
                 **self._records,
                 **self.sinks(parts.sums),
+                GROUPS=self.attention.groups,
                 HEADS=together,
                 SEGMENT=SEGMENT,
                 DIM=covering(self.cache.head_dim),

@@ -17,6 +17,7 @@ from .quantized_cache import boosted, restored, widened
 from .records import (
     END,
     FIRST,
+    GROUP,
     INFINITY,
     OWNER,
     POSITION,
@@ -64,6 +65,7 @@ def attend(
     BIASED: tl.constexpr,
     CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
+    GROUPS: tl.constexpr,
     WINDOWED: tl.constexpr,
     LATENT: tl.constexpr,
     ROUNDING: tl.constexpr,
@@ -84,6 +86,10 @@ def attend(
     first_position = tl.load(span + START) + offset
     low, _ = _visible(span, first_position, causal, window, cross)
     _, high = _visible(span, first_position + size - 1, causal, window, cross)
+    records = tokens + (tl.load(span + FIRST) + offset).to(tl.int64) * TOKEN_WORDS
+    if GROUPS:
+        low, _ = _in_group(records, low, high, causal)
+        _, high = _in_group(records + (size - 1) * TOKEN_WORDS, low, high, causal)
     table = heap + tl.load(span + tl.where(cross != 0, SOURCE_TABLE, WINDOW_TABLE if WINDOWED else TABLE))
     head_cache = cache + kv_head.to(tl.int64) * slots * PARTS * head_dim
 
@@ -97,6 +103,8 @@ def attend(
     if STRIPS == 1:
         query = boosted(tl.load(queries + rows[:, None] * head_dim + dims, inside, 0.0), ROUNDING)
     lows, highs = _visible(span, positions, causal, window, cross)
+    if GROUPS:
+        lows, highs = _in_group(records + tl.minimum(each // group, size - 1) * TOKEN_WORDS, lows, highs, causal)
 
     largest, total, values = _empty(QUERIES, DIM)
     for segment in range(low // SEGMENT + tl.program_id(1), tl.cdiv(high, SEGMENT), tl.num_programs(1)):
@@ -168,6 +176,7 @@ def merge(
     cross: tl.tensor,
     sinks: tl.tensor,
     SINKS: tl.constexpr,
+    GROUPS: tl.constexpr,
     HEADS: tl.constexpr,
     SEGMENT: tl.constexpr,
     DIM: tl.constexpr,
@@ -180,6 +189,8 @@ def merge(
     low, high = _visible(
         spans + tl.load(record + OWNER) * SPAN_WORDS, tl.load(record + POSITION), causal, window, cross
     )
+    if GROUPS:
+        low, high = _in_group(record, low, high, causal)
     each = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
     dims = tl.arange(0, DIM)[None, :]
     rows, live = token * heads + each, each < heads
@@ -245,8 +256,16 @@ def _tile(
 @triton.jit
 def _visible(span: tl.tensor, position: tl.tensor, causal: tl.tensor, window: tl.tensor, cross: tl.tensor) -> tuple:
     """The first key that a query sees, and one past the last."""
-    low = tl.where(causal != 0, tl.maximum(position + 1 - window, 0), 0)
-    return low, tl.where(causal != 0, position + 1, tl.load(span + tl.where(cross != 0, SOURCE_LENGTH, END)))
+    end = tl.minimum(tl.load(span + tl.where(cross != 0, SOURCE_LENGTH, END)), position + window)
+    return tl.maximum(position + 1 - window, 0), tl.where(causal != 0, position + 1, end)
+
+
+@triton.jit
+def _in_group(record: tl.tensor, low: tl.tensor, high: tl.tensor, causal: tl.tensor) -> tuple:
+    """What `_visible` becomes for a token that may be in a group. See `Attention.groups`."""
+    start, end = tl.load(record + GROUP), tl.load(record + GROUP + 1)
+    confined = tl.where(end > 0, tl.minimum(high, end), high)
+    return tl.where(causal != 0, low, tl.maximum(low, start)), tl.where(causal != 0, tl.maximum(high, end), confined)
 
 
 @triton.jit

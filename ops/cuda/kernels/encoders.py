@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .products import activated
 from .records import END, FIRST, OWNER, PICK_WORDS, POSITION, PROMPT_LENGTH, SPAN_WORDS, START, TOKEN_WORDS, live_rows
 
 
@@ -30,6 +31,7 @@ def add_positions(
 
 @triton.jit
 def layer_norm(
+    x: tl.tensor,
     weights: tl.tensor,
     epsilon: tl.tensor,
     out: tl.tensor,
@@ -42,7 +44,7 @@ def layer_norm(
     row, columns, inside = _share(width, COLUMNS)
     if row >= live_rows(count, skip, limit):
         return
-    values = tl.load(out + row * width + columns, inside, 0.0)
+    values = tl.load(x + row * width + columns, inside, 0.0)
     centred = tl.where(inside, values - tl.sum(values) / width, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred) / width + epsilon)
     gain, shift = tl.load(weights + columns, inside), tl.load(weights + width + columns, inside)
@@ -51,13 +53,39 @@ def layer_norm(
 
 @triton.jit
 def gelu(
-    out: tl.tensor, count: tl.tensor, skip: tl.tensor, limit: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
+    out: tl.tensor,
+    count: tl.tensor,
+    skip: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    TANH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row, columns, inside = _share(width, COLUMNS)
     if row >= live_rows(count, skip, limit):
         return
     x = tl.load(out + row * width + columns, inside, 0.0)
-    tl.store(out + row * width + columns, 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476)), inside)
+    y = activated(x, 1.0, 1) if TANH else 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    tl.store(out + row * width + columns, y, inside)
+
+
+@triton.jit
+def clip(
+    x: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    skip: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns, inside = _share(width, COLUMNS)
+    if row >= live_rows(count, skip, limit):
+        return
+    values = tl.load(x + row * width + columns, inside, 0.0)
+    tl.store(out + row * width + columns, tl.where(values < low, low, tl.where(values > high, high, values)), inside)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ def _layout(record: np.dtype, names: str) -> list[tl.constexpr]:
 
 
 TOKEN_WORDS, ID, POSITION, SLOT, OWNER, WINDOW_SLOT = _layout(TOKEN, "id position slot span window_slot")
+_, GATHER_SLOT, COORDINATES, GROUP = _layout(TOKEN, "gather_slot coordinates group")
 SPAN_WORDS, FIRST, START, END, TABLE, ADAPTER = _layout(SPAN, "first start end table adapter")
 _, SOURCE_LENGTH, SOURCE_TABLE, WINDOW_TABLE = _layout(SPAN, "source_length source_table window_table")
 _, STATE_FROM, STATE_TO, STATE_END = _layout(SPAN, "state_from state_to state_end")

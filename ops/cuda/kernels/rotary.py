@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .quantized_cache import encoded
-from .records import INFINITY, POSITION, SLOT, TOKEN_WORDS, WINDOW_SLOT
+from .records import COORDINATES, INFINITY, POSITION, SLOT, TOKEN_WORDS, WINDOW_SLOT
 
 
 @triton.jit
@@ -17,6 +17,7 @@ def rotate_and_cache(
     cache: tl.tensor,
     scales: tl.tensor,  # [kv_heads, slots, 2], with `ROUNDING`
     rotary: tl.tensor,  # [positions, TURNED or head_dim]
+    axes: tl.tensor,  # with `AXES`: for each pair, the coordinate that it turns by
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     tokens: tl.tensor,
@@ -33,6 +34,7 @@ def rotate_and_cache(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,  # covers `head_dim`
     TURNED: tl.constexpr,  # how many of a head's elements are rotated; 0 for all
+    AXES: tl.constexpr,
     WINDOWED: tl.constexpr,
     LATENT: tl.constexpr,
     ROUNDING: tl.constexpr,
@@ -50,7 +52,12 @@ def rotate_and_cache(
     dims = tl.arange(0, DIM)[None, :]
     inside = live & (dims < head_dim)
     record = tokens + token * TOKEN_WORDS
-    angles = rotary + tl.load(record + POSITION, live, 0).to(tl.int64) * (TURNED if TURNED else head_dim)
+    width = TURNED if TURNED else head_dim
+    if AXES:
+        turn = tl.load(record + COORDINATES + tl.load(axes + dims % (width // 2)).to(tl.int32), live, 0)
+    else:
+        turn = tl.load(record + POSITION, live, 0)
+    angles = rotary + turn.to(tl.int64) * width
     starts = qkv + (token * (heads + PARTS * kv_heads) + tl.where(of_queries, 0, heads) + head) * head_dim
 
     if of_queries:

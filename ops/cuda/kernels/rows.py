@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .records import live_rows
+from .records import GATHER_SLOT, NO_SLOT, TOKEN_WORDS, live_rows
 
 
 @triton.jit
@@ -56,6 +56,28 @@ def store(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     values = tl.load(x + row * width + columns, columns < width)
     tl.store(out + target * width + columns, values.to(out.dtype.element_ty), columns < width)
+
+
+@triton.jit
+def recall(
+    store: tl.tensor,  # [any, width]
+    tokens: tl.tensor,
+    keeps: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    skip: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out[i] = store[token i's gather slot]. The null slot gives zeros, or with `keeps` leaves the row as it is."""
+    row = tl.program_id(0).to(tl.int64)
+    if row >= live_rows(count, skip, limit):
+        return
+    slot = tl.load(tokens + row * TOKEN_WORDS + GATHER_SLOT).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    values = tl.load(store + slot * width + columns, (columns < width) & (slot != NO_SLOT), 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, values, (columns < width) & ((slot != NO_SLOT) | (keeps == 0)))
 
 
 @triton.jit
