@@ -31,12 +31,44 @@ class Scheme:
         draw, inputs = np.random.default_rng(seed), inputs or self.inputs
         table, group = levels(self.encoding), self.group or inputs
         codes = draw.choice(np.flatnonzero(np.isfinite(table)).astype(np.uint8), (outputs, inputs))
-        values = codes if len(table) == 256 else codes[:, ::2] | codes[:, 1::2] << 4
+        values = codes if len(table) > 16 else codes[:, ::2] | codes[:, 1::2] << 4
         shape = (outputs, -(-inputs // group))
         scales = 2 ** draw.uniform(-2, 1, shape) / (np.nanstd(table) * inputs**0.5)
         zeros = draw.integers(len(table), size=shape, dtype=np.uint8) if self.zeros else None
         order = draw.permutation(inputs).astype(np.int32) if self.ordered else None
         return Matrix(values, self.encoding, scales.astype(self.scales), zeros, group, order)
+
+
+@dataclass(frozen=True)
+class BlockScheme(Scheme):
+    """A form that is not `plain`. Scales of one byte have block scales, for every 256 inputs or else for all."""
+
+    minima: bool = False
+    table: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, {np.dtype(self.scales).name} scales{' and minima' * self.minima}"
+
+    def matrix(self, seed: int, outputs: int, inputs: int | None = None) -> Matrix:
+        plain = Scheme(self.encoding, self.group, self.inputs, ordered=self.ordered).matrix(seed, outputs, inputs)
+        draw = np.random.default_rng([seed, 1])
+        inputs, shape = plain.shape[1], plain.scales.shape
+        middle = (1 << plain.bits - 1) * self.minima  # minima centre the weights, roughly
+        scales = draw.uniform(1, 63, shape)
+        minima = scales * draw.uniform(0.7, 1, shape)
+        if not self.minima and self.scales is not ml_dtypes.float8_e4m3fn:
+            scales *= draw.choice([-2, 2], shape)
+        spread = np.std(self.table or levels(self.encoding))
+        unit = 2 ** draw.uniform(-1, 1, (outputs, 1 if inputs % 256 else inputs // 256)) / (64 * spread * inputs**0.5)
+        if self.scales is np.float16:
+            parts = {"scales": scales * unit[:, :1], "minima": minima * unit[:, :1] * middle}
+            types = {"scales": np.float16, "minima": np.float16}
+        else:
+            parts = {"scales": scales, "minima": minima, "block_scales": unit, "block_minima": unit * middle}
+            wide = np.float32 if inputs % 256 else np.float16
+            types = {"scales": self.scales, "minima": self.scales, "block_scales": wide, "block_minima": wide}
+        kept: dict = {name: part.astype(types[name]) for name, part in parts.items() if middle or "scales" in name}
+        return replace(plain, table=self.table, **kept)
 
 
 INT4 = Scheme("int4", 32, 96)
@@ -53,6 +85,21 @@ SCHEMES = (
     Scheme("int8", None, 75, ml_dtypes.bfloat16),
     Scheme("int8", 32, 104, zeros=True, ordered=True),
     Scheme("fp8", None, 72, ml_dtypes.bfloat16),
+)
+Q4_K = BlockScheme("int4", 32, 512, np.int8, minima=True)
+Q6_K = BlockScheme("int6", 16, 256, np.int8)
+NVFP4 = BlockScheme("fp4", 16, 288, ml_dtypes.float8_e4m3fn)
+_WIDE_LEVELS = (-127, -100, -80, -61, -47, -33, -20, -9, 2, 11, 23, 37, 55, 71, 90, 127)
+BLOCK_SCHEMES = (
+    Q4_K,
+    Q6_K,
+    NVFP4,
+    BlockScheme("int4", 16, 256, np.int8, minima=True),  # Q2_K
+    BlockScheme("int5", 32, 256, np.int8, ordered=True, minima=True),  # Q5_K
+    BlockScheme("int4", 32, 96, minima=True),  # Q4_1
+    BlockScheme("int5", 32, 320),  # Q5_0
+    BlockScheme("table", 32, 256, np.int8, table=_WIDE_LEVELS),  # IQ4_XS
+    BlockScheme("table", 16, 96, np.int8, table=tuple(level // 2 + (level < 0) for level in _WIDE_LEVELS)),  # Q3_K
 )
 
 Run = Callable[..., tuple[np.ndarray, np.ndarray]]  # (backend, precision, scheme) → the result, and what it should be
