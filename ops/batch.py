@@ -171,7 +171,8 @@ class Span:
     coordinates: np.ndarray | None = None  # [tokens, 3], for RoPE with `axes`; None: position + `coordinate_offset`
     coordinate_offset: int = 0
     # [tokens, 2]: the start and end of the run of positions that each token is in, such as an image, or zeros if it is
-    # in none. A span never cuts a group. See `Attention.groups`.
+    # in none. A span never ends within a group, and starts within one only under causal attention.
+    # See `Attention.groups`.
     groups: np.ndarray | None = None
 
 

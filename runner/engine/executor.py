@@ -9,6 +9,7 @@ import numpy as np
 
 from ...models.embedders.embedder import EmbeddingModel
 from ...models.model import Model
+from ...models.vision.tile import Tile
 from ...ops import Backend, Batch, Capacity, Pending, Picks, Span, Step
 from .profiler import Profiler
 
@@ -45,7 +46,7 @@ class Executor:
         """
         self.seconds = 0.0  # that the device took for the last step collected, without the encoder
         self._phase = (profiler or Profiler(backend)).phase
-        self._batch = Batch(capacity)
+        self._batch, self._tower = Batch(capacity), model.tower
         self._latest: PendingStep | None = None
         windows = window_blocks + 1 if window_blocks else None
         caches = model.new_caches(num_blocks + 1, capacity.block_size, windows, slots + 1)
@@ -76,6 +77,12 @@ class Executor:
             self._batch.fill(spans)
         with self._phase("forward"):
             self._encode()
+
+    def encode_tiles(self, tiles: Sequence[tuple[Tile, np.ndarray]]) -> None:
+        """Run the vision tower, before the step that gathers the tiles' rows from these slots."""
+        assert self._tower, "only a model with a tower takes requests with tiles"
+        with self._phase("forward"):
+            self._tower.encode(tiles)
 
     def submit(self, spans: Sequence[Span]) -> PendingStep:
         """Start a step. If the executor `queues`, one earlier step may still be uncollected."""

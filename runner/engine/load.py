@@ -17,7 +17,7 @@ from .profiler import Profiler
 from .request import Request
 from .runner import Runner
 from .scheduler import Scheduler
-from .sizing import block_pool, cache_bytes, default_batch, fit_to_states, step_budget, step_capacity
+from .sizing import block_pool, cache_bytes, default_batch, fit_to_states, image_budget, step_budget, step_capacity
 from .statistics import Statistics
 
 
@@ -45,6 +45,9 @@ def load_runner(
     target = load_model(
         checkpoint, backend, precision, model.context_length(checkpoint), model.moe_subbatch_rows, adapters
     )
+    tile_tokens, uncut_tokens = image_budget(checkpoint.vision, target)
+    if target.tower:
+        target.tower.allocate(tile_tokens + 1)
     drafter = speculation.load(backend, checkpoint, target, precision) if speculation else None
     start_token = target.encoder.start_token if target.encoder else None
     info = ModelInfo.of(checkpoint, tokenizer, target.max_length)
@@ -54,6 +57,7 @@ def load_runner(
     free, on_host = backend.free_memory(), backend.info.on_host
     groups = [target.cache_groups, *(drafter.cache_groups if drafter else ())]
     asked = step_budget(scheduler, cache, prefill, drafter, default_batch(backend, target, free))
+    asked = replace(asked, tile_tokens=tile_tokens, uncut_tokens=uncut_tokens)
     budget = fit_to_states(asked, target, groups, free)
     capacity = step_capacity(budget, target, cache.block_size, min(tokenizer.size, target.vocab_size))
     pool = block_pool(cache, capacity, target, groups, free, on_host)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from ...models.checkpoints.checkpoint import Checkpoint
 from ...models.embedders.pipeline import Pipeline
+from ...models.vision.vision import Vision
 from ..settings.sampling import SamplingParams
 from ..text.grammar import Grammars
 from ..text.tokenizer import Tokenizer
 from .cache.blocks import block_hash
+from .images import PromptImages
 from .request import Request
 from .sequence import Attachment, Prompt
 
@@ -25,6 +27,7 @@ class ModelInfo:
     handover_token: int | None  # ends a tool call, and never an answer
     pipeline: Pipeline | None  # of a model that makes vectors
     adapters: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # by name: a number and a fingerprint
+    vision: Vision | None = None  # if the model was opened to see images
     _checked_sampling: SamplingParams | None = field(default=None, init=False)
 
     @classmethod
@@ -41,10 +44,14 @@ class ModelInfo:
             can_grow=checkpoint.takes_more_than(max_length),
             handover_token=checkpoint.handover_token,
             pipeline=checkpoint.pipeline,
+            vision=checkpoint.vision,
         )
 
-    def prompt_of(self, tokens: list[int]) -> Prompt:
-        """A request's tokens as the model takes them. An encoder-decoder's go to its encoder."""
+    def prompt_of(self, request: Request) -> Prompt:
+        """A request's prompt as the model takes it. An encoder-decoder's tokens go to its encoder."""
+        tokens = request.prompt
+        if request.tiles and self.vision:
+            return Prompt(tokens, images=PromptImages.of(tokens, request.tiles, self.vision))
         if self.start_token is None:
             return Prompt(tokens)
         return Prompt([self.start_token], (Attachment(block_hash(tokens), tokens),))
@@ -65,12 +72,20 @@ class ModelInfo:
                 "sampling.prompt_logprobs is true, but an encoder-decoder does not predict its input:"
                 " score a continuation instead."
             )
+        if request.tiles and not self.vision:
+            raise ValueError("the prompt has an image, but the model was loaded without a vision tower.")
+        if request.tiles and sampling.prompt_logprobs:
+            raise ValueError(
+                "sampling.prompt_logprobs is true, but the prompt has an image, whose positions are no tokens to"
+                " predict: score a continuation instead."
+            )
         generates = sampling.max_tokens > 0 and request.continuation is None and sampling.choices is None
         room = self.max_length - (generates and self.start_token is None and self.pipeline is None)
         if len(request.prompt) > room:
+            cure = "lower model.image_tokens" if request.tiles else "set input.overlong=truncate"
             raise ValueError(
                 f"the prompt has {len(request.prompt)} tokens, and a context of {self.max_length} has room for {room}:"
-                f" shorten it, {'raise model.max_length, ' * self.can_grow}or set input.overlong=truncate."
+                f" shorten it, {'raise model.max_length, ' * self.can_grow}or {cure}."
             )
 
     def check_scored(self, context: Sequence[int], scored: Sequence[int], name: str) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from ...models.special_tokens import Thinking
+from ...models.vision.tile import Tile
 from ..settings.sampling import SamplingParams
 
 Handle = int  # what an engine calls a request that it has taken. It never uses one twice
@@ -40,6 +41,7 @@ class Request:
     adapter: str | None = None  # a name in `model.adapters`
     choices: list[list[int]] | None = None  # the tokens of each of `sampling.choices`; None tokenizes each by itself
     attempt: int = 0  # a retry's number, which gives it other noise
+    tiles: tuple[Tile, ...] = ()  # of its images, in the order of the prompt's runs of placeholders
 
     def failures(self, handle: Handle, error: str, retry: bool = False) -> "list[Output]":
         """An error result for each sample."""

@@ -100,7 +100,12 @@ class Runner:
 
     @property
     def wants_more(self) -> bool:
-        return not self._unscheduled and self._has_room(self._scheduler.waiting)
+        waiting = self._scheduler.waiting
+        if self._model_info.vision:  # pixels are large, so only two steps' worth of them wait
+            image_tokens = sum(it.tile.tokens for sequence in waiting for it in sequence.images.placements)
+            if image_tokens >= 2 * self._scheduler.budget.prompt_tokens:
+                return False
+        return not self._unscheduled and self._has_room(waiting)
 
     @property
     def busy(self) -> bool:
@@ -176,6 +181,8 @@ class Runner:
             self._executor.copy(plan.copies, plan.window_copies)
         if plan.encoder_spans:
             self._executor.encode(plan.encoder_spans)
+        if plan.tiles:
+            self._executor.encode_tiles(plan.tiles)
         return _RunningStep(plan, self._executor.submit(plan.spans)) if plan.spans else None
 
     def _commit(self, plan: StepPlan, output: StepOutput) -> list[Sequence]:

@@ -8,11 +8,15 @@ one's keys and picks. A pick is one position's logits and the token that is samp
 from collections import abc, deque
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from ...models.vision.tile import Tile
 from ...ops import Span
 from .cache.blocks import BlockPool
 from .cache.forks import Fork, Forks
 from .encoder import EncoderStage
 from .executor import StepOutput
+from .images import TileCache
 from .sequence import Sequence
 from .statistics import Statistics
 
@@ -27,6 +31,8 @@ class Budget:
     chunked: bool = True
     block_ratio: float = 1.0  # the share of the pool up to which new sequences are admitted
     encoder_tokens: int = 0
+    tile_tokens: int = 0  # of the image tiles that the cache holds, and so the most that a step reads
+    uncut_tokens: int = 0  # of the largest tile that a chunk must not cut, and may exceed `prompt_tokens` for
 
 
 @dataclass
@@ -36,6 +42,7 @@ class StepPlan:
     sequences: list[Sequence] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     encoder_spans: list[Span] = field(default_factory=list)  # they run first
+    tiles: list[tuple[Tile, np.ndarray]] = field(default_factory=list)  # these too, each into its slots
     copies: list[tuple[int, int]] = field(default_factory=list)  # of blocks, before that: each a source and a target
     window_copies: list[tuple[int, int]] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
@@ -68,6 +75,7 @@ class Scheduler:
         self.preempted: list[tuple[Sequence, int]] = []  # a stack, with the free blocks that each one waits for
         self.forks = Forks(pool)
         self._encoder = EncoderStage(pool, budget.encoder_tokens)
+        self._tiles = TileCache(budget.tile_tokens)
         self._arrivals = 0
 
     @property
@@ -135,6 +143,8 @@ class Scheduler:
             else:
                 plan.add(sequence, sequence.span(sequence.known))
         self.pool.seal((it.table, span, it.known) for it, span in zip(plan.sequences, plan.spans, strict=True))
+        plan.tiles = self._tiles.end_step()
+        self.statistics.encoded_image_tokens += sum([tile.tokens for tile, _ in plan.tiles])
         plan.copies = self.pool.take_copies()
         plan.window_copies = self.pool.windows.take_copies() if self.pool.windows else []
         self.statistics.computed_tokens += sum([span.end - span.start for span in plan.spans + plan.encoder_spans])
@@ -331,11 +341,18 @@ class Scheduler:
         end = min(sequence.known, max(start, sequence.first_logit_position) + 1 + self._picks_left(plan))
         if budget.chunked:
             end = min(end, start + max(1, budget.prompt_tokens - plan.prompt_tokens))
-        end = self.pool.prefill(sequence.table, sequence.tokens, end, sequence.known, whole=not budget.chunked)
+        if images := sequence.images:
+            if (end := self._tiles.reach(images, start, images.uncut(end)[1])) == start:
+                return False  # other prompts' tiles fill the cache, for this step only
+            end = max(start, images.uncut(self.pool.reach(sequence.table, end))[0])
+        if end > start:
+            end = self.pool.prefill(sequence.table, sequence.tokens, end, sequence.known, whole=not budget.chunked)
         if end == start:  # no sliding-window block is free. Unless a fork gives some up, a sequence must end first
             return self.forks.drop_one() and self._prefill(sequence, plan)
         plan.prompt_tokens += end - start
         plan.add(sequence, sequence.span(end))
+        if images:
+            self._tiles.claim(images, plan.spans[-1])
         sequence.decoding = sequence.known == end < sequence.max_positions
         return end == sequence.known
 

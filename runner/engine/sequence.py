@@ -8,6 +8,7 @@ from ...ops import Sampler, Seat, Span
 from .cache.blocks import BlockTable
 from .cache.forks import Fork
 from .executor import StepOutput
+from .images import NO_IMAGES, PromptImages
 
 NOT_FINITE = (
     "the model's logits are not finite here, or no token is allowed: check its weights, or try model.dtype=float32."
@@ -26,6 +27,7 @@ class Prompt(NamedTuple):
 
     tokens: list[int]
     attachments: tuple[Attachment, ...] = ()
+    images: PromptImages = NO_IMAGES
 
 
 class Sequence(ABC):
@@ -54,10 +56,10 @@ class Sequence(ABC):
     def __init__(self, prompt: Prompt, sampler: Sampler) -> None:
         self.tokens = list(prompt.tokens)  # the prompt, and then the output
         self.prompt_length = len(prompt.tokens)
-        self.attachments = prompt.attachments
+        self.attachments, self.images = prompt.attachments, prompt.images
         self.encoder_tokens = prompt.attachments[0].tokens if prompt.attachments else ()  # for cross-attention
         self.sampler = sampler
-        self.table = BlockTable(b"".join(attachment.digest for attachment in prompt.attachments))
+        self.table = BlockTable(b"".join(attachment.digest for attachment in prompt.attachments), self.images.digests)
         self.attachment_tables = [BlockTable(attachment.digest + b"encoder") for attachment in prompt.attachments]
         self.finished = False
         self.error: str | None = None
@@ -114,6 +116,8 @@ class Sequence(ABC):
         span = Span(tokens, start, end, self.table.blocks, picks, self.sampler, seat=self.seat, adapter=self.adapter)
         if self.attachments:
             span.source_blocks, span.source_length = self.attachment_tables[0].blocks, len(self.encoder_tokens)
+        if self.images.spatial:
+            span.coordinate_offset = self.images.coordinate_offset
         return span
 
     def run_ahead(self, pick: int) -> Span:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...models.model import CacheGroups, Model
+from ...models.vision.vision import Vision
 from ...ops import Appetite, Backend, Capacity, SetupError
 from ..settings.engine import BLOCK_SIZES, CacheSettings, PrefillSettings, SchedulerSettings
 from .cache.blocks import BlockPool
@@ -17,6 +18,7 @@ SCORED_PICKS = 256  # rows of logits in one step, beyond one for each sequence
 RETAINED_BYTES = 192 << 20  # of idle cached blocks: beyond that, a pool on the host recycles them before new pages
 _WORKSPACE_BYTES_PER_TOKEN = 256 << 10  # about ten float32 activations of a model 8 billion parameters large
 _WORKSPACE_BYTES_PER_POSITION = 6 << 10  # of the context: attention's partial sums, for 32 heads of 512 and of 256
+_TILE_BYTES = 128 << 20  # of encoded image tiles, which rows that ask about the same image find again
 _USABLE_MEMORY = 0.9
 _WORKSPACE_SHARE = 0.1  # of the free memory, that a default step may take for its activations, and again for logits
 _SHORT_SEQUENCE = 256  # tokens: a default batch has no more sequences than the cache could hold of this length
@@ -51,6 +53,14 @@ def step_budget(
     return Budget(sequences, tokens, max(SCORED_PICKS, drafts), prefill.chunked, cache.block_ratio, tokens)
 
 
+def image_budget(vision: Vision | None, model: Model) -> tuple[int, int]:
+    """`Budget.tile_tokens` and `uncut_tokens`. The cache holds two of the largest tiles, or more up to one context."""
+    if not (vision and model.tower):
+        return 0, 0
+    most = min(vision.most_tokens, model.max_length)
+    return max(2 * most, min(model.max_length, _TILE_BYTES // model.tower.bytes_per_slot)), most * vision.both_ways
+
+
 def fit_to_states(budget: Budget, model: Model, groups: Sequence[CacheGroups], free: int) -> Budget:
     """The budget, with no more sequences than there is memory for recurrent states. `groups` has each model's."""
     room = _STATE_SHARE * _cache_room(step_capacity(budget, model, min(BLOCK_SIZES), model.vocab_size), model, free)
@@ -61,12 +71,13 @@ def fit_to_states(budget: Budget, model: Model, groups: Sequence[CacheGroups], f
 
 def step_capacity(budget: Budget, model: Model, block_size: int, vocabulary: int) -> Capacity:
     """The sizes of the buffers for the largest step that the scheduler can plan within this budget."""
-    prompt_tokens = min(budget.prompt_tokens, budget.sequences * model.max_length)
+    prompt_tokens = min(budget.prompt_tokens + budget.uncut_tokens, budget.sequences * model.max_length)
     if not budget.chunked or model.encoder:
         prompt_tokens = max(prompt_tokens, model.max_length)
     picks = budget.sequences + budget.extra_picks
     repeated = budget.extra_picks if model.cache_groups.recurrent else 0  # accepted drafts that are computed again
-    return Capacity(prompt_tokens + picks + repeated, budget.sequences, picks, model.max_length, block_size, vocabulary)
+    tokens, images = prompt_tokens + picks + repeated, budget.tile_tokens > 0
+    return Capacity(tokens, budget.sequences, picks, model.max_length, block_size, vocabulary, images)
 
 
 def block_pool(

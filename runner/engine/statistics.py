@@ -25,6 +25,7 @@ class Statistics:
     cached_prompt_tokens: int = 0  # those of them that came from the prefix cache
     generated_tokens: int = 0
     computed_tokens: int = 0  # positions that went through the target model or its encoder, for whatever reason
+    encoded_image_tokens: int = 0  # that the vision tower made
     steps: int = 0
     preemptions: int = 0
     drafted_tokens: int = 0  # that the target checked
@@ -70,7 +71,7 @@ class Statistics:
         return {
             **{
                 name: getattr(self, name)
-                for name in (*counters, "computed_tokens", "drafted_tokens", "accepted_tokens")
+                for name in (*counters, "computed_tokens", "encoded_image_tokens", "drafted_tokens", "accepted_tokens")
             },
             # How many tokens a sequence gains from a step of the target: 1 without speculation.
             "tokens_per_target_step": self.generated_tokens / self.generating_steps if self.generating_steps else 0.0,

@@ -1,12 +1,14 @@
 """Predicts `computed_tokens`, by standing in for an engine that has no weights."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import count, takewhile
 from operator import eq
 
 from ...models.checkpoints.checkpoint import Checkpoint
 from ...ops import Entropy
-from ..engine.cache.blocks import block_hash
+from ..engine.cache.blocks import BlockTable, block_hash
+from ..engine.cache.successors import Key
 from ..engine.model_info import ModelInfo
 from ..engine.request import Handle, Output, Request, Result
 from ..engine.runner import start_request
@@ -27,7 +29,7 @@ class Forecast:
         self._model_info, self._block_size = model_info, cache.block_size
         self._caches = cache.prefix and (checkpoint.embedder is None or checkpoint.embedder.splits)
         # By block hash, least recently used first: the latest blocks that have followed that prefix.
-        self._cached: OrderedDict[bytes, tuple[list[int], ...]] = OrderedDict()
+        self._cached: OrderedDict[bytes, tuple[Sequence[Key], ...]] = OrderedDict()
         self._capacity = cache.num_blocks or _CACHED_BLOCKS
         self._handles = count()
         self._outputs: list[Output] = []
@@ -73,14 +75,15 @@ class Forecast:
             if not self._caches and request.continuation is None and not request.sampling.choices:
                 missing *= len(request.samples)  # which find each other's encoding only in the cache
             return missing, missing
-        blocks = [tokens[start : start + size] for start in range(0, len(tokens), size)]
+        table = BlockTable(digests=self._model_info.prompt_of(request).images.digests)
+        blocks = [table.keys(tokens, start, start + size) for start in range(0, len(tokens), size)]
         hits, beginning = self._look_up(blocks, salt.encode())
         if request.sampling.prompt_logprobs:
             return len(tokens), len(tokens)
         limit = len(tokens) - 1  # the last position is computed in any case, for its logits
         return len(tokens) - min(size * hits + beginning, limit), len(tokens) - size * min(hits, limit // size)
 
-    def _look_up(self, blocks: list[list[int]], salt: bytes) -> tuple[int, int]:
+    def _look_up(self, blocks: list[Sequence[Key]], salt: bytes) -> tuple[int, int]:
         """How many leading blocks are cached, and how many tokens of the next. Afterwards all are cached."""
         cached, hashes = self._cached, [salt]
         for block in blocks:
@@ -97,5 +100,5 @@ class Forecast:
         return hits, beginning
 
 
-def _common_length(tokens: list[int], others: list[int]) -> int:
+def _common_length(tokens: Sequence[Key], others: Sequence[Key]) -> int:
     return sum(1 for _ in takewhile(bool, map(eq, tokens, others)))

@@ -62,7 +62,8 @@ class HeadDrafter(ModelDrafter):
         )
         if self._head.target_ids is not None and not self._backend.exact:  # `resample` cannot mimic its way of drawing
             sampler = replace(sampler, temperature=0.0)
-        return CachedSequence(sampler, BlockTable(salt=block_hash(sequence.tokens[:1], sequence.table.salt)))
+        salt = block_hash(sequence.table.keys(sequence.tokens, 0, 1), sequence.table.salt)
+        return CachedSequence(sampler, BlockTable(salt, {at - 1: it for at, it in sequence.table.digests.items()}))
 
     def _next_depth(self, proposal: Proposal) -> int:
         """How many draft tokens precede the first pick whose position is not in the cache."""

@@ -86,7 +86,7 @@ class ModelDrafter(ABC):
 
     def allocate(self, capacity: Capacity, num_blocks: int) -> None:
         length, vocabulary = min(capacity.length, self._model.max_length), self._model.vocab_size
-        self._capacity = replace(capacity, length=length, vocabulary=min(capacity.vocabulary, vocabulary))
+        self._capacity = replace(capacity, length=length, vocabulary=min(capacity.vocabulary, vocabulary), images=False)
         self.pool = new_pool(self.cache_groups, capacity, num_blocks, True, length // capacity.block_size, thrifty=True)
         self._executor = Executor(self._backend, self._model, self._capacity, num_blocks, None, *self.pool.group_sizes)
         self._warm_up()

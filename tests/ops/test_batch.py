@@ -41,7 +41,7 @@ def check(batch, spans):
         assert stored(record["table"], len(span.blocks)) == span.blocks
         for position, (row, token) in zip(range(span.start, span.end), tokens, strict=False):
             slot = span.blocks[position // SIZE] * SIZE + position % SIZE
-            assert token.tolist() == (span.tokens[position], position, slot, number, slot, 0)
+            assert token.tolist()[:6] == (span.tokens[position], position, slot, number, slot, 0)
             assert row == record["first"] + position - span.start
             if (nth := position - span.end + span.picks) < 0:
                 continue

@@ -108,7 +108,8 @@ class AttentionPlan {
     if (!attention_.groups) return {&span, start, span.end, false};
     const auto token = [&](int position) -> const Token& { return batch.tokens[span.first + position - span.start]; };
     if (int end = token(start).group_end) {
-      require(token(start).group_start == start && start < end && end <= span.end, "a span cuts a group");
+      const bool has_start = attention_.causal || token(start).group_start == start;
+      require(has_start && start < end && end <= span.end, "a span cuts a group");
       return {&span, start, end, true};
     }
     int end = start + 1;

@@ -1,6 +1,6 @@
 """The allocator of KV-cache blocks, with prefix caching. The target, draft models and draft heads each have a pool."""
 
-from array import array
+import marshal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -8,15 +8,15 @@ from hashlib import blake2b
 from ....ops import NULL_BLOCK, Span
 from .pool import Pool
 from .states import RecurrentState, StatePool
-from .successors import Successor, Successors
+from .successors import Key, Successor, Successors
 from .windows import WindowPool, WindowTable
 
 _WORTH_A_STEP = 4  # tokens that a sequence must stand to gain from a block, to wait until it is written
 
 
-def block_hash(tokens: Sequence[int], parent: bytes = b"") -> bytes:
-    """Hashes `tokens` together with the hash of all that precedes them. At 128 bits, collisions can be ignored."""
-    return blake2b(parent + array("i", tokens).tobytes(), digest_size=16).digest()
+def block_hash(keys: Iterable[Key], parent: bytes = b"") -> bytes:
+    """Hashes `keys` together with the hash of all that precedes them. At 128 bits, collisions can be ignored."""
+    return blake2b(parent + marshal.dumps(list(keys), 2), digest_size=16).digest()  # later versions note identities
 
 
 @dataclass(slots=True)
@@ -24,6 +24,7 @@ class BlockTable:
     """The blocks that hold one sequence's keys and values. Only the pool changes it."""
 
     salt: bytes = b""  # whatever else the keys and values depend on, such as an adapter: the first hash's parent
+    digests: dict[int, bytes] = field(default_factory=dict)  # of the image tiles that begin at these positions
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the leading full blocks; they outlive a preemption
     published: int = 0  # how many leading blocks may be shared, and so are never written again
@@ -33,6 +34,12 @@ class BlockTable:
     matched: int = 0  # blocks that `match` last found, before windows and states cut that prefix short
     has_waited: bool = False  # for a block to copy from
     frozen_at: int = 0  # once its sequence has finished, the positions that it keeps for the branches
+
+    def keys(self, tokens: Sequence[int], start: int, end: int) -> Sequence[Key]:
+        """What the prefix cache knows these positions by. All images have the same placeholders for tokens."""
+        if not self.digests:
+            return tokens[start:end]
+        return [self.digests.get(position, token) for position, token in enumerate(tokens[start:end], start)]
 
     def hash_before(self, index: int) -> bytes:
         return self.hashes[index - 1] if index else self.salt
@@ -206,14 +213,17 @@ class BlockPool(Pool):
         if self.windows and table.window:
             self.windows.cover(table.window, positions)
 
+    def reach(self, table: BlockTable, end: int) -> int:
+        """How far towards `end` the table's sliding window can be made to cover."""
+        return min(end, self.windows.reach(table.window)) if self.windows and table.window else end
+
     def prefill(self, table: BlockTable, tokens: Sequence[int], end: int, final: int, whole: bool = False) -> int:
         """Prepare a span that the table covers. Returns its end: `end`, unless a window or a state must stop sooner.
 
         Tokens before `final` are no drafts. Each layer writes all of a step's keys before it attends, so their blocks
         are published at once, for other spans of the same step to share.
         """
-        if self.windows and table.window:
-            end = min(end, self.windows.reach(table.window))
+        end = self.reach(table, end)
         if self.states and table.state and self._caches_prefixes:
             end = self.states.plan_span(table.state, self._hashes(table, tokens, final), len(tokens), end, whole)
         if self.windows and table.window:
@@ -273,7 +283,7 @@ class BlockPool(Pool):
         size = self.block_size
         while self._caches_prefixes and (index := table.published) < computed // size:
             if self._index(block := table.blocks[index], self._hash(table, tokens, index)) and self._successors:
-                successor = Successor(block, tokens[index * size : (index + 1) * size])
+                successor = Successor(block, table.keys(tokens, index * size, (index + 1) * size))
                 self._successors.add(table.hash_before(index), successor, is_written)
             table.published += 1
         if self.windows and table.window:
@@ -286,7 +296,7 @@ class BlockPool(Pool):
         if not (successor := blocks.get(table.hash_before(index))):
             return NULL_BLOCK, 0
         start = index * self.block_size
-        return successor.block, successor.common(tokens[start : min(start + self.block_size - 1, limit)])
+        return successor.block, successor.common(table.keys(tokens, start, min(start + self.block_size - 1, limit)))
 
     def _evict(self, idle: int) -> None:
         super()._evict(idle)
@@ -297,7 +307,9 @@ class BlockPool(Pool):
         hashes = table.hashes
         while len(hashes) <= index:
             start = len(hashes) * self.block_size
-            hashes.append(block_hash(tokens[start : start + self.block_size], table.hash_before(len(hashes))))
+            hashes.append(
+                block_hash(table.keys(tokens, start, start + self.block_size), table.hash_before(len(hashes)))
+            )
         return hashes[index]
 
     def _hashes(self, table: BlockTable, tokens: Sequence[int], limit: int) -> list[bytes]:

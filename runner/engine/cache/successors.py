@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+Key = int | bytes  # of a position: its token, or the digest of an image tile that begins there
+
 
 class Successor(NamedTuple):
     block: int
-    tokens: Sequence[int]
+    keys: Sequence[Key]
 
-    def common(self, tokens: Sequence[int]) -> int:
-        """How many leading tokens it has in common with these."""
-        pairs = enumerate(zip(self.tokens, tokens, strict=False))
-        return next((count for count, (own, other) in pairs if own != other), min(len(self.tokens), len(tokens)))
+    def common(self, keys: Sequence[Key]) -> int:
+        """How many leading keys it has in common with these."""
+        pairs = enumerate(zip(self.keys, keys, strict=False))
+        return next((count for count, (own, other) in pairs if own != other), min(len(self.keys), len(keys)))
 
 
 class Successors:

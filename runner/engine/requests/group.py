@@ -10,7 +10,7 @@ from ...text.spelling import Speller
 from ..cache.forks import Fork
 from ..model_info import ModelInfo
 from ..request import Request, Result, TopLogprob
-from ..sequence import Prompt, Sequence
+from ..sequence import Sequence
 from ..statistics import Statistics
 from .scoring import Scoring
 from .state import Progress
@@ -33,13 +33,13 @@ class Group(ABC):
         """Raises ValueError if the request cannot run. `answers` is how many sequences `_answers` will make."""
         model_info.check(request)
         self._request, self._model_info, self._statistics = request, model_info, statistics
-        self._prompt = model_info.prompt_of(request.prompt)
+        self._prompt = model_info.prompt_of(request)
         self._counted_prompt = False
         self._stem: Scoring | None = None
         tokens = self._prompt.tokens
         if request.sampling.prompt_logprobs or (answers > 1 and len(tokens) > 1):
             unscored = 1 if request.sampling.prompt_logprobs else len(tokens) - 1
-            self._stem = Scoring(Prompt(tokens[:unscored]), tokens[unscored:])
+            self._stem = Scoring(self._prompt._replace(tokens=tokens[:unscored]), tokens[unscored:])
             self._stem.fork = Fork(answers)
 
     def sequences(self) -> Iterator[Sequence]:

@@ -22,7 +22,7 @@ class ReasonThenChoose:
         """Raises ValueError if the request cannot run."""
         self._request, self._model_info = request, model_info
         sampling = request.sampling
-        longest = len(model_info.prompt_of(request.prompt).tokens) + max(map(len, self._chooser(Result(0)).choices))
+        longest = len(model_info.prompt_of(request).tokens) + max(map(len, self._chooser(Result(0)).choices))
         limit = min(sampling.max_tokens, model_info.max_length + 1 - longest)
         thinking = replace(request, sampling=replace(sampling, choices=None, min_tokens=0, max_tokens=limit))
         self._thinker = SampleGroup(thinking, model_info, Entropy.OFF, statistics, until_answer=True)

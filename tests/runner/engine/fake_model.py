@@ -48,6 +48,14 @@ def scoring(prompt, continuation, source=()):
     return Scoring(prompt_of(prompt, source), continuation)
 
 
+def as_seen(tokens, images):
+    """The tokens, with a tile's pixels in place of its placeholders. A tile here has one pixel for each token."""
+    tokens = list(tokens)
+    for tile, start, end, _ in images.placements:
+        tokens[start:end] = tile.pixels[..., 0].ravel().tolist()
+    return tokens
+
+
 def copy_blocks(cache, pairs):
     sources, targets = ([pair[side] for pair in pairs] for side in (0, 1))
     assert len(set(targets)) == len(targets) and set(targets).isdisjoint([0, *sources])
@@ -115,6 +123,7 @@ class FakeEngine:
         self._uncommitted = []  # plans that have run
         self.computed_tokens = 0
         self._cache = np.full((blocks + 1, block_size), -1)
+        self._tile_store = np.full(budget.tile_tokens + 1, -1)
 
     def add(self, *sequences):
         for sequence in sequences:
@@ -160,6 +169,8 @@ class FakeEngine:
         encoding = plan.encoder_spans
         self._write(encoding, [checksums(span.tokens) + salt_of(span.tokens) + 1 for span in encoding])
         texts = [[*span.tokens, before.tokens[span.fed]] if span.fed >= 0 else span.tokens for span in plan.spans]
+        texts = [as_seen(text, it.images) for it, text in zip(plan.sequences, texts, strict=True)]
+        self._splice(plan, texts)
         sums = [checksums(text, salt_of(it.encoder_tokens)) for it, text in zip(plan.sequences, texts, strict=True)]
         self._write(plan.spans, sums)
         self._groups.run(plan.spans, sums)
@@ -177,6 +188,16 @@ class FakeEngine:
         return Picks(
             np.array(tokens, int), unused, np.array(given, float), unused, unused, unused, np.array(candidates)
         )
+
+    def _splice(self, plan, texts):
+        for tile, slots in plan.tiles:
+            assert slots.all()
+            self._tile_store[slots] = tile.pixels[..., 0].ravel()
+        for span, text in zip(plan.spans, texts, strict=True):
+            slots = span.gather_slots if len(span.gather_slots) else np.zeros(span.end - span.start, int)
+            own = [*span.tokens, text[-1]][span.start : span.end]  # a fed token is not yet among them
+            assert np.where(slots, self._tile_store[slots], own).tolist() == text[span.start : span.end]
+            assert span.groups is None or span.groups.max() <= span.end
 
     def _write(self, spans, values):
         size, written = self.pool.block_size, []
