@@ -20,6 +20,7 @@ Index: TypeAlias = Any  # one int32 for each row of some Rows
 Linear: TypeAlias = Any  # a packed matrix, with its bias
 Gated: TypeAlias = Any  # the gate and up matrices of a gated MLP
 Experts: TypeAlias = Any  # the gated MLPs of an MoE layer
+ByExpert: TypeAlias = Any  # one matrix for each expert, with its bias
 Norm: TypeAlias = Any  # an RMS norm's weight and epsilon
 LowRank: TypeAlias = Any  # the two thin matrices of each LoRA adapter
 Table: TypeAlias = Any  # float32 constants
@@ -180,11 +181,19 @@ class Loading(Protocol):
         orders, but its gate and up share theirs.
         """
 
+    def load_by_expert(
+        self, weights: Sequence[Weight], precision: Precision, bias: np.ndarray | None = None
+    ) -> ByExpert:
+        """Pack a matrix for each expert: all floats, or all of one `Matrix.form`. `bias` is [experts, outputs]."""
+
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> ByHead:
         """Pack [heads, outputs, inputs] matrices."""
 
     def load_low_rank(self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision) -> LowRank:
-        """Pack LoRA's [adapters, rank, inputs] and [adapters, outputs, rank]. Zeros that pad a rank change no bit."""
+        """Pack LoRA's [adapters, rank, inputs] and [adapters, outputs, rank]. Zeros that pad a rank change no bit.
+
+        For `adapt_by_expert`, both have an axis of experts after that of adapters.
+        """
 
     def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
         """Keep a [channels, taps] convolution, the newest input's tap last, and two [value_heads] decay vectors."""
@@ -269,11 +278,17 @@ class Operations(Protocol):
         """The rows of `x` that belong to this adapter, and the others of `into`, which may be overwritten."""
 
     def activate(
-        self, x: Rows, precision: Precision, gate: Rows | None = None, activation: Activation = "silu"
+        self,
+        x: Rows,
+        precision: Precision,
+        gate: Rows | None = None,
+        activation: Activation = "silu",
+        limit: float | None = None,
     ) -> Rows:
         """activation(gate) × x, or relu(x) without a gate, for outputs of `linear`. It may overwrite `x`.
 
-        The result has the bits that the fused `gated`, or `linear` with `relu`, would have given.
+        The result has the bits that the fused `gated`, `experts`, or `linear` with `relu`, would have given. `limit` is
+        that of `Gating`.
         """
 
     def rotate_and_cache(
@@ -352,6 +367,29 @@ class Operations(Protocol):
 
     def experts(self, x: Rows, routes: Routes, weights: Experts) -> Rows:
         """Unzip `x` (see `Routes`), run each row through its expert, and weigh it: [tokens × top, width]."""
+
+    def by_expert(self, x: Rows, routes: Routes, weights: ByExpert, outward: bool) -> Rows:
+        """One of the two products of `experts`, in float32: [tokens × top, outputs].
+
+        The first unzips `x`. The `outward` one takes rows that are unzipped already, and weighs its results.
+        """
+
+    def adapt_by_expert(
+        self,
+        x: Rows,
+        routes: Routes,
+        weights: LowRank,
+        outward: bool,
+        batch: Batch,
+        picked: bool,
+        first: int,
+        *,
+        add_to: Rows,
+    ) -> Rows:
+        """add_to + `by_expert` with each row's own adapter. Rows of other adapters stay as they are.
+
+        The routed rows are the batch's tokens, or if `picked` its picks, from number `first` on.
+        """
 
     def zip_add(
         self,

@@ -18,8 +18,9 @@ from ..checkpoints.tokenizer_files import TOKENIZER_FILES, TokenizerFiles
 from ..config import Config
 from ..layers.loader import HEAD
 from ..layers.lora import Pair
-from ..tensors.weights import FLOATS, Weights, unwrapped
-from .peft_config import PeftConfig
+from ..tensors.weights import FLOATS, Weights
+from .names import INWARD, OUTWARD, own_name
+from .peft_config import PeftConfig, Target
 from .tokenizer import differences, undefined_tokens
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -30,14 +31,13 @@ _TENSOR = re.compile(
     r"(?:base_model\.model\.)?(.+?)\.(?:lora_(?:embedding_)?([AB])(?:\.weight)?|(?:base_layer\.|modules_to_save\.)?weight)"
 )
 _UNUSED = re.compile(r"\.original_module\.weight$")  # what a saved module replaces, which peft may save beside it
-_LAYER = re.compile(r"\.\d+\.")
-_OF_EXPERTS = re.compile(r"\.(experts|router|input_linear|output_linear)(\.|$)|\.gate$")
+_NUMBER = re.compile(r"\.\d+(?=\.)")  # of a layer or an expert
 _HEAD_NORM = re.compile(r"\.([qk]_|linear_attn\.)norm$")  # these are part of a larger operation
 _ADVICE = "Check that the adapter was made for this model."
 
 
 class Adapter:
-    """One adapter. Its modules go by the names that layers ask for, without a multimodal checkpoint's prefix."""
+    """One adapter. Its modules, and the parameters that it adapts, go by their `own_name`."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.stamps = Stamps(f"The adapter {name}", folder)
@@ -55,14 +55,17 @@ class Adapter:
         self.tensors = Weights(f"The adapter {name}", [folder / TENSORS], _ADVICE)
         self.pairs: dict[str, dict[str, str]] = {}  # the tensors A and B of each module
         self.saved: dict[str, str] = {}  # the tensor that replaces each module's weight
+        self._targets: dict[str, Target] = {}  # what its configuration calls each of `pairs`
         self._unknown_tensors: list[str] = []
         for tensor in filterfalse(_UNUSED.search, self.tensors):
             if not (parts := _TENSOR.fullmatch(tensor)):
                 self._unknown_tensors.append(tensor)
             elif parts[2]:
-                self.pairs.setdefault(_own_name(parts[1]), {})[parts[2]] = tensor
+                target = self._config.target(parts[1])
+                module = own_name(target.name.removesuffix(".weight"))
+                self.pairs.setdefault(module, {})[parts[2]], self._targets[module] = tensor, target
             else:
-                self.saved[_own_name(parts[1])] = tensor
+                self.saved[own_name(parts[1])] = tensor
 
     @classmethod
     def open(cls, path: str) -> "Adapter":
@@ -106,10 +109,9 @@ class Adapter:
         self.refuse_any(self._unknown_tensors, "has tensors that are beyond plain LoRA")
         if not self.pairs and not self.saved:
             self.refuse("has no tensors for the text model")
-        self.refuse_any([module for module in self.pairs if _OF_EXPERTS.search(module)], "adapts experts or routers")
         self.refuse_any([module for module in self.pairs if module.endswith(".kv_b_proj")], "adapts absorbed matrices")
         self.refuse_any([module for module, both in self.pairs.items() if len(both) < 2], "lacks lora_A or lora_B for")
-        untargeted = [module for module in self.pairs if not self._config.adapts(self._peft_name(module))]
+        untargeted = [module for module in self.pairs if not self._config.adapts(self._targets[module])]
         self.refuse_any(
             [module for module in untargeted if module not in (EMBEDDING, HEAD)],
             "has tensors that its configuration does not target",
@@ -142,27 +144,54 @@ class Adapter:
         return base if base and Path(base).name.lower() not in own else None
 
     def require_if_targeted(self, module: str) -> None:
-        """Refuse an adapter that targets this module and has its tensors in other layers, but not in this one."""
-        twin = self._kinds.get(_LAYER.sub(".", module, 1))
-        if module in self.pairs or twin is None or not (layer := _LAYER.search(module)):
+        """Refuse an adapter that targets this module and has its tensors in other layers or experts, but not here."""
+        if module in self.pairs or (twin := self._kinds.get(_NUMBER.sub(".#", module))) is None:
             return
-        if self._config.adapts(_LAYER.sub(layer[0], self._peft_name(twin), 1)):
+        numbers = iter(_NUMBER.findall(module))
+        if self._config.adapts(twin._replace(name=_NUMBER.sub(lambda _: next(numbers), twin.name))):
             raise SetupError(
                 f"The adapter {self.name} has no tensors for {module}, which its configuration targets. It was made "
-                "for a model with fewer layers, or saved in part. Give the model that it was trained on as "
+                "for a model with fewer layers or experts, or saved in part. Give the model that it was trained on as "
                 f"model.path. If it is meant for some layers only, list them under layers_to_transform in {CONFIG}."
             )
 
     @cached_property
-    def _kinds(self) -> dict[str, str]:
-        """For each module name without its layer number, one adapted module of that name."""
-        return {_LAYER.sub(".", module, 1): module for module in self.pairs}
+    def _kinds(self) -> dict[str, Target]:
+        """For each module name without its numbers, one adapted module of that name."""
+        return {_NUMBER.sub(".#", module): self._targets[module] for module in self.pairs}
 
-    def pair(self, module: str, outputs: int, inputs: int) -> Pair:
-        name = self._peft_name(module)
-        rank, tensors = self._config.rank(name), self.pairs[module]
+    def pair(self, module: str, outputs: int, inputs: int, experts: int = 1) -> Pair:
+        name = self._targets[module].name
+        rank, tensors = experts * self._config.rank(name), self.pairs[module]
         down, up = self._read(tensors["A"], rank, inputs), self._read(tensors["B"], outputs, rank)
         return Pair(down.astype(np.float32), up.astype(np.float32) * np.float32(self._config.scale(name)))
+
+    def stack_pair(self, parameter: str, experts: int, outputs: int, inputs: int, transposed: bool) -> Pair:
+        """The pair of a parameter that stacks experts: [experts, rank, inputs] and [experts, outputs, rank].
+
+        PEFT flattens A expert by expert, and B rank by rank.
+        """
+        swapped = self._is_swapped(parameter, outputs, inputs, transposed)
+        a, b = self.pair(parameter, *((inputs, outputs) if swapped else (outputs, inputs)), experts)
+        a, b = a.reshape(experts, -1, a.shape[1]), b.reshape(len(b), -1, experts).transpose(2, 0, 1)
+        return Pair(b.swapaxes(1, 2), a.swapaxes(1, 2)) if swapped else Pair(a, b)
+
+    def _is_swapped(self, parameter: str, outputs: int, inputs: int, transposed: bool) -> bool:
+        """Whether A reads a stack's outputs and B makes its inputs, as some versions of PEFT have it.
+
+        The shapes show it. If the matrices are square, the layer's other stack does, or else PEFT's version.
+        """
+        if outputs != inputs:
+            return self._width_of_a(parameter) == outputs
+        layer, _, own = parameter.rpartition(".")
+        if (other := f"{layer}.{OUTWARD if own == INWARD else INWARD}") in self.pairs:
+            a, b = self._width_of_a(other), self.tensors.describe(self.pairs[other]["B"])[1][0]
+            if a != b:  # only one of its sides is the model's width: down's outputs, or the inputs of gate and up
+                return (a if own == INWARD else b) == inputs
+        return self._config.swaps_stacks(transposed)
+
+    def _width_of_a(self, module: str) -> int:
+        return self.tensors.describe(self.pairs[module]["A"])[1][-1]
 
     def replacement(self, module: str, *shape: int) -> np.ndarray:
         """The weight of one of its `modules_to_save`."""
@@ -186,11 +215,3 @@ class Adapter:
         if not np.isfinite(values).all():
             raise SetupError(f"The adapter {self.name} has values in {tensor} that are not finite. Train it again.")
         return values
-
-    def _peft_name(self, module: str) -> str:
-        """The module's name in transformers, which the patterns in the adapter's config refer to."""
-        return _TENSOR.sub(r"\1", self.pairs[module]["A"])
-
-
-def _own_name(module: str) -> str:
-    return unwrapped(f"{module}.").removesuffix(".")

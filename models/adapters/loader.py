@@ -9,13 +9,26 @@ import numpy as np
 from ...ops import Heads
 from ...ops.backend import Activation
 from ...ops.matrix import Weight, alike
+from ..layers.experts import ExpertWeights, Routed, expert_products, unfused_experts
 from ..layers.linear import Embedding, Layer, Projection, embedding, projection
 from ..layers.loader import HEAD, Loader
-from ..layers.lora import AdaptedWeight, LoraEmbedding, LoraProjection, Pair, Pairs, PerAdapter, base_of, stacked_pairs
+from ..layers.lora import (
+    AdaptedWeight,
+    LoraEmbedding,
+    LoraExperts,
+    LoraProjection,
+    Pair,
+    Pairs,
+    PerAdapter,
+    base_of,
+    pairs_of,
+    stacked_pairs,
+)
 from ..tensors.int4 import takes_gains
 from ..tensors.weights import FLOATS
 from .adapter import EMBEDDING, Adapter
 from .adapter_set import EVERY_ROW
+from .names import INWARD, OUTWARD, own_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +62,8 @@ class LoraLoader(Loader):
         self, weights: Sequence[Weight], biases: Sequence[np.ndarray] = (), heads: Heads | None = None
     ) -> Projection:
         base = super().fused([base_of(weight) for weight in weights], biases, heads)
-        return LoraProjection.over(base, stacked_pairs(weights), self.backend, self.precision)
+        pairs = stacked_pairs(list(map(pairs_of, weights)), list(map(len, weights)))
+        return LoraProjection.over(base, pairs, self.backend, self.precision)
 
     def gated(self, gate: Weight, up: Weight, activation: Activation) -> Layer:
         """Adapters come before the activation, so it cannot be fused. `activate` gives the fused operation's bits."""
@@ -59,6 +73,37 @@ class LoraLoader(Loader):
             return self._gated_unfused(gate, up, activation)
         ops, precision, gate_proj, up_proj = self.backend, self.precision, self.fused([gate]), self.fused([up])
         return lambda x, layout: ops.activate(up_proj(x, layout), precision, gate_proj(x, layout), activation)
+
+    def experts(self, name: str, weights: ExpertWeights) -> Routed:
+        inward, outward = self._expert_pairs(f"{name}.experts", weights)
+        if not any(inward + outward):
+            return super().experts(name, weights)
+        if weights.scales is not None:
+            scaled = zip(outward, weights.scales, strict=True)
+            outward = [{n: Pair(down, up * scale) for n, (down, up) in pairs.items()} for pairs, scale in scaled]
+        first, second = expert_products(self.backend, weights, self.precision)
+        first = LoraExperts.over(first, inward, False, self.backend, self.precision)
+        second = LoraExperts.over(second, outward, True, self.backend, self.precision)
+        return unfused_experts(self.backend, first, second, weights, self.precision)
+
+    def _expert_pairs(self, experts: str, weights: ExpertWeights) -> tuple[list[Pairs], list[Pairs]]:
+        """Each expert's pairs for gate and up together, and for down.
+
+        An adapter has them for the stacked parameters or, if transformers 4 trained it, for each expert's own modules.
+        """
+        count, width, inner = len(weights.down), weights.width, weights.inner
+        order = np.arange(2 * inner).reshape(-1, 2).T.ravel() if weights.transposed else slice(None)
+        both = self._stack_pairs(f"{experts}.{INWARD}", (count, 2 * inner, width), weights.transposed)
+        last = self._stack_pairs(f"{experts}.{OUTWARD}", (count, width, inner), weights.transposed)
+        inward: list[Pairs] = []
+        outward: list[Pairs] = []
+        for expert in range(count):
+            halves = [self._pairs(f"{experts}.{expert}.{part}_proj", inner, width) for part in ("gate", "up")]
+            whole = {n: Pair(down[expert], up[expert, order]) for n, (down, up) in both.items()}
+            inward.append({**stacked_pairs(halves, [inner, inner]), **whole})
+            whole = {n: Pair(down[expert], up[expert]) for n, (down, up) in last.items()}
+            outward.append({**self._pairs(f"{experts}.{expert}.down_proj", width, inner), **whole})
+        return inward, outward
 
     def embedding_and_head(
         self, names: Sequence[str], vocab_size: int, width: int, tied: bool
@@ -74,14 +119,22 @@ class LoraLoader(Loader):
         return embed, head
 
     def _pairs(self, module: str, outputs: int, inputs: int) -> Pairs:
+        module = own_name(module)
+        return {n: each.pair(module, outputs, inputs) for n, each in self._adapting(module).items()}
+
+    def _stack_pairs(self, parameter: str, shape: tuple[int, int, int], transposed: bool) -> Pairs:
+        parameter = own_name(parameter)
+        return {n: each.stack_pair(parameter, *shape, transposed) for n, each in self._adapting(parameter).items()}
+
+    def _adapting(self, module: str) -> dict[int, Adapter]:
         self.used.add(("pairs", module))
         for adapter in self.adapters.values():
             adapter.require_if_targeted(module)
-        return {n: each.pair(module, outputs, inputs) for n, each in self.adapters.items() if module in each.pairs}
+        return {n: each for n, each in self.adapters.items() if module in each.pairs}
 
     def _saved(self, module: str, *shape: int) -> dict[int, np.ndarray]:
         """The weights with which adapters replace this module's."""
-        self.used.add(("saved", module))
+        self.used.add(("saved", module := own_name(module)))
         return {n: each.replacement(module, *shape) for n, each in self.adapters.items() if module in each.saved}
 
     def _replaced(

@@ -12,6 +12,7 @@ from ...ops import Backend, Heads, Precision
 from ...ops.backend import Activation, Linear, Norm
 from ...ops.matrix import Weight, alike, as_floats, concatenated, stacked
 from ..tensors.weights import LazyMatrices, Weights
+from .experts import ExpertWeights, Routed, fused_experts
 from .linear import Embedding, Layer, Projection, embedding, projection, unfused
 
 if TYPE_CHECKING:
@@ -144,6 +145,10 @@ class Loader:
     def _gated_unfused(self, gate: Weight, up: Weight, activation: Activation) -> Layer:
         ops, gate_proj, up_proj = self.backend, self.fused([gate]), self.fused([up])
         return lambda x, layout: ops.gate(gate_proj(x, layout), up_proj(x, layout), activation)
+
+    def experts(self, name: str, weights: ExpertWeights) -> Routed:
+        """The routed experts of the MoE layer `name`."""
+        return fused_experts(self.backend, weights, self.precision)
 
     def embedding(self, name: str, vocab_size: int, width: int) -> Embedding:
         return embedding(self.backend, self._table(name, vocab_size, width, is_head=False))

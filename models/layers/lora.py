@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...ops import Backend, Operations, Precision
-from ...ops.backend import Linear, LowRank, Rows
+from ...ops.backend import Linear, LowRank, Routes, Rows
 from ...ops.matrix import Weight, with_inputs
+from .experts import Routed
 from .linear import Embedding, Projection, RowLayout
 
 
@@ -40,6 +41,28 @@ class LoraProjection:
         y = self.base(x, layout, scale=scale, add_to=add_to)
         y = self.ops.adapt(x, self.low_rank, layout.batch, layout.picked, add_to=y, scale=scale)
         return self.ops.activate(y, self.precision) if relu else y
+
+
+@dataclass(frozen=True)
+class LoraExperts:
+    """One of the two products of an MoE layer's experts. Each expert has its own pair from each adapter."""
+
+    ops: Operations
+    base: Routed
+    low_rank: LowRank
+    outward: bool
+
+    @classmethod
+    def over(
+        cls, base: Routed, pairs: Sequence[Pairs], outward: bool, backend: Backend, precision: Precision
+    ) -> Routed:
+        if not any(pairs):
+            return base
+        return cls(backend, base, backend.load_low_rank(*_padded(pairs), Precision(precision.dtype)), outward)
+
+    def __call__(self, x: Rows, routes: Routes, layout: RowLayout, first: int) -> Rows:
+        y = self.base(x, routes, layout, first)
+        return self.ops.adapt_by_expert(x, routes, self.low_rank, self.outward, *layout, first, add_to=y)
 
 
 @dataclass(frozen=True)
@@ -111,12 +134,16 @@ def base_of(weight: Weight | AdaptedWeight) -> Weight:
     return weight.base if isinstance(weight, AdaptedWeight) else weight
 
 
-def stacked_pairs(weights: Sequence[Weight | AdaptedWeight]) -> Pairs:
-    """The pairs of the matrix that stacks these weights. No adapter's pair depends on another's, nor do its bits."""
-    starts = [0, *accumulate(map(len, weights))]
+def pairs_of(weight: Weight | AdaptedWeight) -> Pairs:
+    return weight.pairs if isinstance(weight, AdaptedWeight) else {}
+
+
+def stacked_pairs(matrices: Sequence[Pairs], outputs: Sequence[int]) -> Pairs:
+    """The pairs of stacked matrices with so many outputs. No adapter's pair depends on another's, nor do its bits."""
+    starts = [0, *accumulate(outputs)]
     parts: dict[int, list[Pair]] = {}
-    for weight, start in zip(weights, starts, strict=False):
-        for number, (down, up) in weight.pairs.items() if isinstance(weight, AdaptedWeight) else ():
+    for own, start in zip(matrices, starts, strict=False):
+        for number, (down, up) in own.items():
             placed = np.pad(up, [(start, starts[-1] - start - len(up)), (0, 0)])
             parts.setdefault(number, []).append(Pair(down, placed))
     return {
@@ -126,8 +153,18 @@ def stacked_pairs(weights: Sequence[Weight | AdaptedWeight]) -> Pairs:
 
 
 def _load_low_rank(pairs: Pairs, backend: Backend, precision: Precision) -> LowRank:
-    """Pairs are padded with zeros to the largest rank, and are never quantized."""
-    rank = max(len(down) for down, _ in pairs.values())
-    downs = np.stack([np.pad(down, [(0, rank - len(down)), (0, 0)]) for down, _ in pairs.values()])
-    ups = np.stack([np.pad(up, [(0, 0), (0, rank - up.shape[1])]) for _, up in pairs.values()])
-    return backend.load_low_rank(downs, ups, list(pairs), Precision(precision.dtype))
+    """Pairs are never quantized."""
+    downs, ups, numbers = _padded([pairs])
+    return backend.load_low_rank(downs[:, 0], ups[:, 0], numbers, Precision(precision.dtype))
+
+
+def _padded(experts: Sequence[Pairs]) -> tuple[np.ndarray, np.ndarray, list[int]]:
+    """Each adapter's downs and ups for every expert, padded with zeros to the largest rank; and the adapters."""
+    numbers = sorted({number for pairs in experts for number in pairs})
+    down, up = max((pair for pairs in experts for pair in pairs.values()), key=lambda pair: len(pair.down))
+    downs, ups = (np.zeros((len(numbers), len(experts), *largest.shape), np.float32) for largest in (down, up))
+    for expert, pairs in enumerate(experts):
+        for number, (down, up) in pairs.items():
+            copy = numbers.index(number)
+            downs[copy, expert, : len(down)], ups[copy, expert, :, : len(down)] = down, up
+    return downs, ups, numbers

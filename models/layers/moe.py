@@ -6,10 +6,11 @@ from typing import Self
 import numpy as np
 
 from ...ops import Operations, Routing
-from ...ops.backend import Experts, Linear, Rows, Table
+from ...ops.backend import Rows, Table
 from ..config import Config
 from ..tensors.weights import LazyMatrices
-from .linear import RowLayout
+from .experts import ExpertWeights, Routed
+from .linear import Projection, RowLayout
 from .loader import Loader
 from .mlp import FeedForward, GatedMlp
 
@@ -17,9 +18,9 @@ from .mlp import FeedForward, GatedMlp
 @dataclass(frozen=True)
 class MoeLayer:
     ops: Operations
-    router: Linear  # takes no adapter
+    router: Projection
     routing: Routing
-    experts: Experts
+    experts: Routed
     shared: FeedForward | None
     subbatch_rows: int
 
@@ -33,16 +34,15 @@ class MoeLayer:
             residual = self.shared(x, residual, layout)
         elif residual is None:
             residual = ops.add(x, scale=0.0)
-        rows, totals = ops.split(x, self.subbatch_rows), ops.split(residual, self.subbatch_rows)
-        choosers = rows if routed_by is None else ops.split(routed_by, self.subbatch_rows)
-        return ops.join([self._add_experts(*piece) for piece in zip(rows, choosers, totals, strict=True)])
+        logits, size = self.router(x if routed_by is None else routed_by, layout), self.subbatch_rows
+        pieces = enumerate(zip(*(ops.split(rows, size) for rows in (x, logits, residual)), strict=True))
+        return ops.join([self._add_experts(layout, number * size, *piece) for number, piece in pieces])
 
-    def _add_experts(self, x: Rows, routed_by: Rows, total: Rows) -> Rows:
-        ops = self.ops
-        routes = ops.route(ops.linear(routed_by, self.router), self.routing)
-        outputs = ops.experts(x, routes, self.experts)
+    def _add_experts(self, layout: RowLayout, first: int, x: Rows, logits: Rows, total: Rows) -> Rows:
+        routes = self.ops.route(logits, self.routing)
+        outputs = self.experts(x, routes, layout, first)
         for index in routes.ranks:  # every token's best expert, then its second, so sums have one order in any batch
-            total = ops.zip_add(total, outputs, index)
+            total = self.ops.zip_add(total, outputs, index)
         return total
 
 
@@ -89,17 +89,14 @@ class Moe:
         name = f"{layer}.mlp" if loader.weights.has_matrix(f"{layer}.mlp.gate") else f"{layer}.{self.name}"
         routing = replace(self.routing, scale=self.routing.scale * scale, correction=self._correction(loader, name))
         router, shared = self._router(loader, name, width), self._shared(loader, name, width, scale)
-        experts = self._experts(loader, name, width)
+        experts = loader.experts(name, self._experts(loader, name, width))
         return MoeLayer(loader.backend, router, routing, experts, shared, loader.moe_subbatch_rows)
 
-    def _router(self, loader: Loader, name: str, width: int) -> Linear:
+    def _router(self, loader: Loader, name: str, width: int) -> Projection:
         """The router stays in float32: a rounding here would change which experts run, not just a last digit."""
         spellings = (f"{name}.{part}" for part in ("gate", "router.layer", "router", "router.proj"))
         router = loader.weights.find_matrix(*spellings)
-        exact = loader.in_float32()
-        weight = exact.matrix(router, self.count, width)
-        bias = loader.weights.read(f"{router}.bias", self.count) if self.router_bias else None
-        return loader.backend.load_linear(weight, exact.precision, bias)
+        return loader.in_float32().linear(router, self.count, width, self.router_bias)
 
     def _correction(self, loader: Loader, name: str) -> Table | None:
         if not self.corrected:
@@ -116,9 +113,9 @@ class Moe:
         names = tuple(f"shared_experts.{part}_proj" for part in ("gate", "up", "down"))
         return GatedMlp(self.shared_experts * self.inner, names=names).load(loader, name, width, scale)
 
-    def _experts(self, loader: Loader, name: str, width: int) -> Experts:
+    def _experts(self, loader: Loader, name: str, width: int) -> ExpertWeights:
         gate, up, down = self._matrices(loader, name, width)
-        return loader.backend.load_experts(gate, up, down, loader.precision)
+        return ExpertWeights(gate, up, down, width, self.inner)
 
     def _matrices(self, loader: Loader, name: str, width: int) -> list[LazyMatrices]:
         """Each expert's gate, up and down. Files hold them one by one, or stacked with gate and up together."""

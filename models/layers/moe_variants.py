@@ -6,9 +6,9 @@ from math import sqrt
 import numpy as np
 
 from ...ops import Gating
-from ...ops.backend import Experts, Rows
-from ...ops.matrix import scaled
+from ...ops.backend import Rows
 from ..tensors.weights import LazyMatrices
+from .experts import ExpertWeights
 from .linear import RowLayout
 from .loader import Loader
 from .mlp import FeedForward, GatedMlp
@@ -40,10 +40,10 @@ class ClampedMoe(Moe):
 
     limit: float = 7.0
 
-    def _experts(self, loader: Loader, name: str, width: int) -> Experts:
+    def _experts(self, loader: Loader, name: str, width: int) -> ExpertWeights:
         separate = loader.weights.has_matrix(f"{name}.experts.0.gate_proj")  # as quantizers rewrite them
         (gate, up, down), biases = (self._one_by_one if separate else self._stacked)(loader, name, width)
-        return loader.backend.load_experts(gate, up, down, loader.precision, biases, Gating(limit=self.limit))
+        return ExpertWeights(gate, up, down, width, self.inner, biases, Gating(limit=self.limit), transposed=True)
 
     def _stacked(self, loader: Loader, name: str, width: int) -> tuple[list[LazyMatrices], list[np.ndarray]]:
         read, count, inner = loader.weights.read, self.count, self.inner
@@ -71,7 +71,7 @@ class MoeBesideMlp(Moe):
     def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
         ops, epsilon, exact = loader.backend, self.epsilon, loader.in_float32()
         dense = self.dense.load(loader, layer, width)
-        router, experts = self._router(loader, layer, width), self._experts(loader, layer, width)
+        router, experts = self._router(loader, layer, width), loader.experts(layer, self._experts(loader, layer, width))
         moe = MoeLayer(ops, router, self.routing, experts, None, loader.moe_subbatch_rows)
         before = [loader.norm(f"{layer}.pre_feedforward_layernorm{end}", width, epsilon) for end in ("", "_2")]
         after = [exact.norm(f"{layer}.post_feedforward_layernorm{end}", width, epsilon) for end in ("_1", "_2")]
@@ -86,9 +86,7 @@ class MoeBesideMlp(Moe):
 
         return both
 
-    def _experts(self, loader: Loader, name: str, width: int) -> Experts:
-        """Each expert's stored scale goes into its last matrix."""
+    def _experts(self, loader: Loader, name: str, width: int) -> ExpertWeights:
         gate, up, down = self._matrices(loader, name, width)
         scales = loader.weights.read(f"{name}.router.per_expert_scale", self.count).astype(np.float32)
-        last = LazyMatrices(range(self.count), lambda expert: scaled(down[expert], scales[expert]))
-        return loader.backend.load_experts(gate, up, last, loader.precision, gating=Gating(self.dense.activation))
+        return ExpertWeights(gate, up, down, width, self.inner, gating=Gating(self.dense.activation), scales=scales)

@@ -10,7 +10,20 @@ from rich.text import Text
 
 from ..backend import Backend
 from ..errors import SetupError
-from . import adapters, attention, block_copy, dense, encoders, experts, fusions, quantized, rowwise, sampling, scan
+from . import (
+    adapters,
+    attention,
+    block_copy,
+    dense,
+    encoders,
+    expert_adapters,
+    experts,
+    fusions,
+    quantized,
+    rowwise,
+    sampling,
+    scan,
+)
 from .case import Case
 from .variants import with_variants
 
@@ -23,7 +36,20 @@ that batching changes no bit, and on a GPU that no kernel which the card may cho
 
 def cases() -> list[Case]:
     """Every check. One marked `promise` is for exact backends only."""
-    modules = (dense, rowwise, attention, block_copy, scan, experts, fusions, quantized, sampling, encoders, adapters)
+    modules = (
+        dense,
+        rowwise,
+        attention,
+        block_copy,
+        scan,
+        experts,
+        fusions,
+        quantized,
+        sampling,
+        encoders,
+        adapters,
+        expert_adapters,
+    )
     return [case for module in modules for case in module.cases()]
 
 

@@ -113,11 +113,17 @@ class CpuBackend(Backend):
         tables = [] if biases is None else [self.load_table(bias) for bias in biases]
         return kernels.Experts(*matrices, tables, kernels.Activation[gating.activation], gating.limit)
 
+    def load_by_expert(
+        self, weights: Sequence[Weight], precision: Precision, bias: np.ndarray | None = None
+    ) -> _Linear:
+        return _Linear(self._pack(precision, weights), None if bias is None else self.load_table(bias))
+
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Any:
         return self._pack(precision, list(weights))
 
     def load_low_rank(self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision) -> Any:
-        return self._kernels.LowRank(self._pack(precision, list(down)), self._pack(precision, list(up)), list(adapters))
+        matrices = (self._pack(precision, list(each.reshape(-1, *each.shape[-2:]))) for each in (down, up))
+        return self._kernels.LowRank(*matrices, list(adapters))
 
     def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Any:
         tables = map(self.load_table, (convolution.T, rate[None], bias[None]))
@@ -300,9 +306,16 @@ class CpuBackend(Backend):
         return into
 
     def activate(
-        self, x: _Rows, precision: Precision, gate: _Rows | None = None, activation: Activation = "silu"
+        self,
+        x: _Rows,
+        precision: Precision,
+        gate: _Rows | None = None,
+        activation: Activation = "silu",
+        limit: float | None = None,
     ) -> _Rows:
-        if gate:
+        if gate and limit is not None:
+            self._device.clamped_gate(gate.native, limit, x.native)
+        elif gate:
             self._device.gate(gate.native, x.native, self._kernels.Activation[activation], x.native)
         else:
             self._device.rectify(x.native)
@@ -379,6 +392,27 @@ class CpuBackend(Backend):
         inner, out = self._new(count, weights.inward.outputs), self._new(count, weights.outward.outputs)
         self._device.experts(x.native, routes.native, weights, inner.native, out.native)
         return out
+
+    def by_expert(self, x: _Rows, routes: _Routes, weights: _Linear, outward: bool) -> _Rows:
+        out = self._new(x.native.count.times(1 if outward else len(routes.ranks)), weights.matrix.outputs)
+        self._device.by_expert(x.native, routes.native, weights.matrix, weights.bias, outward, out.native)
+        return out
+
+    def adapt_by_expert(
+        self,
+        x: _Rows,
+        routes: _Routes,
+        weights: Any,
+        outward: bool,
+        batch: Batch,
+        picked: bool,
+        first: int,
+        *,
+        add_to: _Rows,
+    ) -> _Rows:
+        inner, rows = self._new(add_to.native.count, weights.rank), (self._batches[batch], picked, first)
+        self._device.adapt_by_expert(x.native, routes.native, weights, outward, *rows, inner.native, add_to.native)
+        return add_to
 
     def zip_add(
         self,

@@ -83,6 +83,11 @@ class CudaBackend(Steps, Backend):
         first = packing.load(self._memory, pairs, 2, precision, paired_bias)
         return Experts(first, packing.load(self._memory, down, 1, precision, down_bias), gating or Gating())
 
+    def load_by_expert(
+        self, weights: Sequence[Weight], precision: Precision, bias: np.ndarray | None = None
+    ) -> Matrices:
+        return packing.load(self._memory, weights, 1, precision, bias)
+
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Matrices:
         if precision.quantization == "fp8":  # these are small, and their kernel has no FP8
             precision = replace(precision, quantization=None)
@@ -198,9 +203,14 @@ class CudaBackend(Steps, Backend):
         return adapters.choose(self._program, x, adapter, self._batches[batch], picked, into)
 
     def activate(
-        self, x: Rows, precision: Precision, gate: Rows | None = None, activation: Activation = "silu"
+        self,
+        x: Rows,
+        precision: Precision,
+        gate: Rows | None = None,
+        activation: Activation = "silu",
+        limit: float | None = None,
     ) -> Rows:
-        return adapters.activate(self._program, x, precision, gate, activation)
+        return adapters.activate(self._program, x, precision, gate, Gating(activation, limit))
 
     def rotate_and_cache(
         self,
@@ -284,6 +294,29 @@ class CudaBackend(Steps, Backend):
         out = self._program.rows(inner.count, weights.down.outputs, FLOAT32)
         self._multiply(Product("linear", inner, weights.down, out, routes.groups))
         return fusions.to_be_zipped(self._program, routes, out)
+
+    def by_expert(self, x: Rows, routes: Routes, weights: Matrices, outward: bool) -> Rows:
+        program, groups = self._program, routes.groups
+        if not outward:  # only the gated kernel unzips, and the linear one always weighs
+            unzipped = program.rows(groups.count, x.width, x.start.dtype)
+            x = rowwise.gather(program, "experts", x.data, unzipped, (groups.tokens.plus(0), 1))
+            groups = replace(groups, weights=stored(self._memory, np.ones(groups.count.limit), FLOAT32))
+        return self._multiply(Product("linear", x, weights, program.rows(x.count, weights.outputs, FLOAT32), groups))
+
+    def adapt_by_expert(
+        self,
+        x: Rows,
+        routes: Routes,
+        weights: LowRank,
+        outward: bool,
+        batch: Batch,
+        picked: bool,
+        first: int,
+        *,
+        add_to: Rows,
+    ) -> Rows:
+        routed = adapters.Routed(routes.groups, outward, first)
+        return adapters.adapt(self._program, x, weights, self._batches[batch], picked, add_to, 1.0, routed)
 
     def zip_add(
         self,

@@ -185,6 +185,25 @@ class ParallelBackend(ShardedLoading, Backend):
         inner = Rows(self._call("experts_inward", self._whole(x), routes.held, weights.held), weights.inner)
         return Rows(self._call("experts_outward", self._whole(inner), routes.held, weights.held), weights.outputs)
 
+    def by_expert(self, x: Rows, routes: Routes, weights: Product, outward: bool) -> Rows:
+        return Rows(self._call("by_expert", self._whole(x), routes.held, weights.held, outward), weights.outputs)
+
+    def adapt_by_expert(
+        self,
+        x: Rows,
+        routes: Routes,
+        weights: Product,
+        outward: bool,
+        batch: Batch,
+        picked: bool,
+        first: int,
+        *,
+        add_to: Rows,
+    ) -> Rows:
+        operands = self._whole(x), routes.held, weights.held, outward, batch, picked, first
+        total = self._in_layout(add_to, weights.outputs)
+        return Rows(self._call("adapt_by_expert", *operands, add_to=total), weights.outputs)
+
     def zip_add(
         self,
         accumulator: Rows | list[Rows] | None,
@@ -224,9 +243,14 @@ class ParallelBackend(ShardedLoading, Backend):
         return self._repeat("choose", into, x, adapter, batch, picked, into=into)
 
     def activate(
-        self, x: Rows, precision: Precision, gate: Rows | None = None, activation: Activation = "silu"
+        self,
+        x: Rows,
+        precision: Precision,
+        gate: Rows | None = None,
+        activation: Activation = "silu",
+        limit: float | None = None,
     ) -> Rows:
-        return self._repeat("activate", x, x, precision, gate, activation)
+        return self._repeat("activate", x, x, precision, gate, activation, limit)
 
     def layer_norm(self, x: Rows, weights: Table, epsilon: float) -> Rows:
         return self._repeat("layer_norm", x, x, weights, epsilon)

@@ -109,6 +109,17 @@ class ShardedLoading:
         offsets = [shares(*pair, axis=1) for pair in zip(biases, layouts, strict=True)] if biases else None
         return Experts(self._team.load("load_experts", *stacks, precision, offsets, gating), *layouts[1:])
 
+    def load_by_expert(
+        self, weights: Sequence[Weight], precision: Precision, bias: np.ndarray | None = None
+    ) -> Product:
+        stacks = Each(Stack() for _ in range(self.ranks))
+        for matrix in weights:
+            layout = Layout.even(len(matrix), self.ranks)
+            for stack, share in zip(stacks, shares(matrix, layout), strict=True):
+                stack.append(share)
+        held = self._team.load("load_by_expert", stacks, precision, None if bias is None else shares(bias, layout, 1))
+        return Product(held, Layout.whole(matrix.shape[1], self.ranks), layout)
+
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Product:
         heads, *widths = weights.shape
         each, outputs, inputs = (self._heads(1, heads, width) for width in (1, *widths))
@@ -116,8 +127,14 @@ class ShardedLoading:
 
     def load_low_rank(
         self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision
-    ) -> Repeated:
-        return Repeated(self._team.load("load_low_rank", down, up, adapters, precision))
+    ) -> Repeated | Product:
+        """Experts' adapters are large, so their second matrices are sharded as `load_by_expert` shards the base."""
+        if up.ndim == 3:
+            return Repeated(self._team.load("load_low_rank", down, up, adapters, precision))
+        layout = Layout.even(up.shape[2], self.ranks)
+        ups = Each(up[:, :, start:end] for ((start, end),) in layout.shares)
+        held = self._team.load("load_low_rank", down, ups, adapters, precision)
+        return Product(held, Layout.whole(down.shape[3], self.ranks), layout)
 
     def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Product:
         heads, each = Heads.of_delta(shape), self._heads(shape.key_heads, shape.value_heads, 1)

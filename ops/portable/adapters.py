@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backend import Precision
+from .experts import Routes, grouped
 from .memory import Memory, Tensor, paddle
 from .weights import Matrix
 
 
 @dataclass(frozen=True)
 class LowRank:
-    down: Matrix  # [adapters × rank, inputs]
+    down: Matrix  # [adapters × rank, inputs], or a stack with one for each expert
     up: Matrix  # [outputs, adapters × rank]
     adapters: Tensor  # [1, adapters × rank]
 
@@ -20,14 +21,17 @@ class LowRank:
     def load(
         cls, memory: Memory, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision
     ) -> "LowRank":
-        first, second = (
-            Matrix.load(memory, whole, precision) for whole in (np.vstack(list(down)), np.hstack(list(up)))
-        )
-        return cls(first, second, memory.upload(np.repeat(np.array([adapters], np.float32), down.shape[1], axis=1)))
+        first = Matrix.load(memory, np.concatenate(list(down), axis=-2), precision)
+        second = Matrix.load(memory, np.concatenate(list(up), axis=-1), precision)
+        return cls(first, second, memory.upload(np.repeat(np.array([adapters], np.float32), down.shape[-2], axis=1)))
 
     def times(self, x: Tensor, adapters: Tensor) -> Tensor:
         """`adapters` is [rows, 1]."""
         return self.up.times(self.down.times(x) * _is_zero(adapters - self.adapters))
+
+    def times_by_expert(self, adapters: Tensor, rows: Tensor, routes: Routes) -> Tensor:
+        """`adapters` has a row for each of the unzipped `rows`."""
+        return grouped(self.up, grouped(self.down, rows, routes) * _is_zero(adapters - self.adapters), routes)
 
 
 def choose(x: Tensor, adapter: int, adapters: Tensor, into: Tensor) -> Tensor:

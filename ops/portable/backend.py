@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 import ml_dtypes
@@ -36,7 +36,7 @@ from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
 from . import encoders
 from . import experts as mixture
-from .activations import activated, capped
+from .activations import activated, capped, clamped_gate
 from .adapters import LowRank, choose
 from .buckets import Buckets, NoBuckets, Shape
 from .layout import Layout, padded
@@ -144,6 +144,10 @@ class PortableBackend(Backend):
         parts = zip((gate, up, down), [None] * 3 if biases is None else list(biases), strict=True)
         gates, ups, downs = (Matrix.load(self.memory, as_stack(weights), precision, bias) for weights, bias in parts)
         return Experts(Gated(gates, ups), downs, gating or Gating())
+
+    @_operation
+    def load_by_expert(self, weights: Sequence[Weight], precision: Precision, bias: np.ndarray | None = None) -> Matrix:
+        return Matrix.load(self.memory, as_stack(weights), precision, bias)
 
     @_operation
     def load_by_head(self, weights: np.ndarray, precision: Precision) -> Matrix:
@@ -338,8 +342,15 @@ class PortableBackend(Backend):
 
     @_operation
     def activate(
-        self, x: Rows, precision: Precision, gate: Rows | None = None, activation: Activation = "silu"
+        self,
+        x: Rows,
+        precision: Precision,
+        gate: Rows | None = None,
+        activation: Activation = "silu",
+        limit: float | None = None,
     ) -> Rows:
+        if gate and limit is not None:
+            return Rows(clamped_gate(gate.tensor, x.tensor, limit), x.live)
         return self.gate(gate, x, activation) if gate else Rows(paddle.nn.functional.relu(x.tensor), x.live)
 
     @_operation
@@ -410,6 +421,29 @@ class PortableBackend(Backend):
         """Padding may lie between the experts' rows here. It has an index of −1 in each of `routes.ranks`."""
         rows = mixture.run_outward(mixture.run_inward(x.tensor, routes, weights), routes, weights)
         return Rows(rows, rows.shape[0])
+
+    @_operation
+    def by_expert(self, x: Rows, routes: mixture.Routes, weights: Matrix, outward: bool) -> Rows:
+        rows = mixture.by_expert(x.tensor, routes, partial(mixture.grouped, weights), outward)
+        return Rows(rows, rows.shape[0])
+
+    @_operation
+    def adapt_by_expert(
+        self,
+        x: Rows,
+        routes: mixture.Routes,
+        weights: LowRank,
+        outward: bool,
+        batch: Batch,
+        picked: bool,
+        first: int,
+        *,
+        add_to: Rows,
+    ) -> Rows:
+        owners = routes.tokens + self.memory.full([1], first, "int32")
+        adapters = paddle.index_select(self._layout.adapters[picked], owners)
+        rows = mixture.by_expert(x.tensor, routes, partial(weights.times_by_expert, adapters), outward)
+        return Rows(add_to.tensor + rows, add_to.live)
 
     @_operation
     def zip_add(

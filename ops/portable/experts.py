@@ -1,7 +1,7 @@
 """The MoE layer: routing, the experts' grouped products and `zip_add`, with no sort and no scatter-add."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,14 +76,21 @@ def _choose(memory: Memory, scores: Tensor, top: int) -> Tensor:
 
 def run_inward(x: Tensor, routes: Routes, experts: Experts) -> Tensor:
     rows, gating = paddle.index_select(x, routes.tokens), experts.gating
-    return _grouped(experts.gated, rows, routes, gating.activation, gating.limit)
+    return grouped(experts.gated, rows, routes, gating.activation, gating.limit)
 
 
 def run_outward(hidden: Tensor, routes: Routes, experts: Experts) -> Tensor:
-    return _grouped(experts.down, hidden, routes) * routes.weights.reshape([-1, 1])
+    return grouped(experts.down, hidden, routes) * routes.weights.reshape([-1, 1])
 
 
-def _grouped(stack: Gated | Matrix, rows: Tensor, routes: Routes, *settings: Any) -> Tensor:
+def by_expert(x: Tensor, routes: Routes, product: Callable[[Tensor, Routes], Tensor], outward: bool) -> Tensor:
+    """A product of unzipped rows, with what comes before an inward one or after an outward one."""
+    if outward:
+        return product(x, routes) * routes.weights.reshape([-1, 1])
+    return product(paddle.index_select(x, routes.tokens), routes)
+
+
+def grouped(stack: Gated | Matrix, rows: Tensor, routes: Routes, *settings: Any) -> Tensor:
     """Each unzipped row times its own expert of the stack."""
     groups = list(routes.in_place)
     if routes.tile_experts is not None:

@@ -1,13 +1,12 @@
 // LoRA, where each row may have another adapter. Rows are grouped by adapter, as they are by expert.
 #pragma once
 
-#include "products.h"
-#include "rowwise.h"
+#include "experts.h"
 
 namespace PW_ISA {
 
 struct LowRank {
-  Matrix down, up;  // a copy for each adapter
+  Matrix down, up;  // a copy for each adapter, or for each expert of each adapter
   std::vector<int> adapters;
 };
 
@@ -20,34 +19,71 @@ inline std::vector<int> adapters_of_rows(const Batch& batch, bool picked) {
   return of_picks;
 }
 
-inline void adapt(Pool& pool, const Rows& x, const LowRank& weights, const std::vector<int>& adapters, float scale,
-                  const Rows& inner, const Rows& out) {
+// The rows that have an adapter, in the order of its matrices' copies.
+struct AdaptedRows {
+  struct Row {
+    const float* x;
+    float* out;
+    float scale;
+  };
+  std::vector<Row> rows;
+  std::vector<int> starts{0};
+
+  void end_copy() { starts.push_back(rows.size()); }
+};
+
+inline void add_low_rank(Pool& pool, const LowRank& weights, const AdaptedRows& adapted, const Rows& inner) {
   const Matrix &down = weights.down, &up = weights.up;
-  require(!down.gated && !up.gated && down.copies == up.copies && down.copies == int(weights.adapters.size()) &&
+  const std::vector<int>& starts = adapted.starts;
+  require(!down.gated && !up.gated && down.copies == up.copies && down.copies + 1 == int(starts.size()) &&
               down.outputs == up.inputs,
           "an adapter's matrices do not match");
-  const int live = adapters.size();
-  x.expect(live, down.inputs), inner.expect(live, down.outputs), out.expect(live, up.outputs);
-  std::vector<int> rows, starts{0};
-  for (const int adapter : weights.adapters) {
-    for (int row = 0; row < live; ++row) {
-      if (adapters[row] == adapter) rows.push_back(row);
-    }
-    starts.push_back(rows.size());
-  }
-  require(int(rows.size()) <= live, "an adapter is listed twice");
+  require(int(adapted.rows.size()) <= inner.live(), "an adapter is listed twice");
   multiply(
-      pool, down, starts.data(), [&](int i) { return x[rows[i]]; },
+      pool, down, starts.data(), [&](int i) { return adapted.rows[i].x; },
       [&](int i, int panel, const Floats* sums) {
         PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(inner[i] + panel * kPanel + v * kLanes, sums[v]);
       });
   multiply(
       pool, up, starts.data(), [&](int i) { return inner[i]; },
       [&](int i, int panel, const Floats* sums) {
-        float* to = out[rows[i]] + panel * kPanel;
+        float* to = adapted.rows[i].out + panel * kPanel;
         PW_UNROLL for (int v = 0; v < kPanelVectors; ++v)
-            store(to + v * kLanes, load(to + v * kLanes) + sums[v] * scale);
+            store(to + v * kLanes, load(to + v * kLanes) + sums[v] * adapted.rows[i].scale);
       });
+}
+
+inline void adapt(Pool& pool, const Rows& x, const LowRank& weights, const std::vector<int>& adapters, float scale,
+                  const Rows& inner, const Rows& out) {
+  const int live = adapters.size();
+  x.expect(live, weights.down.inputs), inner.expect(live, weights.down.outputs), out.expect(live, weights.up.outputs);
+  AdaptedRows adapted;
+  for (const int adapter : weights.adapters) {
+    for (int row = 0; row < live; ++row) {
+      if (adapters[row] == adapter) adapted.rows.push_back({x[row], out[row], scale});
+    }
+    adapted.end_copy();
+  }
+  add_low_rank(pool, weights, adapted, inner);
+}
+
+// The routed tokens are those of `adapters` from `first` on.
+inline void adapt_by_expert(Pool& pool, const RoutedRows& x, const LowRank& weights, const std::vector<int>& adapters,
+                            int first, const Rows& inner, const Rows& out) {
+  const Routes& routes = x.routes;
+  const int live = routes.tokens.size();
+  require(!live || (0 <= first && first <= int(adapters.size()) - routes.token_count), "the batch has no such rows");
+  x.expect(weights.down.inputs), inner.expect(live, weights.down.outputs), out.expect(live, weights.up.outputs);
+  AdaptedRows adapted;
+  for (const int adapter : weights.adapters) {
+    for (size_t expert = 0; expert + 1 < routes.starts.size(); ++expert) {
+      for (int row = routes.starts[expert]; row < routes.starts[expert + 1]; ++row) {
+        if (adapters[first + routes.tokens[row]] == adapter) adapted.rows.push_back({x[row], out[row], x.weight(row)});
+      }
+      adapted.end_copy();
+    }
+  }
+  add_low_rank(pool, weights, adapted, inner);
 }
 
 inline void choose(Pool& pool, const Rows& x, int adapter, const std::vector<int>& adapters, const Rows& out) {

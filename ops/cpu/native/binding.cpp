@@ -370,6 +370,16 @@ void bind_experts(nb::class_<Device>& device) {
              submit(self, "experts",
                     [=, routes = present(routes)](Pool& pool) { experts(pool, x, *routes, weights, inner, out); });
            })
+      .def(
+          "by_expert",
+          [](Device& self, Rows x, shared_ptr<Routes> routes, Matrix matrix, optional<Rows> bias, bool outward,
+             Rows out) {
+            submit(self, "experts", [=, routes = present(routes)](Pool& pool) {
+              by_expert(pool, {x, *routes, outward}, matrix, bias, out);
+            });
+          },
+          "x"_a, "routes"_a, "matrix"_a, "bias"_a.none(), "outward"_a, "out"_a)
+      .def("clamped_gate", submitting("gate", clamped_gate))
       .def("zip_add",
            [](Device& self, std::vector<Rows> pieces, Rows rows, shared_ptr<Routes> routes, size_t rank) {
              submit(self, "zip_add", [=, routes = present(routes)](Pool& pool) {
@@ -396,6 +406,14 @@ void bind_adapters(nb::module_& m, nb::class_<Device>& device) {
               Rows out) {
              submit(self, "adapt", [=, batch = present(batch)](Pool& pool) {
                adapt(pool, x, weights, adapters_of_rows(*batch, picked), scale, inner, out);
+             });
+           })
+      .def("adapt_by_expert",
+           [](Device& self, Rows x, shared_ptr<Routes> routes, LowRank weights, bool outward, shared_ptr<Batch> batch,
+              bool picked, int first, Rows inner, Rows out) {
+             submit(self, "adapt", [=, routes = present(routes), batch = present(batch)](Pool& pool) {
+               adapt_by_expert(pool, {x, *routes, outward}, weights, adapters_of_rows(*batch, picked), first, inner,
+                               out);
              });
            })
       .def("choose",

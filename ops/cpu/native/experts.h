@@ -168,6 +168,38 @@ inline void experts(Pool& pool, const std::optional<Rows>& x, const Routes& rout
                           PW_LAMBDA { return biases ? sum + load(biases[part][routes.experts[row]] + column) : sum; });
 }
 
+// The rows that a product by expert reads: the tokens' own for the inward one, and unzipped ones for the outward.
+struct RoutedRows {
+  const Rows& x;
+  const Routes& routes;
+  bool outward;
+
+  void expect(int width) const { x.expect(outward ? routes.tokens.size() : routes.token_count, width); }
+  const float* operator[](int row) const { return x[outward ? row : routes.tokens[row]]; }
+  float weight(int row) const { return outward ? routes.weights[row] : 1.f; }
+};
+
+inline void by_expert(Pool& pool, const RoutedRows& rows, const Matrix& matrix, const std::optional<Rows>& bias,
+                      const Rows& out) {
+  const Routes& routes = rows.routes;
+  require(!matrix.gated && matrix.copies + 1 == int(routes.starts.size()), "each expert needs one plain matrix");
+  rows.expect(matrix.inputs), out.expect(routes.tokens.size(), matrix.outputs);
+  if (bias) bias->expect(matrix.copies, matrix.outputs);
+  multiply(
+      pool, matrix, routes.starts.data(), [&](int row) { return rows[row]; },
+      [&](int row, int panel, const Floats* sums) {
+        PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          const int column = panel * kPanel + v * kLanes;
+          const Floats y = bias ? sums[v] + load((*bias)[routes.experts[row]] + column) : sums[v];
+          store(out[row] + column, y * rows.weight(row));
+        }
+      });
+}
+
+inline void clamped_gate(Pool& pool, const Rows& gate, float limit, const Rows& x) {
+  map_elements(pool, x, Gating{Activation::kSilu, limit}, gate, x);
+}
+
 // This goes by the rows of the accumulator, so that a token takes all of its experts in one job. Indices are unique.
 // Every piece but the last is as long as the first.
 inline void zip_add(Pool& pool, const std::vector<Rows>& pieces, const Rows& rows, const Index& index) {

@@ -27,13 +27,19 @@ def made_by_peft(model, folder, targets=None, prompt=PROMPT, size=0.1, embedding
     base = kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
     linears = [name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear)]
     ordinary = [name for name in linears if not any(word in name for word in ("router", "kv_b", "lm_head"))]
-    targets = targets or "|".join(ordinary)
+    targets = "|".join(ordinary) if targets is None else targets
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, **options)).eval()
     with torch.no_grad():
         for parameter in adapted.parameters():
             if parameter.requires_grad:
                 parameter.add_(size * torch.randn_like(parameter))
     adapted.save_pretrained(folder, save_embedding_layers=embeddings)
+    return answers_of(base, prompt)
+
+
+def answers_of(base, prompt=PROMPT):
+    import torch
+
     base.generation_config.eos_token_id, base.generation_config.use_cache = None, False
     ids, outputs = torch.tensor([prompt]), {"output_logits": True, "return_dict_in_generate": True}
     made = base.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=STEPS, do_sample=False, **outputs)
@@ -41,11 +47,11 @@ def made_by_peft(model, folder, targets=None, prompt=PROMPT, size=0.1, embedding
     return best.indices.tolist(), best.values.numpy()
 
 
-def check(model, folder, expected, shared, backend=None, prompt=PROMPT):
+def check(model, folder, expected, shared, backend=None, prompt=PROMPT, **options):
     asked = request("a", prompt, max_tokens=STEPS, ignore_eos=True, logprobs=True)
     asked.adapter = "mine" if shared else None
     settings = {"adapters": {"mine": str(folder)}} if shared else {"adapter": str(folder)}
-    (result,) = run(make_runner(model, backend, dtype="float32", max_length=64, **settings), [asked])
+    (result,) = run(make_runner(model, backend, dtype="float32", max_length=64, **settings, **options), [asked])
     assert result.token_ids == expected[0]
     np.testing.assert_allclose(result.logprobs, expected[1], atol=2e-3, rtol=0)
     return np.abs(result.logprobs - expected[1]).max()
@@ -54,9 +60,8 @@ def check(model, folder, expected, shared, backend=None, prompt=PROMPT):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_adapter_on_every_ordinary_projection_gives_pefts_answers(tmp_path, family):
     model = tiny_checkpoint(tmp_path / "model", family, vocab_size=VOCABULARY)  # peft would pick the spare ids too
-    # In these two, peft takes any MLP among the targets to mean the experts too.
-    attention = r".*self_attn\.(q|q_a|q_b|k|v|o|kv_a)_proj.*" if family in ("glm4_moe", "deepseek_v3") else None
-    check(model, tmp_path / "lora", made_by_peft(model, tmp_path / "lora", attention), shared=True)
+    # In an MoE model, peft takes any MLP among the targets to mean the experts too.
+    check(model, tmp_path / "lora", made_by_peft(model, tmp_path / "lora"), shared=True)
 
 
 SAVED = ["lm_head", "embed_tokens", "norm"]

@@ -12,13 +12,13 @@ from tests.runners import cpu_backend, make_runner, random_prompt, request, run
 # One prompt for all, so that a block or a state that passed between adapters would show.
 ASKED = request("a", random_prompt(20) * 2, max_tokens=8, ignore_eos=True, logprobs=True)
 CASES = [("llama", None), ("llama", "int8"), ("llama", "int4"), ("qwen3_5_moe_text", "int4"), ("t5", None)]
+CASES += [("glm4_moe", "int4")]
 
 
 def adapters_for(folder, model):
-    projections = r"(?<!experts\.\d\.)(_proj|\.[qvo]|wi_0)$"
     return {
-        "wide": tiny_adapter(folder / "wide", model, 1, 20, rf"^(?!.*experts\.).*{projections}"),
-        "queries": tiny_adapter(folder / "queries", model, 2, 3, r"(q_proj|\.q)$"),
+        "wide": tiny_adapter(folder / "wide", model, 1, 20, r"(_proj|mlp\.gate|\.[qvo]|wi_0)$"),
+        "queries": tiny_adapter(folder / "queries", model, 2, 3, r"(q_proj|\.q|experts\.[1-4]\.down_proj)$"),
         "saved": tiny_adapter(folder / "saved", model, 3, 8, r"(o_proj|\.o)$", "lm_head|^model.embed|layer_?norm"),
     }
 
@@ -40,6 +40,7 @@ def test_a_row_gets_its_adapters_own_bytes_in_any_company_and_at_any_speed(tmp_p
         {
             "max_batch_size": 3,
             "chunk_size": 16,
+            "moe_subbatch_rows": 5,
             "backend": cpu_backend(2),
             "speculation": SpeculationSettings("suffix", adaptive=False),
         },

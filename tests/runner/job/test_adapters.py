@@ -99,7 +99,6 @@ def test_an_embedding_model_refuses_an_adapter_by_name(jobs, tmp_path):
         ("llama", {"use_dora": True}, "DoRA"),
         ("llama", {"bias": "all"}, "bias"),
         ("llama", {"peft_type": "IA3"}, "peft_type"),
-        ("llama", {"target_parameters": ["experts.gate_up_proj"]}, "experts' parameters"),
         ("llama", {"init_lora_weights": "pissa"}, "init_lora_weights"),
         ("llama", {"use_next_years_method": True}, "use_next_years_method"),
         ("llama", {"r": 5}, "of shape"),
@@ -107,7 +106,7 @@ def test_an_embedding_model_refuses_an_adapter_by_name(jobs, tmp_path):
         ("llama", {"target_modules": "("}, "regular expressions"),
         ("llama", {"targets": "q_proj", "saves": "up_proj"}, "modules_to_save"),
         ("gemma3_text", {"saves": "q_norm"}, "Give it as model.adapter"),
-        ("glm4_moe", {"targets": r"mlp\.gate$"}, "experts or routers"),
+        ("glm4_moe", {"targets": "q_proj", "saves": r"mlp\.gate$"}, "modules_to_save"),
         ("deepseek_v3", {"targets": "kv_b_proj"}, "kv_b_proj"),
     ],
 )

@@ -1,0 +1,70 @@
+"""The routed experts of an MoE layer: their matrices on the host, and the layers that run them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+
+from ...ops import Backend, Gating, Operations, Precision
+from ...ops.backend import Routes, Rows
+from ...ops.matrix import Weight, scaled, stacked
+from ..tensors.weights import LazyMatrices
+from .linear import RowLayout
+
+# (rows, routes, layout, first) → a row for each of the routes' choices. The routes are those of one sub-batch, which
+# begins at row `first` of the layout.
+Routed: TypeAlias = Callable[[Rows, Routes, RowLayout, int], Rows]
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """Each expert's gated MLP, from `width` to `inner` and back. See `Loading.load_experts`."""
+
+    gate: Sequence[Weight]
+    up: Sequence[Weight]
+    down: Sequence[Weight]
+    width: int
+    inner: int
+    biases: Sequence[np.ndarray] | None = None
+    gating: Gating = field(default_factory=Gating)
+    scales: np.ndarray | None = None  # of each expert's output, which go into its last matrix
+    transposed: bool = False  # transformers holds them with the inputs first, and with gate and up interleaved
+
+    @property
+    def scaled_down(self) -> Sequence[Weight]:
+        if (scales := self.scales) is None:
+            return self.down
+        return LazyMatrices(range(len(scales)), lambda expert: scaled(self.down[expert], scales[expert]))
+
+
+def fused_experts(backend: Backend, weights: ExpertWeights, precision: Precision) -> Routed:
+    matrices = weights.gate, weights.up, weights.scaled_down
+    experts = backend.load_experts(*matrices, precision, weights.biases, weights.gating)
+    return lambda x, routes, layout, first: backend.experts(x, routes, experts)
+
+
+def expert_products(backend: Backend, weights: ExpertWeights, precision: Precision) -> tuple[Routed, Routed]:
+    """The experts' two products as layers of their own: gate and up side by side, and then down."""
+    both = LazyMatrices(range(len(weights.up)), lambda expert: stacked([weights.gate[expert], weights.up[expert]]))
+    biases = (np.hstack(list(weights.biases[:2])), weights.biases[2]) if weights.biases else (None, None)
+    inward = backend.load_by_expert(both, precision, biases[0])
+    outward = backend.load_by_expert(weights.scaled_down, precision, biases[1])
+    return (
+        lambda x, routes, layout, first: backend.by_expert(x, routes, inward, outward=False),
+        lambda x, routes, layout, first: backend.by_expert(x, routes, outward, outward=True),
+    )
+
+
+def unfused_experts(
+    ops: Operations, inward: Routed, outward: Routed, weights: ExpertWeights, precision: Precision
+) -> Routed:
+    """Experts from their two `expert_products`, with the bits of `fused_experts`."""
+    inner, gating = weights.inner, weights.gating
+
+    def run(x: Rows, routes: Routes, layout: RowLayout, first: int) -> Rows:
+        both = inward(x, routes, layout, first)
+        gate, up = (ops.columns([(both, start, start + inner)]) for start in (0, inner))
+        return outward(ops.activate(up, precision, gate, gating.activation, gating.limit), routes, layout, first)
+
+    return run
