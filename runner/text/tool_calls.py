@@ -16,6 +16,7 @@ from .json_schema import Schema, keyword
 # Special tokens that a result's text may leave out, but that a call is known by.
 MARKS = (
     *("<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>", "<function_calls>", "</function_calls>"),
+    *("<|tool_call_start|>", "<|tool_call_end|>", "<TOOLCALL>", "</TOOLCALL>"),
     *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     *(f"<｜tool▁{name}｜>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")),
 )
@@ -152,16 +153,18 @@ def _gemma_arguments(opening: re.Match[str], tools: Tools) -> _Read:
     return [(opening["name"], json.loads("".join(pieces)))], end
 
 
-def _python_calls(opening: re.Match[str], tools: Tools) -> _Read:
-    """A call on each line, with keywords whose values are Python's or JSON's literals. Nothing is run."""
-    end = opening.string.index("</function_calls>", opening.end())
+def _python_calls(closing: str, opening: re.Match[str], tools: Tools) -> _Read:
+    """A call on each line, or a list of calls. The keywords' values are Python's or JSON's literals. Nothing is run."""
+    end = opening.string.index(closing, opening.end())
     calls = []
     for statement in ast.parse(opening.string[opening.end() : end]).body:
-        match statement:
-            case ast.Expr(ast.Call(function, [], keywords)) if all(keyword.arg for keyword in keywords):
-                calls.append((ast.unparse(function), {keyword.arg: _literal(keyword.value) for keyword in keywords}))
-            case _:
-                raise ValueError
+        value = statement.value if isinstance(statement, ast.Expr) else None
+        for call in value.elts if isinstance(value, ast.List) else [value]:
+            match call:
+                case ast.Call(function, [], keywords) if all(keyword.arg for keyword in keywords):
+                    calls.append((ast.unparse(function), {keyword.arg: _literal(keyword.value) for keyword in keywords}))
+                case _:
+                    raise ValueError
     return calls, end
 
 
@@ -190,7 +193,7 @@ _SYNTAXES = (
     # Hermes' (Qwen2.5, Qwen3, SmolLM3, ERNIE), or a list (SmolLM2, Granite, Phi, older Mistral), or Llama's
     _Syntax(r"<tool_call>|<\|tool_call\|>|\[TOOL_CALLS\]|<\|python_tag\|>|functools", _json_calls, "</tool_call>|"),
     _Syntax(r"\A", _json_calls, r"\Z"),
-    # Qwen3.5, GLM
+    # Qwen3.5 and Nemotron 3, GLM
     _Syntax(
         rf"<tool_call>\s*<function={_NAME}>", partial(_tagged_arguments, _QWEN_PAIR), r"</function>\s*</tool_call>"
     ),
@@ -211,5 +214,8 @@ _SYNTAXES = (
     ),
     # Gemma 4, OLMo 3
     _Syntax(rf"<\|tool_call>call:{_NAME}", _gemma_arguments, r"<tool_call\|>"),
-    _Syntax("<function_calls>", _python_calls, "</function_calls>"),
+    _Syntax("<function_calls>", partial(_python_calls, "</function_calls>"), "</function_calls>"),
+    # LFM2, which writes JSON if the system turn asks for it; Nemotron Nano 2
+    _Syntax(r"<\|tool_call_start\|>", partial(_python_calls, "<|tool_call_end|>"), r"<\|tool_call_end\|>"),
+    _Syntax(r"<\|tool_call_start\|>|<TOOLCALL>", _json_calls, r"<\|tool_call_end\|>|</TOOLCALL>"),
 )

@@ -83,16 +83,24 @@ def _written(arguments: Any) -> str:
 
 
 def with_written_calls(turn: Turn, source: str) -> Turn:
-    """SmolLM3's and Granite 3's templates tell the model how to write a call, and expect past ones as text."""
+    """The templates of SmolLM3, Granite 3 and LFM2 expect past calls as text, in the form that the model writes."""
     functions = [call.get("function", call) for call in turn["tool_calls"]]
     calls = [_json({key: function.get(key) for key in ("name", "arguments")}) for function in functions]
     if "<|tool_call|>" in source:
         written = [f"<|tool_call|>[{', '.join(calls)}]"]
     elif "<tool_call>" in source:
         written = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    elif "List of tools: " in source and all(isinstance(function.get("arguments"), dict) for function in functions):
+        written = [f"<|tool_call_start|>[{', '.join(map(_in_python, functions))}]<|tool_call_end|>"]
     else:
         return turn
     return turn | {"content": "\n".join(filter(None, [turn["content"], *written]))}
+
+
+def _in_python(function: dict[str, Any]) -> str:
+    pairs = function["arguments"].items()
+    keywords = (f"{key}={_json(value) if isinstance(value, str) else repr(value)}" for key, value in pairs)
+    return f"{function.get('name')}({', '.join(keywords)})"
 
 
 def with_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:

@@ -1,13 +1,16 @@
-"""Every chat template in ../shared/published, from a row to its prompt. The oracle is transformers."""
+"""Published chat templates, from a row to its prompt. The oracle is transformers.
+
+They are those in ../shared/published and, where the benchmarks' peers are installed, a few of llama.cpp's copies.
+"""
 
 import json
-import shutil
 from datetime import date
 from functools import cache
 from unittest.mock import Mock
 
 import pytest
 
+from benchmarks.peers.install import LLAMA_SOURCE
 from tests.checkpoints import PUBLISHED, tiny_checkpoint
 from tests.runner.prompts.prompting import Model
 
@@ -23,7 +26,21 @@ def template_in(folder):
     return next(filter(None, (json.loads(it.read_bytes()).get("chat_template") for it in files if it.exists())), None)
 
 
-NAMES = [folder.name for folder in sorted(PUBLISHED.glob("*--*")) if template_in(folder)]
+_COPIES = {
+    "LiquidAI--LFM2-8B-A1B": "LFM2-8B-A1B",
+    "LiquidAI--LFM2.5-1.2B-Instruct": "LFM2.5-Instruct",
+    "LiquidAI--LFM2.5-1.2B-Thinking": "LFM2.5-Instruct",
+    "LiquidAI--LFM2.5-8B-A1B": "LFM2.5-8B-A1B",
+    "ibm-granite--granite-4.0-h-tiny": "ibm-granite-granite-4.0",
+    "mistralai--Ministral-3-14B-Reasoning-2512": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
+    "nvidia--NVIDIA-Nemotron-Nano-9B-v2": "NVIDIA-Nemotron-Nano-v2",
+    "zai-org--GLM-4.7-Flash": "GLM-4.7-Flash",
+}
+_FILES = {name: LLAMA_SOURCE / f"models/templates/{stem}.jinja" for name, stem in _COPIES.items()}
+SOURCES = {name: file.read_text("utf-8") for name, file in _FILES.items() if file.exists()}
+SOURCES |= {folder.name: source for folder in sorted(PUBLISHED.glob("*--*")) if (source := template_in(folder))}
+NAMES = list(SOURCES)
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today's", "parameters": CITY}}]
@@ -58,6 +75,10 @@ EMPTY_THOUGHTS = {
     "deepseek-ai--DeepSeek-R1-Distill-Qwen-32B": "\n</think>\n\n",
     "deepseek-ai--DeepSeek-R1-0528": "<think>\n\n</think>\n\n",
     "deepseek-ai--DeepSeek-R1-0528-Qwen3-8B": "<think>\n\n</think>\n\n",
+    "LiquidAI--LFM2.5-1.2B-Thinking": "<think>\n\n</think>\n\n",
+    "LiquidAI--LFM2.5-8B-A1B": "<think>\n\n</think>\n\n",
+    "mistralai--Ministral-3-14B-Reasoning-2512": "[THINK]\n\n[/THINK]",
+    "nvidia--NVIDIA-Nemotron-Nano-9B-v2": "\n</think>\n\n",
     "openai--gpt-oss-20b": "<|channel|>final<|message|>",
 }
 OFF = {"enable_thinking": False, "thinking": False}
@@ -71,9 +92,9 @@ class Published:
 
         family = "gpt_oss" if "gpt-oss" in name else "gemma4_text" if "gemma-4" in name else "llama"
         tiny_checkpoint(folder, family)
-        self.source = template_in(PUBLISHED / name)
-        if (file := PUBLISHED / name / "chat_template.jinja").exists():
-            shutil.copy(file, folder)
+        self.source = SOURCES[name]
+        if (PUBLISHED / name / "chat_template.jinja").exists():
+            (folder / "chat_template.jinja").write_text(self.source, "utf-8")
         else:
             settings = json.loads((folder / "tokenizer_config.json").read_text())
             (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": self.source}))
@@ -101,7 +122,7 @@ class Published:
 def all_published(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: DAY))
-        yield cache(lambda name: Published(name, tmp_path_factory.mktemp("published")))
+        yield cache(lambda name: Published(name, tmp_path_factory.mktemp("published") / name))
 
 
 @pytest.fixture(params=NAMES)
@@ -115,7 +136,7 @@ def it(all_published, name):
 
 
 def test_the_templates_are_found():
-    assert len(NAMES) == 48
+    assert len(SOURCES.keys() - _COPIES) == 48
 
 
 def test_each_conversation_gets_the_text_that_transformers_gives(it, name):
@@ -139,8 +160,8 @@ def test_a_call_and_its_reply_get_the_text_that_transformers_gives_for_the_form_
         ours = it.ours([QUESTION, form, REPLY])
         if whole:
             assert ours in whole
-        elif not isinstance(ours, ValueError):  # SmolLM3's and Granite's expect a past call as the turn's text
-            assert name.startswith(("HuggingFaceTB", "ibm-granite")) and "Bern" in ours and "21 degrees" in ours
+        elif not isinstance(ours, ValueError):  # a few expect a past call as the turn's text
+            assert name.startswith(("HuggingFaceTB", "ibm-granite", "Liquid")) and "Bern" in ours and "21 degrees" in ours
 
 
 def test_our_own_answer_comes_back_as_a_turn(it):

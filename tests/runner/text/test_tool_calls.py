@@ -42,6 +42,9 @@ WRITTEN = {
     "Gemma 4": "<|tool_call>call:find{zip:'007',n:-3,near:{é:[true,None,'a, b: }']},exact:false}<tool_call|>"
     "<|tool_call>call:ping{}<tool_call|>".replace("'", '<|"|>'),
     "OLMo 3": f'<function_calls>find(zip="007", n=-3, near={NEAR}, exact=False)\nping()</function_calls>',
+    "LFM2": f"<|tool_call_start|>[find(zip='007', n=-3, near={NEAR}, exact=False), ping()]<|tool_call_end|>",
+    "LFM2 in JSON": f"<|tool_call_start|>[{FIND}, {PING}]<|tool_call_end|>",
+    "Nemotron Nano 2": f"<TOOLCALL>[{FIND}, {PING}]</TOOLCALL>",
 }
 BOTH = [("find", ARGUMENTS), ("ping", {})]
 
