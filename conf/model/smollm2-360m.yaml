@@ -10,3 +10,4 @@ adapters: {} # or several, as {name:path}: each row's adapter field names one, o
 tokenizer: null # a folder or hub name with another tokenizer and chat template; null: the model's own
 image_tokens: null # the most tokens for one image; null: the model's own
 dimensions: null # keep so many of an embedding's dimensions, and normalise again; null: all
+reranker: null # qwen3: score pairs as Qwen3-Reranker does, for a copy of it whose files do not say so

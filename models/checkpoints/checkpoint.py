@@ -4,13 +4,15 @@ import copy
 import hashlib
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from ...ops import SetupError
 from .. import families
 from ..config import Config
 from ..decoder import Decoder
+from ..embedders.embedder import Embedder
 from ..tensors.weights import Weights
 from ..vision.vision import PROCESSOR_FILES, Vision, VisionSource
 from .folder import FolderSource
@@ -65,6 +67,28 @@ class Checkpoint:
         other.vision = seeing.vision
         vars(other).pop("fingerprint", None)
         return other
+
+    def as_qwen3_reranker(self) -> "Checkpoint":
+        """A copy that scores pairs, whatever its files say."""
+        token_id = partial(_token_id, self.tokenizer_files.parsed_definition())
+        return self._with_embedder(Embedder.as_qwen3_reranker(self.config, self.folder, token_id))
+
+    def with_dimensions(self, dimensions: int) -> "Checkpoint":
+        """A copy whose embeddings keep their first so many values, and are normalized again."""
+        if self.embedder is None or (pipeline := self.embedder.pipeline).field != "embedding":
+            raise SetupError(f"model.dimensions is set, but {self.name} makes no embeddings. Leave it out.")
+        if dimensions > pipeline.width:
+            raise SetupError(
+                f"model.dimensions is {dimensions}, but the embeddings of {self.name} have {pipeline.width}. "
+                "Use that many or fewer."
+            )
+        return self._with_embedder(replace(self.embedder, pipeline=replace(pipeline, width=dimensions, shortened=True)))
+
+    def with_pair_template(self, template: str) -> "Checkpoint":
+        """A copy of a reranker, whose pairs go through this chat template."""
+        assert self.embedder
+        pipeline = replace(self.embedder.pipeline, templated=True, template=template)
+        return self._with_embedder(replace(self.embedder, pipeline=pipeline))
 
     def adapted(self, tokenizer_files: TokenizerFiles, stamps: Sequence[Stamps]) -> "Checkpoint":
         """A copy that uses the adapters' tokenizer, and whose `check_unchanged` covers their files too."""
@@ -138,6 +162,12 @@ class Checkpoint:
         """The model's tensors, and those that match the pattern `also`."""
         files = sorted({*self.weight_files(), *(self.weight_files(also) if also else ())})
         return self.source.weights(files, self.architecture.advice)
+
+    def _with_embedder(self, embedder: Embedder) -> "Checkpoint":
+        other = copy.copy(self)
+        other.architecture, other.embedder, other.pipeline = embedder, embedder, embedder.pipeline
+        other.default_length = embedder.default_length
+        return other
 
     def _is_needed(self, tensor: str) -> bool:
         return not any(re.search(pattern, tensor) for pattern in self.architecture.skipped)

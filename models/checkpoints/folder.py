@@ -10,7 +10,7 @@ from ..embedders.pipeline import PIPELINE_FILES, module_files
 from ..tensors.formats import GPTQ_FILE, QUANTIZATION_FILES, stored_format
 from ..tensors.formats.weights import open_weights
 from ..tensors.weights import Weights, tensor_names
-from . import hub
+from . import hub, wordpiece
 from .fingerprint import fingerprint_of
 from .presets import PINNED_REVISIONS
 from .source import IsWanted
@@ -47,9 +47,11 @@ class FolderSource:
         self.config = Config.read(folder / "config.json")
         self.format = stored_format(self.config, folder)
         self.is_quantized = self.format is not None
-        self._module_files = module_files(folder)  # of a sentence-transformers checkpoint
-        self._fetch(self._module_files)
-        self._watch([*self._module_files, _WEIGHTS, *map(str, self._index().values())])
+        self._further_files = module_files(folder)  # of a sentence-transformers checkpoint
+        if not (folder / DEFINITION).is_file() and wordpiece.is_used(self.config, folder):
+            self._further_files += wordpiece.FILES
+        self._fetch(self._further_files)
+        self._watch([*self._further_files, _WEIGHTS, *map(str, self._index().values())])
         self.embedder = Embedder.of(self.config, folder)
         configs = self.config, self.config.section("text_config"), Config.read(folder / "generation_config.json")
         self.end_tokens = sorted({end for config in configs for end in config.integers("eos_token_id")})
@@ -66,18 +68,22 @@ class FolderSource:
         return source
 
     def tokenizer_files(self, replaced: bool) -> TokenizerFiles:
-        if not (replaced or (self.folder / DEFINITION).is_file()):
+        files = TokenizerFiles(self.folder)
+        if wordpiece.VOCABULARY in self._further_files and (self.folder / wordpiece.VOCABULARY).is_file():
+            files.contents[DEFINITION] = wordpiece.definition(files)
+        if not (replaced or DEFINITION in files.contents):
             raise SetupError(
                 f"{self.name} has no tokenizer.json. With the checkpoint in a folder, and transformers and "
                 "sentencepiece installed, make one by running this there:\n"
                 '  python -c "from transformers import AutoTokenizer as T; '
                 "T.from_pretrained('.').save_pretrained('.')\""
             )
-        return TokenizerFiles(self.folder)
+        return files
 
     def small_files(self) -> list[str]:
         found = [file for pattern in _COPIED_FILES for file in self.folder.glob(pattern)]
-        return [str(file.relative_to(self.folder)) for file in found] + self._module_files
+        found += filter(Path.is_file, (self.folder / name for name in self._further_files))
+        return [str(file.relative_to(self.folder)) for file in dict.fromkeys(found)]
 
     def fetch(self, names: Sequence[str]) -> None:
         self._fetch(names)
@@ -108,7 +114,7 @@ class FolderSource:
     def fingerprint(self, is_wanted: IsWanted, also: Sequence[str] = ()) -> str:
         if self.commit:
             return self.commit
-        small = [self.folder / name for name in (*_HASHED_FILES, *self._module_files, *also)]
+        small = [self.folder / name for name in (*_HASHED_FILES, *self._further_files, *also)]
         return fingerprint_of(self.name, [*filter(Path.is_file, small), *self.weight_files(is_wanted)])
 
     def _index(self) -> Mapping[str, object]:

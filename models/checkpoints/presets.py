@@ -17,6 +17,9 @@ PINNED_REVISIONS = {  # the commits that were checked against transformers
     "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
     "intfloat/e5-small-v2": "ffb93f3bd4047442299a41ebb6fa998a38507c52",
+    "sentence-transformers/all-mpnet-base-v2": "e8c3b32edf5434bc2275fc9bab85f82640a19130",
+    "ibm-granite/granite-embedding-small-english-r2": "2ab6fa8ea2d674564defd37171ae19079b864b33",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "714eb0fa89d2f80546fda750413ed43d93601a13",
     "cross-encoder/ms-marco-MiniLM-L6-v2": "233902d25c440f23af6f7d6e94d2946bac0bee0a",
 }
 
@@ -54,6 +57,11 @@ _CARD_PROMPTS = {  # in lower case, as the hub ignores case
     **{f"intfloat/multilingual-e5-{size}": _E5 for size in _SIZES},
     **{f"baai/bge-{size}-en{version}": _BGE for size in _SIZES for version in ("", "-v1.5")},
 }
+_QWEN3_RERANKERS = {
+    name.format(size)
+    for name in ("qwen/qwen3-reranker-{}", "tomaarsen/qwen3-reranker-{}-seq-cls")
+    for size in ("0.6b", "4b", "8b")
+}
 
 
 def preset(name: str) -> dict[str, Any] | None:
@@ -67,6 +75,10 @@ def preset(name: str) -> dict[str, Any] | None:
     for default in own.pop("defaults", ()):
         section |= preset(default) or {}
     return section | own
+
+
+def is_qwen3_reranker(path: str) -> bool:
+    return path.lower() in _QWEN3_RERANKERS
 
 
 def card_prompts(path: str) -> CardPrompts:

@@ -1,1 +1,1 @@
-"""Embedding models and cross-encoders, which turn a text into a vector or a score."""
+"""Embedding models, cross-encoders and classifiers, which turn a text into a vector, a score or a label."""

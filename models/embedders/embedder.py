@@ -1,14 +1,11 @@
 """A model that makes one vector of each text: an encoder or a decoder without its head, and a `Pipeline` around it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import sqrt
 from pathlib import Path
 
-import numpy as np
-
-from ...ops import Batch
+from ...ops import Batch, SetupError
 from ...ops.backend import Cache, Rows
 from .. import families
 from ..config import Config
@@ -16,41 +13,58 @@ from ..decoder import Decoder, DecoderModel
 from ..layers.linear import Layer, RowLayout
 from ..layers.loader import Loader
 from ..special_tokens import NO_SPECIAL_TOKENS
-from ..tensors.weights import Weights
-from .bert import ENCODERS, Bert, BertModel
-from .pipeline import MODULES, Dense, Mode, Pipeline, read_pipeline
+from . import qwen3_reranker, two_way
+from .bert import SPELLINGS, Bert, BertModel
+from .head import ADVICE, Mode
+from .modernbert import ModernBert, ModernBertModel
+from .pipeline import MODULES, Pipeline, labels_of, length_limit, logit_score, read_pipeline
+
+ENCODERS: dict[str, type[Bert | ModernBert]] = dict.fromkeys(SPELLINGS, Bert) | {"modernbert": ModernBert}
 
 
 @dataclass(frozen=True)
 class Embedder:
-    """Describes an embedding model or a cross-encoder: an `Architecture`."""
+    """Describes an embedding model, a cross-encoder or a sequence classifier: an `Architecture`."""
 
-    body: Bert | Decoder
+    body: Bert | ModernBert | Decoder
     pipeline: Pipeline
 
     is_encoder_decoder = False
     family_tokens = NO_SPECIAL_TOKENS
     skipped = ()  # all of its files are downloaded, and count in its fingerprint
     unused = r"^lm_head\."
-    advice = "Check that config.json, modules.json and the weights belong to one checkpoint."
+    advice = ADVICE
 
     @classmethod
     def of(cls, config: Config, folder: Path) -> "Embedder | None":
         """The embedder that a checkpoint holds, or None if it generates text."""
-        has_modules, is_encoder = (folder / MODULES).is_file(), config.get("model_type") in ENCODERS
-        if not (has_modules or is_encoder):
+        has_head = (folder / MODULES).is_file() or labels_of(config)
+        if not (has_head or str(config.get("model_type")) in ENCODERS or two_way.is_two_way(config)):
             return None
         if "auto_map" in config:  # custom code often makes a decoder bidirectional, and no key says so
             config.refuse("auto_map", "Use a checkpoint that needs no code of its own.")
-        if is_encoder:
-            encoder = Bert.of(config)
-            if not has_modules and not encoder.classifier:
-                advice = f"An encoder needs a {MODULES}, to say how it pools: save it with sentence-transformers."
-                config.refuse("architectures", advice)
-            return cls(encoder, read_pipeline(folder, config, encoder.width, encoder.max_length, encoder.classifier))
-        if config.get("model_type") not in families.names() or not isinstance(it := families.describe(config), Decoder):
-            config.refuse("model_type", f"To embed, use {', '.join(ENCODERS)}, or a decoder such as qwen3.")
-        return cls(replace(it, headless=True), read_pipeline(folder, config, it.width, it.max_length, ()))
+        body = _body(config)
+        if not has_head:
+            advice = f"An encoder needs a {MODULES}, to say how it pools: save it with sentence-transformers."
+            config.refuse("architectures", advice)
+        return cls(body, read_pipeline(folder, config, body))
+
+    @classmethod
+    def as_qwen3_reranker(cls, config: Config, folder: Path, token_id: Callable[[str], int | None]) -> "Embedder":
+        """A Qwen3 that scores a pair as that model's card says: with its prompt, and by its answer or its one label."""
+        if config.get("model_type") != "qwen3":
+            config.refuse("model_type", "model.reranker=qwen3 needs a checkpoint with qwen3 there.")
+        body, answers = _body(config), [id for id in map(token_id, qwen3_reranker.ANSWERS) if id is not None]
+        if labels := labels_of(config):
+            if len(labels) > 1:
+                config.refuse("id2label", "model.reranker=qwen3 needs a classifier with one label.")
+            pipeline = read_pipeline(folder, config, body)
+        elif isinstance(body, Decoder) and len(answers) == 2:
+            length = length_limit(folder, Config({}, ""), body.max_length)
+            pipeline = Pipeline("score", logit_score(body, answers), 1, length, prompts={})
+        else:
+            raise SetupError(f"model.reranker is qwen3, but the tokenizer in {folder} has no token for yes or for no.")
+        return cls(body, replace(pipeline, sigmoid=True, templated=True, template=qwen3_reranker.TEMPLATE))
 
     @property
     def max_length(self) -> int:
@@ -68,7 +82,8 @@ class Embedder:
     @property
     def splits(self) -> bool:
         """Whether a text may be prefilled in chunks, and use the prefix cache."""
-        return isinstance(self.body, Decoder) and self.pipeline.modes == ("last",)
+        is_causal = isinstance(self.body, Decoder) and not two_way.has_two_way_layers(self.body)
+        return is_causal and self.pipeline.head.modes == ("last",)
 
     def load(self, loader: Loader, max_length: int) -> "EmbeddingModel":
         return EmbeddingModel(self, loader, min(max_length, self.max_length))
@@ -83,26 +98,32 @@ class EmbeddingModel:
     def __init__(self, embedder: Embedder, loader: Loader, max_length: int) -> None:
         body, pipeline = embedder.body, embedder.pipeline
         self._backend, self._pipeline, self._width = loader.backend, pipeline, body.width
-        self._body: BertModel | DecoderModel
-        if isinstance(body, Bert):
-            self._body = BertModel(body, loader, max_length, pairs=pipeline.field == "score")
-        else:
-            loader.weights.rename(r"^(?!model\.|lm_head\.)", "model.")
+        self._body: BertModel | ModernBertModel | DecoderModel
+
+        def load_head() -> list[Layer]:
+            return [module.load(loader.in_float32()) for module in pipeline.head.modules]
+
+        if isinstance(body, Decoder):
+            weights = loader.weights
+            weights.rename(r"^(?!model\.|lm_head\.|score\.)", "model.")
+            self._head = load_head()
             for pattern in (embedder.unused, *body.skipped):
-                loader.weights.ignore(pattern)
+                weights.ignore(pattern)
+            if weights.has_matrix("model.embed_tokens"):  # hide the LM head, which the decoder would load
+                weights.rename(embedder.unused, "unused.")
             self._body = body.load(loader, max_length)
+        else:
+            if isinstance(body, Bert):
+                self._body = BertModel(body, loader, max_length, pairs=pipeline.field != "embedding")
+            else:
+                self._body = ModernBertModel(body, loader, max_length)
+            self._head = load_head()
         self.max_length, self.vocab_size = max_length, body.vocab_size
         self.cache_groups, self.new_caches = self._body.cache_groups, self._body.new_caches
         self.paged = self._body.paged
 
-        self._head: list[Layer] = []
-        width = body.width * len(pipeline.modes)
-        for dense in pipeline.head:  # one row for each text, so float32 costs nothing
-            self._head.append(_dense(dense, loader.in_float32()) if dense else _normalize(width, loader.in_float32()))
-            width = dense.outputs if dense else width
-
     def forward(self, batch: Batch, caches: Sequence[Cache]) -> Rows:
-        ops, modes = self._backend, self._pipeline.modes
+        ops, modes = self._backend, self._pipeline.head.modes
 
         def pooled(mode: Mode, x: Rows) -> Rows:
             return ops.select(x, batch) if mode == "last" else ops.pool(x, batch, mode, self._pipeline.skips_prompt)
@@ -117,16 +138,10 @@ class EmbeddingModel:
         return ops.columns([(x, 0, self._pipeline.width)])
 
 
-def _dense(dense: Dense, loader: Loader) -> Layer:
-    if dense.file:
-        loader = replace(loader, weights=Weights(str(dense.file), [dense.file], Embedder.advice))
-    ops, linear = loader.backend, loader.linear(dense.name, dense.outputs, dense.inputs, dense.bias)
-    if dense.file:
-        loader.weights.check_all_read()
-    return (lambda x, layout: ops.cap(linear(x, layout), 1.0)) if dense.tanh else linear  # a cap at 1 is tanh
-
-
-def _normalize(width: int, loader: Loader) -> Layer:
-    """Scale each vector to length 1. That is an RMS norm whose weight is 1 / sqrt(width) throughout."""
-    norm = loader.packed_norm(np.full(width, 1 / sqrt(width), np.float32), 1e-24 / width)
-    return lambda x, layout: loader.backend.norm(x, norm)
+def _body(config: Config) -> Bert | ModernBert | Decoder:
+    if (kind := str(config.get("model_type"))) in ENCODERS:
+        return ENCODERS[kind].of(config)
+    describe = two_way.describe if two_way.is_two_way(config) else families.describe
+    if kind not in families.names() or not isinstance(decoder := describe(config), Decoder):
+        config.refuse("model_type", f"To embed or classify, use {', '.join(ENCODERS)}, or a decoder such as qwen3.")
+    return replace(decoder, headless=True)

@@ -1,20 +1,26 @@
-"""What a sentence-transformers checkpoint does around its transformer: prompts, a length limit, pooling and a head."""
+"""What a checkpoint does around its transformer: prompts, a length limit, pooling and a head.
+
+They come from sentence-transformers' files, or for a sequence classifier from config.json.
+"""
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from ...ops import SetupError
-from ...ops.backend import Pooling
 from ..config import Config
+from ..decoder import Decoder
+from .bert import Bert
+from .head import Dense, Head, InOwnFile, LayerNorm, LogitScore, Mode, Module, Normalize
+from .modernbert import ModernBert
 
 MODULES, _MODEL = "modules.json", "config_sentence_transformers.json"
 _TRANSFORMER = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]  # use the first found
 PIPELINE_FILES = (MODULES, *_TRANSFORMER, _MODEL)
 
-Mode = Pooling | Literal["last"]
 # Each pooling mode's name → ours, and the flag that older files have instead. Flagged modes are joined in this order.
 _MODES: dict[str, tuple[Mode, str]] = {
     "cls": ("first", "cls_token"),
@@ -24,36 +30,37 @@ _MODES: dict[str, tuple[Mode, str]] = {
     "weightedmean": ("weighted_mean", "weightedmean_tokens"),
     "lasttoken": ("last", "lasttoken"),
 }
-_OWN_FILES = {"Pooling": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
-_ORDER = "Transformer, then Pooling, then any of Dense and Normalize"
-
-
-@dataclass(frozen=True)
-class Dense:
-    """Describes a linear layer that follows pooling."""
-
-    name: str  # of its tensors
-    inputs: int
-    outputs: int
-    tanh: bool = False
-    bias: bool = True
-    file: Path | None = None  # if they are not among the transformer's
+_OWN_FILES = {
+    **dict.fromkeys(("Pooling", "LogitScore"), ("config.json",)),
+    **dict.fromkeys(("Dense", "LayerNorm"), ("config.json", "model.safetensors")),
+}
+_MULTI_LABEL = "multi_label_classification"
+_ORDER = "Transformer, then Pooling, then any of Dense, LayerNorm and Normalize; or Transformer and LogitScore"
 
 
 @dataclass(frozen=True)
 class Pipeline:
     """The steps around the transformer, as the checkpoint's files give them."""
 
-    field: Literal["embedding", "score"]  # the key under which a result holds the output
-    modes: tuple[Mode, ...]  # of pooling; their vectors are concatenated
-    head: tuple[Dense | None, ...]  # the layers after pooling, where None normalizes
+    field: Literal["embedding", "score", "choice_probs"]  # the key under which a result holds the output
+    head: Head
     width: int  # of the output
     length: int  # tokens to which a text is truncated
-    lower_case: bool
     prompts: dict[str, str]  # prefixes of a text, by name
-    default_prompt: str | None  # one of those names
-    skips_prompt: bool  # pooling leaves out the prefix's tokens
-    sigmoid: bool  # is applied to a score
+    default_prompt: str | None = None  # one of those names
+    lower_case: bool = False
+    skips_prompt: bool = False  # pooling leaves out the prefix's tokens
+    sigmoid: bool = False  # is applied to a score, or to each label's logit in place of their softmax
+    labels: tuple[str, ...] = ()  # a classifier's
+    padding: int | None = None  # a decoder that classifies reads the last token that is not this one
+    templated: bool = False  # a pair goes through a chat template, as the turns query and document
+    template: str | None = None  # that template, if it is not the tokenizer's
+    shortened: bool = False  # by `model.dimensions`, so the output is normalized again
+
+    @property
+    def makes(self) -> str:
+        """What messages call the outputs."""
+        return "labels" if self.labels else f"{self.field}s"
 
 
 def module_files(folder: Path) -> list[str]:
@@ -61,43 +68,83 @@ def module_files(folder: Path) -> list[str]:
     return [f"{path}/{file}" for kind, path in _modules(folder) for file in _OWN_FILES.get(kind, ())]
 
 
-def read_pipeline(folder: Path, config: Config, width: int, positions: int, classifier: tuple[Dense, ...]) -> Pipeline:
-    """`width` and `positions` are the transformer's, and `classifier` its own head, if it has one."""
+def labels_of(config: Config) -> tuple[str, ...]:
+    """A sequence classifier's labels, in the order of its logits. Any other checkpoint has none."""
+    if "ForSequenceClassification" not in str(config.get("architectures")):
+        return ()
+    if not (named := config.section("id2label")):
+        return tuple(f"LABEL_{id}" for id in range(config.integer("num_labels", 2)))
+    labels = tuple(str(named[str(id)]) for id in range(len(named)) if str(id) in named)
+    if len(set(labels)) < len(named):
+        config.refuse("id2label", "It must give each number from 0 on a name of its own.")
+    return labels
+
+
+def read_pipeline(folder: Path, config: Config, body: Bert | ModernBert | Decoder) -> Pipeline:
     modules, model = _modules(folder), Config.read(folder / _MODEL)
     transformer = next(filter(None, (Config.read(folder / name) for name in _TRANSFORMER)), Config({}, ""))
     kind = model.choice("model_type", ["SentenceTransformer", "CrossEncoder"], "SentenceTransformer")
     _check_transformer(transformer)
-    head: tuple[Dense | None, ...]
-    own_head = bool(classifier) and len(modules) < 2
-    if own_head:
-        pooling, head = Config({"pooling_mode": "cls"}, ""), classifier
-    elif [kind for kind, _ in modules[:2]] == ["Transformer", "Pooling"]:
-        pooling = Config.read(folder / modules[1][1] / "config.json")
-        head = tuple(_head_module(folder, *module) for module in modules[2:])
+    kinds = [kind for kind, _ in modules]
+    labels = labels_of(config) if len(modules) < 2 else ()
+    second = Config.read(folder / modules[1][1] / "config.json") if len(modules) > 1 else Config({}, "")
+    if labels:
+        head = _classifier(config, body, len(labels))
+    elif kinds[:2] == ["Transformer", "Pooling"]:
+        head = _pooled(folder, second, modules[2:], body.width, kind == "CrossEncoder")
+    elif kinds == ["Transformer", "LogitScore"] and isinstance(body, Decoder):
+        keys = ["true_token_id"] + ["false_token_id"] * (second.get("false_token_id") is not None)
+        head, kind = logit_score(body, [second.integer(key, least=0) for key in keys]), "CrossEncoder"
     else:
-        found = ", ".join(kind for kind, _ in modules) or "no module"
-        raise SetupError(f"{folder / MODULES} lists {found}. Use a checkpoint with {_ORDER}.")
-    modes, scores = _modes(pooling), own_head or kind == "CrossEncoder"
-    width *= len(modes)
-    for dense in filter(None, head):
-        if dense.inputs != width:
-            raise SetupError(f"{dense.file} takes vectors of {dense.inputs}, but gets {width}. Download it again.")
-        width = dense.outputs
+        raise SetupError(f"{folder / MODULES} lists {', '.join(kinds) or 'no module'}. Use a checkpoint with {_ORDER}.")
+    width = head.modules[-1].outputs if head.modules else body.width * len(head.modes)
+    classifies, scores = len(labels) > 1, len(labels) == 1 or (kind == "CrossEncoder" and not labels)
     if scores and width != 1:
-        raise SetupError(f"{config.origin} describes a classifier with {width} labels. Use a cross-encoder with one.")
+        raise SetupError(f"{folder / MODULES} gives a pair {width} scores. Use a cross-encoder that gives one.")
+    if classifies:
+        config.require("problem_type", "single_label_classification", _MULTI_LABEL)
     prompts = {name: str(text or "") for name, text in model.section("prompts").items()}
     return Pipeline(
-        "score" if scores else "embedding",
-        modes,
+        "choice_probs" if classifies else "score" if scores else "embedding",
         head,
-        min(width, model.integer("truncate_dim", width)),
-        _length(folder, transformer, positions),
-        transformer.flag("do_lower_case"),
+        width if labels else min(width, model.integer("truncate_dim", width)),
+        length_limit(folder, transformer, body.max_length),
         prompts,
         model.choice("default_prompt_name", list(prompts)) if model.get("default_prompt_name") else None,
-        not scores and not pooling.flag("include_prompt", True),
-        scores and _has_sigmoid(config, model),
+        lower_case=transformer.flag("do_lower_case"),
+        skips_prompt=not scores and not second.flag("include_prompt", True),
+        sigmoid=_has_sigmoid(config, model) if scores else classifies and config.get("problem_type") == _MULTI_LABEL,
+        labels=labels if classifies else (),
+        padding=_padding(config) if labels and isinstance(body, Decoder) else None,
+        templated=_has_template(transformer, scores),
     )
+
+
+def logit_score(decoder: Decoder, tokens: Sequence[int]) -> Head:
+    """The head that scores by the first token's logit, less the second one's."""
+    if max(tokens) >= decoder.vocab_size:
+        raise SetupError(f"The token {max(tokens)} gives the score, but the model has {decoder.vocab_size} tokens.")
+    sizes = decoder.vocab_size, decoder.width
+    return Head(("last",), (LogitScore(tuple(tokens), *sizes, decoder.tied, decoder.logit_scale, decoder.logit_cap),))
+
+
+def _classifier(config: Config, body: Bert | ModernBert | Decoder, labels: int) -> Head:
+    if isinstance(body, Decoder):
+        return Head(("last",), (Dense("score", body.width, labels, bias=False),))
+    return body.classifier(config, labels)
+
+
+def _padding(config: Config) -> int | None:
+    return next(iter((config.section("text_config") or config).integers("pad_token_id")), None)
+
+
+def _pooled(folder: Path, pooling: Config, later: list[tuple[str, str]], width: int, scores: bool) -> Head:
+    """The head of a Pooling module and those that follow it."""
+    modes, modules = _modes(pooling), list[Module]()
+    for kind, path in later:
+        inputs = modules[-1].outputs if modules else width * len(modes)
+        modules.append(_head_module(folder, kind, path, inputs, scores and len(modules) + 1 == len(later)))
+    return Head(modes, tuple(modules))
 
 
 def _modules(folder: Path) -> list[tuple[str, str]]:
@@ -109,7 +156,7 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise SetupError(f"{file} is no list of modules ({error!r}). Repair it, or download it again.") from error
     for kind, path in modules:
-        if kind not in ("Transformer", "Pooling", "Dense", "Normalize"):
+        if kind not in ("Transformer", "Normalize", *_OWN_FILES):
             raise SetupError(f"{file} has the module {kind}, which is not supported. Use a checkpoint with {_ORDER}.")
         if not re.fullmatch(r"\.?" if kind == "Transformer" else r"\w[\w.-]*", path):
             raise SetupError(f"{file} has its {kind} at {path!r}. Save the model again with sentence-transformers.")
@@ -117,16 +164,23 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
 
 
 def _check_transformer(transformer: Config) -> None:
-    transformer.require("transformer_task", "feature-extraction", "sequence-classification")
+    transformer.require("transformer_task", "feature-extraction", "sequence-classification", "text-generation")
     options = ("processing_kwargs", "model_args", "model_kwargs", "config_args", "config_kwargs", "tokenizer_args")
     for key in (*options, "processor_kwargs", "query_length", "document_length", "query_expansion"):
         if transformer.get(key):
             transformer.refuse(key, "Use a checkpoint without it.")
-    if "message" in transformer.section("modality_config"):
+
+
+def _has_template(transformer: Config, scores: bool) -> bool:
+    if "message" not in (modalities := transformer.section("modality_config")):
+        return False
+    if not scores:
         transformer.refuse("modality_config", "Use a checkpoint that takes plain text, without a chat template.")
+    modalities.section("message").require("format", "flat")
+    return True
 
 
-def _length(folder: Path, transformer: Config, positions: int) -> int:
+def length_limit(folder: Path, transformer: Config, positions: int) -> int:
     tokenizer = Config.read(folder / "tokenizer_config.json")
     tokenizer.require("truncation_side", "right")
     return min(transformer.integer("max_seq_length", int(tokenizer.number("model_max_length", positions))), positions)
@@ -143,33 +197,38 @@ def _modes(pooling: Config) -> tuple[Mode, ...]:
     return tuple(_MODES[name][0] for name in names)
 
 
-def _head_module(folder: Path, kind: str, path: str) -> Dense | None:
-    if kind not in ("Dense", "Normalize"):
-        raise SetupError(f"{folder / MODULES} has a second {kind}. Use a checkpoint with {_ORDER}.")
+def _head_module(folder: Path, kind: str, path: str, width: int, gives_score: bool) -> Module:
+    if kind not in ("Dense", "LayerNorm", "Normalize"):
+        raise SetupError(f"{folder / MODULES} has {kind} after its Pooling. Use a checkpoint with {_ORDER}.")
     module, file = Config.read(folder / path / "config.json"), folder / path / "model.safetensors"
-    for key in ("module_input_name", "module_output_name"):
-        module.require(key, "sentence_embedding")
+    module.require("module_input_name", "sentence_embedding")
+    module.require("module_output_name", "sentence_embedding", *["scores"] * gives_score)
     if kind == "Normalize":
-        return None
+        return Normalize(width)
     module.require("use_residual", False)
     if not file.is_file():
         raise SetupError(f"{file} is missing, and pickled weights are never read. Save the model again as safetensors.")
-    inputs, outputs = module.integer("in_features"), module.integer("out_features")
-    tanh = _is_activation("Tanh", module, "activation_function")
-    return Dense("linear", inputs, outputs, tanh, module.flag("bias", True), file)
+    if kind == "LayerNorm":
+        return InOwnFile(LayerNorm("norm", width, 1e-5), file)
+    if (inputs := module.integer("in_features")) != width:
+        raise SetupError(f"{file} takes vectors of {inputs}, but gets {width}. Download it again.")
+    activation = _activation(module, "activation_function", "Tanh", "GELU", "ReLU", "SiLU")
+    return InOwnFile(
+        Dense("linear", inputs, module.integer("out_features"), activation, module.flag("bias", True)), file
+    )
 
 
 def _has_sigmoid(config: Config, model: Config) -> bool:
     """Three generations of files name a score's activation, and the newest that is present decides."""
     for file in (model, config.section("sentence_transformers")):
         if file.get("activation_fn"):
-            return _is_activation("Sigmoid", file, "activation_fn")
-    return _is_activation("Sigmoid", config, "sbert_ce_default_activation_function")
+            return bool(_activation(file, "activation_fn", "Sigmoid"))
+    return bool(_activation(config, "sbert_ce_default_activation_function", "Sigmoid"))
 
 
-def _is_activation(usual: str, file: Config, key: str) -> bool:
-    """Whether the key names the `usual` activation, which is also its default, rather than Identity."""
-    name = re.sub(r"^torch\.nn\.(\w+\.)*", "", str(file.get(key) or usual))
-    if name not in (usual, "Identity"):
-        file.refuse(key, f"Use a checkpoint with torch.nn's {usual} or Identity.")
-    return name == usual
+def _activation(file: Config, key: str, *supported: str) -> str | None:
+    """The class of torch.nn that the key names, in lower case, or None for Identity. The first is the default."""
+    name = re.sub(r"^torch\.nn\.(\w+\.)*", "", str(file.get(key) or supported[0]))
+    if name not in (*supported, "Identity"):
+        file.refuse(key, f"Use a checkpoint with torch.nn's {', '.join(supported)} or Identity.")
+    return None if name == "Identity" else name.lower()

@@ -6,14 +6,25 @@ This folder is installed as `paddlewheel/vllm`. At the top of the repository, it
 from .inputs import TextPrompt, TokensPrompt
 from .llm import LLM
 from .outputs import CompletionOutput, RequestOutput
-from .pooling import EmbeddingOutput, EmbeddingRequestOutput, ScoringOutput, ScoringRequestOutput
+from .pooling import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    PoolingParams,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from .sampling_params import SamplingParams
 
 __all__ = [
     "LLM",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
     "ScoringOutput",

@@ -25,14 +25,20 @@ _TUNING = frozenset(
     """.split()  # noqa: SIM905
 )
 _OFF: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("runner", "task"), ("auto", "generate", "pooling", "embed", "score")),
-    **dict.fromkeys(("convert", "config_format", "model_impl", "lora_dtype", "device"), ("auto",)),
+    **dict.fromkeys(("runner", "task"), ("auto", "generate", "pooling", "embed", "classify", "score")),
+    **dict.fromkeys(("config_format", "model_impl", "lora_dtype", "device"), ("auto",)),
     **dict.fromkeys(("disable_sliding_window", "enable_prompt_embeds", "enable_return_routed_experts"), (False,)),
+    "convert": ("auto", "classify"),
     "tokenizer_mode": ("auto", "hf", "slow"),
     "load_format": ("auto", "hf", "safetensors"),
     "logprobs_mode": ("raw_logprobs",),
     "hf_token": (True,),  # the one that is saved, or in HF_TOKEN
     "allowed_local_media_path": ("",),
+}
+_QWEN3_RERANKER = {
+    "architectures": ["Qwen3ForSequenceClassification"],
+    "classifier_from_token": ["no", "yes"],
+    "is_original_qwen3_reranker": True,
 }
 _DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 _CACHE_DTYPES = {"auto": "auto", "bfloat16": "auto", "fp8": "fp8", "fp8_e4m3": "fp8", "int8_per_token_head": "int8"}
@@ -52,6 +58,7 @@ def our_keywords(model: str, options: dict[str, Any]) -> dict[str, Any]:
         "max_length": None if length in (-1, "auto") else length,
         "dtype": _translated("dtype", rest.pop("dtype", "auto"), _DTYPES),
         "cache_dtype": _translated("kv_cache_dtype", rest.pop("kv_cache_dtype", "auto"), _CACHE_DTYPES),
+        "reranker": _reranker(rest.pop("hf_overrides", {})),
         "quantization": _quantization(rest.pop("quantization", None), model, revision),
     }
     refuse_unless_off(rest, _OFF | {"tokenizer": (model,), "tokenizer_revision": (revision,)})
@@ -78,6 +85,16 @@ def _translated(name: str, value: Any, meanings: dict[str, str]) -> str:
     if (meaning := meanings.get(str(value).removeprefix("torch."))) is None:
         raise Refusal.of(name, value, f"Use one of {', '.join(meanings)}.")
     return meaning
+
+
+def _reranker(overrides: Any) -> str | None:
+    """Of `hf_overrides`, those that make Qwen3-Reranker score are honoured. Any model may be shortened without one."""
+    rest = dict(overrides) if isinstance(overrides, dict) else {"": overrides}
+    for name in ("is_matryoshka", "matryoshka_dimensions"):
+        rest.pop(name, None)
+    if rest not in ({}, _QWEN3_RERANKER):
+        raise Refusal.of("hf_overrides", overrides)
+    return "qwen3" if rest else None
 
 
 def _parallel(count: Any) -> int | None:

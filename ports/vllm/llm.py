@@ -124,6 +124,12 @@ class LLM:
     def embed(self, prompts: Any, *, use_tqdm: Any = True, **others: Any) -> list[pooling.EmbeddingRequestOutput]:
         return pooling.embed(self._model.loaded(self._model.base), _listed(prompts), use_tqdm, others)
 
+    def classify(
+        self, prompts: Any, *, use_tqdm: Any = True, **others: Any
+    ) -> list[pooling.ClassificationRequestOutput]:
+        """Each label's probability, in the order of the checkpoint's `id2label`."""
+        return pooling.classify(self._model.loaded(self._model.base), _listed(prompts), use_tqdm, others)
+
     def score(
         self, queries: Any, documents: Any, /, *, use_tqdm: Any = True, **others: Any
     ) -> list[pooling.ScoringRequestOutput]:
@@ -150,7 +156,7 @@ class LLM:
     ) -> list[_Request]:
         """Tokenize all the prompts first, so that one which is too long stops the call before the model has run."""
         if self._model.base.pipeline:
-            raise Refusal(f"{self._model.base.name} generates no text: call embed or score.")
+            raise Refusal(f"{self._model.base.name} generates no text: call embed, classify or score.")
         all_params = _one_each(asked or self.get_default_sampling_params(), SamplingParams, len(given))
         loras = _one_each(lora_request or [None] * len(given), LoRARequest, len(given))
         each = zip(given, all_params, loras, self._model.checkpoints_for(loras), strict=True)

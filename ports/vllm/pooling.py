@@ -1,9 +1,10 @@
-"""`embed` and `score`, with results in vLLM's shapes."""
+"""`embed`, `classify` and `score`, with results in vLLM's shapes."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
+from numbers import Integral
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 from ..ops import SetupError
 from ..runner import api
 from ..runner.engine.request import Request
+from ..runner.engine.requests.pooling import shortened
 from ..runner.prompts.embedding import settings_for
 from ..runner.prompts.prompter import prompter_for
 from ..runner.prompts.row_spec import RowParser
@@ -19,10 +21,19 @@ from ..runner.readers.records import Record
 from ..runner.readers.rows import make_row
 from ..runner.settings.input import InputSettings
 from ..runner.settings.sampling import SamplingParams
+from ..runner.store.lines import shortest
 from .inputs import tokenized
 from .refusal import Refusal, refuse_unless_off
 
 Output = TypeVar("Output")
+
+
+class PoolingParams:
+    """vLLM's `PoolingParams`. `dimensions` shortens an embedding, and normalizes it again."""
+
+    def __init__(self, *, dimensions: int | None = None, task: str | None = None, **others: Any) -> None:
+        refuse_unless_off(others, dict.fromkeys(("use_activation", "activation", "normalize", "softmax"), (True,)))
+        self.dimensions, self.task = dimensions, task
 
 
 @dataclass
@@ -32,6 +43,15 @@ class EmbeddingOutput:
     @property
     def hidden_size(self) -> int:
         return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
 
 
 @dataclass
@@ -51,13 +71,29 @@ class PoolingRequestOutput(Generic[Output]):
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]): ...
 
 
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]): ...
+
+
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]): ...
 
 
 def embed(llm: api.LLM, prompts: list[Any], use_tqdm: Any, options: dict[str, Any]) -> list[EmbeddingRequestOutput]:
-    rows = [_row(it, llm) for it in prompts]
-    results = enumerate(_results(llm, "embedding", rows, use_tqdm, options))
-    return [EmbeddingRequestOutput(str(id), EmbeddingOutput(vector), tokens) for id, (vector, tokens) in results]
+    rows, sizes = [_row(it, llm) for it in prompts], _dimensions(llm, options.pop("pooling_params", None), len(prompts))
+    outputs = []
+    for id, (vector, tokens) in enumerate(_results(llm, "embedding", rows, use_tqdm, options)):
+        kept = shortest(shortened(np.array(vector, np.float32), size)) if (size := sizes[id]) else vector
+        outputs.append(EmbeddingRequestOutput(str(id), EmbeddingOutput(kept), tokens))
+    return outputs
+
+
+def classify(
+    llm: api.LLM, prompts: list[Any], use_tqdm: Any, options: dict[str, Any]
+) -> list[ClassificationRequestOutput]:
+    results = enumerate(_results(llm, "choice_probs", [_row(it, llm) for it in prompts], use_tqdm, options))
+    return [
+        ClassificationRequestOutput(str(id), ClassificationOutput(list(shares.values())), tokens)
+        for id, (shares, tokens) in results
+    ]
 
 
 def score(
@@ -73,9 +109,25 @@ def score(
     else:
         if others := [it for it in queries + documents if not isinstance(it, str)]:
             raise Refusal.of("A query or a document", others[0], "Give text.")
+        if (template := options.pop("chat_template", None)) and llm.checkpoint.pipeline:
+            llm = copy.copy(llm)  # the same engine
+            llm.checkpoint = llm.checkpoint.with_pair_template(template)
         rows = [{"query": query, "document": it} for query, it in zip(queries * times, documents, strict=True)]
         scores = _results(llm, "score", rows, use_tqdm, options)
     return [ScoringRequestOutput(str(id), ScoringOutput(value), tokens) for id, (value, tokens) in enumerate(scores)]
+
+
+def _dimensions(llm: api.LLM, given: PoolingParams | Sequence[PoolingParams] | None, count: int) -> list[int | None]:
+    """How many dimensions each prompt's embedding keeps, or None for all."""
+    each = given if isinstance(given, Sequence) else [given or PoolingParams()] * count
+    if len(each) != count:
+        raise Refusal(f"There are {count} prompts and {len(each)} PoolingParams. Give one, or one for each.")
+    pipeline = llm.checkpoint.pipeline
+    width = pipeline.width if pipeline and pipeline.field == "embedding" else 0
+    for size in (params.dimensions for params in each):
+        if size is not None and not (isinstance(size, Integral) and 1 <= size <= width):
+            raise Refusal.of("dimensions", size, f"Use 1 to {width}." if width else "It is for embedding models.")
+    return [params.dimensions for params in each]
 
 
 def _row(prompt: Any, llm: api.LLM) -> dict[str, Any]:
@@ -97,10 +149,12 @@ def _cosine(query: EmbeddingRequestOutput, document: EmbeddingRequestOutput) -> 
 def _results(
     llm: api.LLM, field: str, rows: list[dict[str, Any]], use_tqdm: Any, options: dict[str, Any]
 ) -> list[tuple[Any, list[int]]]:
-    """Each row's embedding or score, with its tokens. As in vLLM, the checkpoint's own prompts are not applied."""
+    """Each row's result under `field`, with its tokens. As in vLLM, the checkpoint's own prompts are not applied."""
     checkpoint = llm.checkpoint
     if not checkpoint.pipeline or checkpoint.pipeline.field != field:
-        raise Refusal(f"{checkpoint.name} makes no {field}s. Use a sentence-transformers checkpoint that does.")
+        wanted = "labels" if field == "choice_probs" else f"{field}s"
+        raise Refusal(f"{checkpoint.name} makes no {wanted}. Use a checkpoint that does.")
+    _dimensions(llm, options.pop("pooling_params", None), len(rows))  # refuses any that `embed` has not taken
     limit = _truncation(dict(options.pop("tokenization_kwargs", None) or {}), options, llm.context_length)
     llm = copy.copy(llm)  # the same engine, with this call's limit
     llm.context_length = limit or llm.context_length
@@ -135,6 +189,8 @@ def _tokens(llm: api.LLM, rows: list[dict[str, Any]], may_cut: bool) -> list[lis
     try:
         prompter = prompter_for(parser, llm.tokenizer, context=length, today=date.today())
     except SetupError as error:
+        if "model.max_length" not in str(error):
+            raise Refusal(str(error)) from error
         raise Refusal(f"The special tokens alone fill {length} tokens. Keep more.") from error
     tokens = []
     for id, row in enumerate(rows):

@@ -38,6 +38,7 @@ class Request:
     begun: dict[int, Beginning] = field(default_factory=dict)  # by sample: tokens that need not be picked again
     thinking: Thinking | None = None  # if given, constraints and stop strings wait for its end, and the cap holds
     first_part: int = 0  # how many tokens are a cross-encoder's query, or a prefix that pooling may leave out
+    dimensions: int | None = None  # an embedding keeps so many, and is normalized again
     adapter: str | None = None  # a name in `model.adapters`
     choices: list[list[int]] | None = None  # the tokens of each of `sampling.choices`; None tokenizes each by itself
     attempt: int = 0  # a retry's number, which gives it other noise

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...models.embedders.pipeline import Pipeline
 from ..quoting import shown
-from ..readers.records import RowError
+from ..readers.records import RowError, as_whole
 from ..readers.splitting import EMBEDDINGS_URL
 from .row_settings import cannot_honour, normalized
 
@@ -30,6 +30,8 @@ def row_fields(line: dict[str, Any], pipeline: Pipeline | None = None) -> tuple[
     url, body = line.get("url"), line["body"]
     if pipeline is not None and pipeline.field == "score":
         raise RowError("this is a line of an OpenAI batch, which cannot rerank: give rows with query and document")
+    if pipeline is not None and pipeline.labels:
+        raise RowError("this is a line of an OpenAI batch, which cannot classify: give rows with a prompt")
     if pipeline is None and url not in (CHAT_URL, COMPLETIONS_URL):
         or_embed = ", or an embedding model" * (url == EMBEDDINGS_URL)
         raise RowError(f"url is {shown(url)}: use {CHAT_URL} or {COMPLETIONS_URL}{or_embed}")
@@ -80,11 +82,12 @@ def _embedding_fields(body: dict[str, Any], width: int) -> dict[str, Any]:
         raise RowError(f"body.input has {shown(given)}: use a text, token ids or a list of either, and none empty")
     if (encoding := body.pop("encoding_format", "float")) not in ("float", "base64"):
         raise RowError(f"body.encoding_format is {shown(encoding)}: use float or base64")
-    if (dimensions := body.pop("dimensions", width)) != width:
-        raise cannot_honour("body.dimensions", dimensions, f"this model's embeddings have {width}, so remove it")
+    if type(dimensions := as_whole(body.pop("dimensions", width))) is not int or not 1 <= dimensions <= width:
+        raise RowError(f"body.dimensions is {shown(dimensions)}, and the embeddings have {width}: use 1 to {width}")
     for key, value in body.items():
         raise cannot_honour(f"body.{key}", value)
-    return {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
+    shorter = {"dimensions": dimensions} if dimensions < width else {}
+    return {"prompt" if isinstance(given, str) else "prompt_token_ids": given} | shorter
 
 
 def response_schema(response_format: Any) -> dict[str, Any] | None:

@@ -31,11 +31,14 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
 
 
 def write_npy(target: IO[bytes], results: Path, field: str, shape: tuple[int, ...]) -> None:
-    """The embeddings or scores as one float32 array. A failed result is all NaN."""
+    """The embeddings, scores or labels' probabilities as one float32 array. A failed result is all NaN."""
     np.lib.format.write_array_header_1_0(target, {"descr": "<f4", "fortran_order": False, "shape": shape})
     with results.open("rb") as file:
         for line in file:
-            target.write(np.full(shape[1:], json.loads(line).get(field, np.nan), "<f4").tobytes())
+            output = json.loads(line).get(field, np.nan)
+            target.write(
+                np.full(shape[1:], [*output.values()] if isinstance(output, dict) else output, "<f4").tobytes()
+            )
 
 
 def write_csv(target: IO[bytes], lines: Iterable[Iterable[Any]]) -> list[int]:

@@ -21,6 +21,8 @@ _NAMES_REMEMBERED = 100
 
 def check_outputs(config: JobConfig, checkpoint: Checkpoint, rows: Rows, parser: RowParser) -> None:
     check_copies(config, checkpoint, rows, AnswerColumns(parser))
+    if checkpoint.pipeline and rows.has_batch_lines and config.output.format in ("npy", "parquet"):
+        _refuse_other_dimensions(config.output.format, checkpoint.pipeline.width, rows, parser)
     settings, extract = config.input, config.output.extract
     if extract is not None and checkpoint.pipeline:
         raise SetupError(f"output.extract is set, but {config.model.path} makes no text. Leave it out.")
@@ -64,6 +66,15 @@ def check_copies(
 
 def has_gold(rows: Rows, path: str) -> bool:
     return any(gold_of(row.fields, path) is not None for row in rows)
+
+
+def _refuse_other_dimensions(form: str, width: int, rows: Rows, parser: RowParser) -> None:
+    for row in rows:
+        if dimensions := parser.parse(row).own.get("dimensions"):
+            raise SetupError(
+                f"Line {row.line} asks for {dimensions} dimensions, but output.format={form} holds vectors of {width}. "
+                f"If all lines ask for as many, set model.dimensions={dimensions}. Otherwise leave output.format out."
+            )
 
 
 def _warn_of_gold_outside_choices(path: str, rows: Rows, parser: RowParser) -> None:

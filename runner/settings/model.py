@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ...models.adapters.adapter_set import Adapters
 from ...models.checkpoints.checkpoint import Checkpoint
+from ...models.checkpoints.presets import is_qwen3_reranker
 from ...models.layers.loader import MOE_SUBBATCH_ROWS
 from ...ops import Precision, SetupError
 from .keys import Affects, Section, key, not_a_key
@@ -37,6 +38,7 @@ class ModelSettings(Section):
     tokenizer: str | None = key(
         None, Affects.ANSWERS, valid=bool, use="a folder or a hub name", null="for the model's own", absent_means=None
     )
+    reranker: Literal["qwen3"] | None = key(None, Affects.ANSWERS, null="to go by its files", absent_means=None)
     sees_images: bool = not_a_key(default=False)  # set for an input with images: only then is the vision tower read
 
     def __post_init__(self) -> None:
@@ -53,6 +55,11 @@ class ModelSettings(Section):
     def open(self) -> Checkpoint:
         """The checkpoint, with the adapters' tokenizer if they bring one. No weights are loaded."""
         checkpoint = Checkpoint.open(self.path, self.revision)
+        has_own_prompt = checkpoint.pipeline and checkpoint.pipeline.templated
+        if self.reranker or (is_qwen3_reranker(self.path) and not has_own_prompt):
+            checkpoint = checkpoint.as_qwen3_reranker()
+        if self.dimensions:
+            checkpoint = checkpoint.with_dimensions(self.dimensions)
         if self.sees_images:
             checkpoint = checkpoint.with_vision(self.image_tokens)
         return self.open_adapters(checkpoint).checkpoint

@@ -57,6 +57,20 @@ class Framer:
         second_part = 0 if self._second_specials is None else len(second) + self._second_specials
         return Framed(tokens, sum(lengths) > self.room, len(tokens) - second_part)
 
+    def templated(self, parts: Sequence[str], render: Callable[[Sequence[str]], str]) -> Framed:
+        """The tokens of a chat template, which brings its own special ones. The longest parts lose their ends first."""
+        if len(whole := self._first_tokens(render(parts))) <= self._length:
+            return Framed(whole, False)
+
+        def tokens(kept: int) -> list[int]:
+            return self._first_tokens(render([part[:kept] for part in parts]))
+
+        most = min(max(map(len, parts)), self._length * _LONGEST_TOKEN)
+        too_many = bisect_left(range(most), True, key=lambda kept: len(tokens(kept)) > self._length)
+        if too_many < 2:
+            raise ValueError(f"the model's own prompt alone fills {self._length} tokens: raise model.max_length")
+        return Framed(tokens(too_many - 1), True)
+
     def ids(self, tokens: list[int], end_tokens: Collection[int]) -> Framed:
         """A row's own token ids, which gain no special token. If cut, they keep their closing ones, for pooling."""
         if len(tokens) <= self._length:

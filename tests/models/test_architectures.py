@@ -15,7 +15,7 @@ from tests.runner.speculation.test_heads import first_odds, proposals  # noqa: F
     [
         ("llama", "LlamaForCausalLMEagle3", "speculation.models"),
         ("llama", "DFlashDraftModel", "drafts for another model"),
-        ("llama", "LlamaForSequenceClassification", "generates text"),
+        ("llama", "LlamaForTokenClassification", "generates text"),
         ("mistral", "MistralModel", "sentence-transformers"),
         ("t5", "T5EncoderModel", "no head"),
     ],

@@ -1,6 +1,7 @@
-"""A request to a model that makes a vector of its prompt: an embedding, or a cross-encoder's score."""
+"""A request to a model that makes a vector of its prompt: an embedding, a score, or the logits of its labels."""
 
 from collections.abc import Iterator
+from math import fsum, sqrt
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..executor import StepOutput
 from ..request import Request, Result
 from ..sequence import Prompt, Sequence
 from ..statistics import Statistics
+from .choices import probabilities
 from .state import Progress
 
 
@@ -37,6 +39,7 @@ class PoolingGroup:
     def __init__(self, request: Request, pipeline: Pipeline, statistics: Statistics) -> None:
         self._samples, self._pipeline, self._statistics = request.samples, pipeline, statistics
         self._sequence = Pooling(request.prompt, request.first_part)
+        self._dimensions = request.dimensions or (pipeline.width if pipeline.shortened else None)
 
     def sequences(self) -> Iterator[Sequence]:
         yield self._sequence
@@ -48,18 +51,31 @@ class PoolingGroup:
         return Progress([self._result(sample) for sample in self._samples])
 
     def _result(self, sample: int) -> Result:
-        sequence = self._sequence
+        sequence, pipeline = self._sequence, self._pipeline
         result = Result(sample, prompt_tokens=sequence.known)
         if sequence.error:
             result.finish_reason, result.error, result.retry = "error", sequence.error, sequence.retry
             return result
-        if self._pipeline.field == "embedding":
-            result.embedding = sequence.vector.tobytes()
+        vector = sequence.vector
+        if pipeline.field == "embedding":
+            result.embedding = (shortened(vector, self._dimensions) if self._dimensions else vector).tobytes()
+        elif pipeline.field == "score":
+            result.score = _sigmoid(vector.item()) if pipeline.sigmoid else vector.item()
         else:
-            result.score = _sigmoid(sequence.vector.item()) if self._pipeline.sigmoid else sequence.vector.item()
+            logits = vector.tolist()
+            shares = map(_sigmoid, logits) if pipeline.sigmoid else probabilities(logits)
+            result.choice_probs = dict(zip(pipeline.labels, shares, strict=True))
+            result.text = pipeline.labels[logits.index(max(logits))]
+            result.confidence = result.choice_probs[result.text]
         self._statistics.prompt_tokens += sequence.known
         self._statistics.cached_prompt_tokens += sequence.cached_tokens or 0
         return result
+
+
+def shortened(vector: np.ndarray, dimensions: int) -> np.ndarray:
+    """A float32 vector's first values, scaled to length 1. The sum is exact, so every processor gets the same bits."""
+    kept = vector[:dimensions].astype(np.float64)
+    return (kept / (sqrt(fsum((kept * kept).tolist())) or 1)).astype(np.float32)
 
 
 def _sigmoid(x: float) -> float:

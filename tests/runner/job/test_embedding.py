@@ -157,7 +157,7 @@ def test_run_and_vllms_embed_and_score_give_the_jobs_results(jobs):
     assert [len(it.prompt_token_ids) for it in outputs] == [line["prompt_tokens"] for line in jobs.results()]
     cosines = [it.outputs.score for it in llm.score(given[0], given, use_tqdm=False)]
     assert cosines == pytest.approx(expected @ expected[0], abs=1e-6)
-    with pytest.raises(ValueError, match="call embed or score"):
+    with pytest.raises(ValueError, match="call embed, classify or score"):
         llm.generate("a")
 
     jobs.model = cross_encoder(jobs.folder / "scorer")
