@@ -15,6 +15,7 @@ from .layers.mlp import Mlp
 from .layers.rotary import Rotary, RotaryTables
 from .model import Tap
 from .special_tokens import NO_SPECIAL_TOKENS, SpecialTokens
+from .vision.tower import VisionTower
 from .vision.vision import Vision
 
 
@@ -72,7 +73,6 @@ class DecoderModel:
     """A decoder's weights on a backend: a `Model`."""
 
     encoder = None
-    tower = None
 
     def __init__(self, decoder: Decoder, loader: Loader, max_length: int) -> None:
         width, epsilon, blocks = decoder.width, decoder.epsilon, decoder.blocks
@@ -95,6 +95,10 @@ class DecoderModel:
         tables = RotaryTables(loader.backend, max_length)
         self._blocks = [block.load(loader, number, width, epsilon, tables) for number, block in enumerate(blocks)]
         self.norm = (loader.in_float32() if decoder.headless else loader).norm("model.norm", width, epsilon)
+        self.tower: VisionTower | None = None
+        if vision := decoder.vision:
+            self.tower = VisionTower(vision.transformer, loader, width, min(vision.most_tokens, max_length))
+            self._blocks = vision.fitted(self._blocks, loader.backend)
 
     def paged(self, caches: Sequence[Cache], windowed: bool) -> list[Cache | RowStore]:
         return self._caches.paged(caches, windowed) + ([self.tap.store] if self.tap and not windowed else [])
@@ -109,10 +113,12 @@ class DecoderModel:
         """The final norm's output for every token or, with `keep`, for the one row that it keeps of each pick."""
         ops, layout = self.backend, RowLayout(batch)
         x = self.embedding(layout, scale=self._decoder.embedding_scale)
+        x = self.tower.splice(x, batch) if self.tower else x
         inputs = self._layer_inputs(x, layout) if self._layer_inputs else None
         taps, tapped = self.tap.layers if self.tap else (), []
         taps_last = len(self._blocks) in taps
         for number, (block, cache) in enumerate(zip(self._blocks, caches, strict=True)):
+            x = self.tower.deepstack(x, batch, number) if self.tower else x
             tapped += [ops.add(x) for layer in taps if layer == number]  # copies, since the block may overwrite x
             heads = block.mix(x, cache, batch)
             if keep and block is self._blocks[-1] and not taps_last:  # the caches are filled, so other rows can go

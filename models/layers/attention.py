@@ -31,13 +31,14 @@ class SelfAttention:
     adjust: Layer | None = None  # applied to the output of `qkv`, before the head norms and the rotation
     gate: Projection | None = None  # its sigmoid multiplies the heads
     queries_only: bool = False  # `qkv` makes only queries, for a cache that another layer has filled
+    axes: Table | None = None  # of RoPE by coordinates, as `Operations.rotate_and_cache` takes them
 
     def heads(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
         """Cache keys and values, and attend. The caller applies `output`, to the rows that it still needs."""
         ops, layout = self.ops, RowLayout(batch)
         qkv = self.qkv(x, layout)
         qkv = self.adjust(qkv, layout) if self.adjust else qkv
-        queries = ops.rotate_and_cache(qkv, cache, batch, self.rotary, self.head_norms, self.queries_only)
+        queries = ops.rotate_and_cache(qkv, cache, batch, self.rotary, self.head_norms, self.queries_only, self.axes)
         del qkv  # its buffer is free again, and a backend that fuses the rotation need not write it at all
         heads = ops.attend(queries, cache, batch, self.attention)
         return heads if self.gate is None else ops.gate(self.gate(x, layout), heads, "sigmoid")

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from math import sqrt
 from typing import TypeAlias
 
+import numpy as np
+
 from ...ops.backend import Activation, Rows
-from .linear import Layer, RowLayout
+from .linear import Embedding, Layer, RowLayout, embedding
 from .loader import Loader
 
 Blend: TypeAlias = Callable[[Rows, Rows, RowLayout], Rows]  # (residual, all blocks' inputs, layout) → residual
@@ -18,11 +20,12 @@ class LayerInputs:
     layers: int
     size: int  # of one block's vector
     activation: Activation
+    stand_in: tuple[int, int] | None = None  # a token, and another whose vectors it takes, as images' placeholders do
 
     def load(self, loader: Loader, width: int, epsilon: float) -> Layer:
         """The layer that turns the tokens' embeddings into all blocks' inputs, [tokens, layers × size]."""
         ops, columns = loader.backend, self.layers * self.size
-        table = loader.embedding("model.embed_tokens_per_layer", self.vocab_size, columns)
+        table = self._table(loader, "model.embed_tokens_per_layer", columns)
         projection = loader.linear("model.per_layer_model_projection", columns, width)
         norm = loader.in_float32().norm("model.per_layer_projection_norm", self.size, epsilon)
 
@@ -31,6 +34,14 @@ class LayerInputs:
             return ops.add(projected, table(layout, scale=sqrt(self.size)), sqrt(0.5))
 
         return embed
+
+    def _table(self, loader: Loader, name: str, columns: int) -> Embedding:
+        if not self.stand_in:
+            return loader.embedding(name, self.vocab_size, columns)
+        rows = np.arange(self.vocab_size)
+        rows[self.stand_in[0]] = self.stand_in[1]
+        weight = loader.matrix(name, self.vocab_size, columns)[rows]
+        return embedding(loader.backend, loader.backend.load_linear(weight, loader.precision))
 
     def load_blend(self, loader: Loader, number: int, width: int, epsilon: float, scale: float) -> Blend:
         """The layer that adds this block's share of those inputs to the residual, and multiplies by `scale`."""

@@ -17,12 +17,17 @@ from ...ops.matrix import Weight
 FLOATS = ("F32", "F16", "BF16")
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I64": "int64", "I32": "int32", "I8": "int8"}
 _DTYPES |= dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), "uint8")  # 8-bit floats are read as their codes
-# The prefixes of a text model's tensors inside a multimodal checkpoint, and in a checkpoint of its own.
+# Prefixes in multimodal checkpoints, and what layers call them. A text model's are those of a checkpoint of its own,
+# and a tower's those of transformers 5. The first that fits counts.
 _PREFIXES = {
     "model.language_model.": "model.",
     "model.text_model.": "model.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
+    "model.vision_tower.vision_model.": "model.vision_tower.",
+    "vision_tower.vision_model.": "model.vision_tower.",
+    "mlp_AR.": "model.projector.",
+    **{f"{name}.": f"model.{name}." for name in ("visual", "vision_tower", "multi_modal_projector", "embed_vision")},
 }
 
 
@@ -169,7 +174,7 @@ def _contents(file: Path) -> dict[str, _Stored]:
 
 
 def unwrapped(name: str) -> str:
-    """A tensor's name without a multimodal checkpoint's prefix."""
+    """A tensor's name as layers ask for it, whichever prefix a multimodal checkpoint gives it."""
     return next((own + name.removeprefix(outer) for outer, own in _PREFIXES.items() if name.startswith(outer)), name)
 
 
