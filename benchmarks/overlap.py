@@ -4,12 +4,13 @@
 
 The device is a stand-in that only keeps time: a step of 512 sequences takes 10 ms, of which 4 are the same for any
 step. All else is real, from reading and tokenizing the rows to the journal. The share counts from its first step to
-its last.
+its last. `benchmarks.masks` does the same for jobs with a regex or a schema.
 """
 
 import argparse
 import json
 import random
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from time import perf_counter
 import numpy as np
 from loguru import logger
 
+from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.ops import MAX_TOP_LOGPROBS, NO_TOKEN, Appetite, Batch, DeviceInfo, Pending, Picks
 from paddlewheel.ops.cpu import CpuBackend
 from paddlewheel.runner.cluster.launch import Launch
@@ -28,6 +30,7 @@ from paddlewheel.runner.job.outcome import Invocation
 from paddlewheel.runner.settings.config import JobConfig, build
 from paddlewheel.runner.settings.device import DeviceSettings
 from paddlewheel.runner.speculation import SpeculationSettings
+from paddlewheel.runner.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQUENCES, FIXED_SECONDS, SECONDS_PER_TOKEN = 512, 0.004, 0.006 / 512
@@ -39,8 +42,6 @@ JOBS = {  # sampling, speculation, overlap
     "sampled with penalties": (PENALTIES, "none", True),
     "greedy, speculation=suffix": ({}, "suffix", True),
     "stop strings": ({"stop": ["\n\n\n\n", "The end."]}, "none", True),
-    "a regex, no overlap": ({"regex": "[a-z ]*"}, "none", False),
-    "a regex": ({"regex": "[a-z ]*"}, "none", True),
 }
 
 
@@ -58,12 +59,16 @@ class Clockwork(CpuBackend):
     def free_memory(self) -> int:
         return 12 << 30  # no page of the cache is ever touched
 
+    def pick(self, batch: Batch) -> np.ndarray:
+        return self._random.choice(self._words, batch.count("picks"))
+
     def capture_queued(self, batch: Batch, forward: object) -> Callable[[], Pending]:
         def queue() -> Pending:
             batch.used.copy()  # as into page-locked memory
             count, seconds = batch.count("picks"), FIXED_SECONDS + SECONDS_PER_TOKEN * batch.count("tokens")
             start = max(perf_counter(), self.steps[-1][1] if self.steps else 0)
             self.steps.append((start, start + seconds))
+            tokens = self.pick(batch)
             full = count == batch.count("tokens") == SEQUENCES
             if full and self._since:
                 self.python.append(perf_counter() - self._since - self._waited)
@@ -75,17 +80,17 @@ class Clockwork(CpuBackend):
                     pass
                 self._waited += now - arrived
                 zeros, top = np.zeros(count, np.float32), np.full((count, MAX_TOP_LOGPROBS), NO_TOKEN)
-                return Picks(self._random.choice(self._words, count), zeros, zeros, zeros, top, top, top), seconds
+                return Picks(tokens, zeros, zeros, zeros, top, top, top), seconds
 
             return pending
 
         return queue
 
 
-def measure(source: Path, words: list[int], sampling: dict, method: str, overlap: bool) -> tuple[float, float, float]:
+def measure(source: Path, device: Clockwork, sampling: dict, method: str, overlap: bool) -> tuple[float, float, float]:
     sections = {"model": {"path": MODEL}, "input": {"path": str(source)}, "sampling": sampling}
     sections |= {"scheduler": {"overlap": overlap}, "logging": {"level": "ERROR", "progress": False}}
-    config, device = build(JobConfig, sections | {"output": {}, "cache": {}, "prefill": {}}), Clockwork(words)
+    config = build(JobConfig, sections | {"output": {}, "cache": {}, "prefill": {}})
     with tempfile.TemporaryDirectory() as folder:
         launch = Launch.of(config, DeviceSettings(backend=device), SpeculationSettings(method), load_runner)
         summary = run_job(config, launch, Invocation(Path(folder))).summary
@@ -95,28 +100,33 @@ def measure(source: Path, words: list[int], sampling: dict, method: str, overlap
     return busy, 1e6 * median(device.python) / SEQUENCES, summary["generated_tokens"] / elapsed
 
 
-def main() -> None:
-    from paddlewheel.models.checkpoints.checkpoint import Checkpoint
-    from paddlewheel.runner.text.tokenizer import Tokenizer
+def plain_words(tokenizer: Tokenizer) -> list[int]:
+    """Tokens that are a space and small letters."""
+    return [token for token in range(1000, 20_000) if re.fullmatch(" [a-z]+", tokenizer.decode([token]))]
 
+
+def write_rows(folder: str, count: int) -> Path:
+    source, chance = Path(folder, "rows.jsonl"), random.Random(0)
+    rows = (
+        {"prompt": " ".join(chance.choices(WORDS, k=96)), "max_tokens": chance.randint(128, 384)} for _ in range(count)
+    )
+    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return source
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--rows", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments, chance = parser.parse_args(), random.Random(0)
+    arguments = parser.parse_args()
     logger.remove()
-    tokenizer = Tokenizer(Checkpoint.open(MODEL))
-    texts = ((token, tokenizer.decode([token])) for token in range(1000, 20_000))
-    words = [token for token, text in texts if text[0] == " " and text[1:].isascii() and text[1:].isalpha()]
-    words = [token for token in words if tokenizer.decode([token]).islower()]
+    words = plain_words(Tokenizer(Checkpoint.open(MODEL)))
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "rows.jsonl")
-        rows = (
-            {"prompt": " ".join(chance.choices(WORDS, k=96)), "max_tokens": chance.randint(128, 384)}
-            for _ in range(arguments.rows)
-        )
-        source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        rounds = [[measure(source, words, *JOBS[name]) for name in arguments.jobs] for _ in range(arguments.rounds)]
+        source = write_rows(folder, arguments.rows)
+        rounds = [
+            [measure(source, Clockwork(words), *JOBS[name]) for name in arguments.jobs] for _ in range(arguments.rounds)
+        ]
     print(f"{'medians':<28}{'busy':>8}{'µs per sequence':>18}{'tokens/s':>10}")
     for name, *figures in zip(arguments.jobs, *rounds, strict=True):
         busy, python, speed = map(median, zip(*figures, strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...models.vision.tile import Tile
 from ...ops import Span
+from ..text.grammar_state import prepare_masks
 from .cache.blocks import BlockPool
 from .cache.forks import Fork, Forks
 from .encoder import EncoderStage
@@ -133,6 +134,8 @@ class Scheduler:
         decoding = self._fit_in_batch(decoding, plan)
         if all_prefilled:
             self._admit_while_room(plan, self.budget.sequences - len(decoding))
+        if masked := [wanted for it in decoding if it.has_grammar and (wanted := it.mask_request(drafts.get(it, ())))]:
+            prepare_masks(masked)
         for sequence in decoding:  # last, so that drafts get only the blocks that nobody else wants
             if sequence.planned == sequence.known:
                 plan.sequences.append(sequence)

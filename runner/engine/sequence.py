@@ -5,6 +5,7 @@ from collections import abc
 from typing import NamedTuple
 
 from ...ops import Sampler, Seat, Span
+from ..text.grammar_state import MaskRequest
 from .cache.blocks import BlockTable
 from .cache.forks import Fork
 from .executor import StepOutput
@@ -49,6 +50,7 @@ class Sequence(ABC):
     run_ahead_limit = 0  # a position before this one can be planned while its token is still being picked
     plain = False  # the scheduler itself may append a pick that is not the last and is none of `stop_tokens`
     stop_tokens: abc.Container[int] = ()
+    has_grammar = False
     adapter = 0
     fork: Fork | None = None  # gets its KV cache when it finishes. No step of it may be under way then
     origins: tuple[Fork, ...] = ()  # until it starts: the fork that it is a branch of, and any to fall back on
@@ -107,6 +109,10 @@ class Sequence(ABC):
         """Forget what was in the KV cache, once the blocks have been released."""
         self.planned, self.decoding, self.seat = 0, False, Seat()
         self._spare_span = self._running_span = None
+
+    def mask_request(self, draft: abc.Sequence[int]) -> MaskRequest | None:
+        """What its next decoding span will ask of its grammar, if anything."""
+        return None
 
     def span(self, end: int, draft: abc.Sequence[int] = ()) -> Span:
         """Its part of a step: the positions from `planned` to `end`, and then the draft."""

@@ -4,14 +4,16 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
+from itertools import count
 from typing import Literal, TypeAlias, cast
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from loguru import logger
 
+from ...ops.host import usable_cores
 from .grammar_limits import check_pattern, checked_schema
 from .grammar_objects import enforced_schema
+from .grammar_state import Grammar, MaskThreads, reason
 from .grammar_vocabulary import ExactEncoder
 from .tokenizer import Tokenizer
 
@@ -19,6 +21,7 @@ Kind: TypeAlias = Literal["json_schema", "regex"]
 
 MAX_WHITESPACE = 32  # characters between two JSON tokens: left unbounded, a model may emit nothing else
 _KEPT_GRAMMARS = 64
+_SEQUENCES_PER_LEXER = 16  # in a row, before the next lexer takes its turn
 _COMPILER_STACK_BYTES = 200 << 20  # llguidance recurses along each chain of `$ref`s, and overflows 8 MiB at about 2,000
 # Ten times llguidance's own, which a run of 500 optional properties exceeds at four items each.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=500_000, verbose_errors=False)
@@ -30,94 +33,43 @@ _CONSTRAINING_KEYWORDS = {
 }
 
 
-class Grammar:
-    """One sequence's state in a grammar.
+class _Starts:
+    """A grammar's matchers at its start, each with a lexer of its own, since threads that share one take turns."""
 
-    Copies of a matcher share one lexer, which breaks for all of them when any reaches a limit on its work, even over
-    a draft. So after an error a sequence tries again alone, on a matcher from `recompile` and without drafts.
-    """
+    def __init__(self, first: LLMatcher, compile: Callable[[], LLMatcher], most: int) -> None:
+        self._matchers, self._compile, self._most = [first], compile, most
+        self._sequences = count()
 
-    def __init__(
-        self, start: LLMatcher, mask_words: int, end_tokens: Collection[int], recompile: Callable[[], LLMatcher]
-    ) -> None:
-        self._recompile = recompile
-        self._alone = False
-        self._matcher = start.deep_copy()
-        self._mask_words = mask_words
-        self._end_tokens = end_tokens
-        self._end_bits = np.zeros(mask_words, np.uint32)
-        for token in end_tokens:
-            if token // 32 < mask_words:
-                self._end_bits[token // 32] |= np.uint32(1 << token % 32)
-        self._tokens: list[int] = []
-
-    def masks(self, draft: Sequence[int], held: int) -> np.ndarray:
-        """A bitmask for the next token, and one after each draft token for as long as the draft is legal.
-
-        The first `held` masks allow an end token only where nothing else may follow.
-        """
-        draft = () if self._alone else draft
-        masks = np.empty((len(draft) + 1, self._mask_words), np.uint32)
-        self._fill(masks[0], held > 0)
-        legal = 0
-        for token in draft:
-            if token in self._end_tokens or not self._matcher.try_consume_tokens([token]):
-                break
-            legal += 1
-            self._fill(masks[legal], held > legal)
-        if legal:
-            self._matcher.rollback(legal)
-        if self._matcher.is_error() and not self._alone:
-            self._go_alone()
-            return self.masks((), held)
-        return masks[: legal + 1].view(np.int32)
-
-    def push(self, token: int) -> bool:
-        """Move past a picked token, and say whether it ended a complete text. Raises ValueError on a dead end."""
-        if self._alone:
-            self._matcher.compute_bitmask()  # a mask renews its allowance of work, and a draft had none here
-        if token in self._end_tokens and not self._matcher.is_error() and self._matcher.is_accepting():
-            return True
-        self._matcher.consume_token(token)
-        if self._matcher.is_error() and not self._alone:
-            self._go_alone()
-            return self.push(token)
-        if self._matcher.is_error():
-            raise ValueError(f"the grammar cannot go on ({_reason(self._matcher)}): simplify the schema or regex.")
-        self._tokens.append(token)
-        return False
-
-    def _go_alone(self) -> None:
-        """Change to a matcher that shares nothing, and bring it to where the sequence is."""
-        self._matcher, self._alone = self._recompile(), True
-        for token in self._tokens:
-            self._matcher.compute_bitmask()
-            self._matcher.consume_token(token)
-
-    def _fill(self, mask: np.ndarray, held: bool) -> None:
-        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        if self._matcher.is_accepting():
-            mask &= ~self._end_bits
-            if not (held and mask.any()):
-                mask |= self._end_bits
+    def next(self) -> LLMatcher:
+        """The one for the next sequence. Another is compiled only when enough sequences have used the grammar."""
+        number = next(self._sequences) // _SEQUENCES_PER_LEXER % self._most
+        if number == len(self._matchers):
+            self._matchers.append(self._compile())
+        return self._matchers[number]
 
 
 class Grammars:
-    """Compiles each distinct schema or pattern once, and remembers the refused ones too."""
+    """Compiles each distinct schema or pattern once for each thread at most, and remembers the refused ones too."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._end_tokens = [token for token in end_tokens if token < vocab_size]
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+        self._threads = MaskThreads(usable_cores(), -(-vocab_size // 32))
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._starts)
 
     def start(self, kind: Kind, text: str, stop_tokens: Collection[int] = ()) -> Grammar:
         """A new state at the grammar's start. Raises ValueError, with the reason, if it cannot be used."""
-        compiled = self._compiled(kind, text)
-        if isinstance(compiled, str):
-            raise ValueError(f"sampling.{kind} cannot be used: {compiled}")
+        starts = self._compiled(kind, text)
+        if isinstance(starts, str):
+            raise ValueError(f"sampling.{kind} cannot be used: {starts}")
         ends = {*self._end_tokens, *stop_tokens}
-        return Grammar(compiled, -(-self._vocab_size // 32), ends, partial(self._recompile, kind, text))
+        return Grammar(starts.next(), self._threads, ends, partial(self._recompile, kind, text))
+
+    def _starts(self, kind: Kind, text: str) -> _Starts | str:
+        if isinstance(first := self._compile(kind, text), str):
+            return first
+        return _Starts(first, lambda: cast(LLMatcher, self._compile(kind, text)), self._threads.count)
 
     def _recompile(self, kind: Kind, text: str) -> LLMatcher:
         """A matcher that shares nothing, for a grammar that has compiled before. Later rows get a new one too."""
@@ -135,11 +87,14 @@ class Grammars:
         for grammar in grammars:
             matcher = _matcher(self._trie, grammar)
             if matcher.is_error():
-                return _reason(matcher)
+                return reason(matcher)
         trial = matcher.deep_copy()  # the forced tokens start every answer, so a dry run can report their failure
         trial.consume_tokens(trial.compute_ff_tokens())
         trial.compute_bitmask()
-        return f"it cannot go on from its start ({_reason(trial)})" if trial.is_error() else matcher
+        if trial.is_error():
+            return f"it cannot go on from its start ({reason(trial)})"
+        matcher.compute_bitmask()  # llguidance keeps the last mask, so every copy starts with its first
+        return matcher
 
     @cached_property
     def _trie(self) -> LLTokenizer | str:
@@ -186,7 +141,3 @@ def _matcher(trie: LLTokenizer, grammar: str) -> LLMatcher:
         finally:
             threading.stack_size(usual)
     return compiled.result()
-
-
-def _reason(matcher: LLMatcher) -> str:
-    return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:500]

@@ -8,7 +8,7 @@ import numpy as np
 from ....ops import NO_TOKEN, Sampler, Span
 from ...settings.sampling import SamplingParams
 from ...text.decoding import decode_after
-from ...text.grammar import Grammar
+from ...text.grammar_state import Grammar, MaskRequest
 from ...text.stops import StopStrings
 from ...text.tokenizer import Tokenizer
 from ..executor import StepOutput
@@ -108,6 +108,7 @@ class Generation(Sequence):
         self.known, self.first_logit_position = self.prompt_length, self.prompt_length - 1
         self.max_positions = self.prompt_length - 1 + stopping.max_tokens
         watched = stopping.grammar or stopping.strings or stopping.thinking or stopping.repetition
+        self.has_grammar = stopping.grammar is not None
         self.plain = not (watched or self.records)
         self.stop_tokens = {NO_TOKEN, *stopping.end_tokens}
         self.finished = stopping.max_tokens == 0
@@ -133,6 +134,12 @@ class Generation(Sequence):
         if self.records:
             self.records.start_with(beginning, self.known - self.prompt_length)
         self.first_logit_position = self.known - 1
+
+    def mask_request(self, draft: abc.Sequence[int]) -> MaskRequest | None:
+        grammar, thinking = self.stopping.grammar, self.stopping.thinking
+        if grammar is None or (thinking and not thinking.over):
+            return None
+        return MaskRequest(grammar, draft, self.stopping.min_tokens - (self.known - self.prompt_length))
 
     def span(self, end: int, draft: abc.Sequence[int] = ()) -> Span:
         """With masks where a constraint needs them. The draft is then cut before its first illegal token."""

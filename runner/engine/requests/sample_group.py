@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import fsum
 
 from ....ops import Entropy, Sampler
-from ...text.grammar import Grammar
+from ...text.grammar_state import Grammar
 from ..model_info import ModelInfo
 from ..request import Request
 from ..sequence import Sequence

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ....models.special_tokens import Thinking
-from ...text.grammar import Grammar
+from ...text.grammar_state import Grammar
 from ...text.spelling import Speller
 from ..model_info import ModelInfo
 

@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 from paddlewheel.runner.text.grammar import Grammars
+from paddlewheel.runner.text.grammar_state import MaskThreads
 from tests.checkpoints import END
 from tests.runners import make_runner, random_prompt, request, run
 
@@ -46,6 +47,15 @@ def test_each_row_keeps_its_own_constraint_and_each_is_compiled_once(folder, mon
         regex = patterns[result.id]
         assert "sampling.regex" in result.error if regex == "(" else re.fullmatch(regex, result.text)
     assert len(results) == 18 and len(compiled) == 3
+
+
+def test_a_decoding_step_computes_all_of_its_masks_in_one_call(folder, monkeypatch):
+    sizes, fill = [], MaskThreads.fill
+    monkeypatch.setattr(
+        MaskThreads, "fill", lambda self, masks, rows: sizes.append(len(rows)) or fill(self, masks, rows)
+    )
+    run(make_runner(folder, prefix=False), [request(id, PROMPT, regex="[0-9]{4}") for id in range(5)])
+    assert sizes == [1] * 5 + [5] * 4  # the first tokens, the other digits, and the end
 
 
 def test_min_tokens_lengthens_a_text_that_may_go_on_and_yields_to_one_that_may_not(runner):

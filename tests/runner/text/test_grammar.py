@@ -4,9 +4,10 @@ import re
 
 import numpy as np
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 from paddlewheel.runner.text.grammar import MAX_WHITESPACE, Grammars
+from paddlewheel.runner.text.grammar_state import MaskRequest, prepare_masks
 from tests.checkpoints import END, VOCABULARY
 from tests.runner.text.vocabularies import byte_fallback, byte_level, byte_tokens, edited, unigram
 
@@ -25,6 +26,41 @@ def test_a_draft_gets_masks_for_as_long_as_it_is_legal_and_leaves_no_trace(gramm
     for draft in (byte_tokens("10x1"), [*byte_tokens("10"), END, END]):
         assert allowed(grammar.masks(draft, held=0)) == [bits, bits | {END}, {END}]
     assert allowed(grammar.masks(byte_tokens("10"), held=9)) == [bits, bits, {END}]
+
+
+def in_company(tmp_path, monkeypatch, cores):
+    """60 sequences of two grammars, each at its own place in a text, with its own draft and end token."""
+    monkeypatch.setattr("paddlewheel.runner.text.grammar.usable_cores", lambda: cores)
+    grammars, draw = Grammars(byte_level(tmp_path), VOCABULARY, [END]), random.Random(0)
+    texts = {("regex", "[a-c]{2,6}"): "abcabc", ("json_schema", "{}"): '{"a": [1, "b"]}'}
+    for (kind, source), text in draw.choices(list(texts.items()), weights=[3, 1], k=60):
+        grammar, place = grammars.start(kind, source, [draw.choice([31, 255])]), draw.randrange(len(text) + 1)
+        for token in byte_tokens(text[:place]):
+            grammar.push(token)
+        yield MaskRequest(
+            grammar, byte_tokens(text[place:][: draw.randrange(5)] + draw.choice(["", "?"])), draw.randrange(3)
+        )
+
+
+def test_masks_that_are_prepared_together_are_those_of_each_sequence_alone(tmp_path, monkeypatch):
+    together, alone = (list(in_company(tmp_path, monkeypatch, cores)) for cores in (3, 1))
+    together[7].grammar._matcher.consume_token(0)  # it must be rebuilt, and then takes no draft
+    alone[7] = alone[7]._replace(draft=[])
+    prepare_masks(together)
+    for number, (ours, theirs) in enumerate(zip(together, alone, strict=True)):
+        kept = number % 6  # the scheduler may cut a draft short
+        expected = theirs.grammar.masks(theirs.draft[:kept], theirs.held)
+        np.testing.assert_array_equal(ours.grammar.masks(ours.draft[:kept], ours.held), expected)
+
+
+def test_each_core_gets_a_thread_and_a_lexer_that_no_other_waits_for(tmp_path, monkeypatch):
+    requests, started = list(in_company(tmp_path, monkeypatch, cores=3)), []
+    monkeypatch.setattr(
+        "paddlewheel.runner.text.grammar_state.LLExecutor", lambda n: started.append(n) or LLExecutor(n)
+    )
+    prepare_masks(requests)
+    assert started == [3]
+    assert len({request.grammar._lexer for request in requests}) == 3 + 2  # the schema has too few sequences for 3
 
 
 def test_a_matcher_that_broke_on_a_draft_is_rebuilt(grammars):
