@@ -20,6 +20,7 @@ class DeviceInfo:
     kind: str  # for messages: cpu, cuda or portable
     on_host: bool = True  # caches lie in the host's memory, where a page costs nothing until it is touched
     queues: bool = False  # a step of `capture_queued` returns before it has run, so that Python can prepare the next
+    preallocates: bool = False  # capturing a step takes all the memory that it needs, so that can be measured
     batch_defaults: Appetite = Appetite()  # noqa: RUF009 (a tuple cannot change)
     quantizations: tuple[str, ...] = ("int8", "int4")  # that float weights can be given as they load
     rounds_inputs: bool = True  # an int8 product rounds its rows to 8 bits too, and not only its weights

@@ -48,6 +48,7 @@ def open_device(
     pad: bool | None = None,
     buckets: Mapping[str, Sequence[int]] | None = None,
     parallel: int = 1,
+    tune: bool = False,
 ) -> Backend:
     """The arguments are the keys of `conf/device/auto.yaml`. Each kind ignores those that are not for it."""
     _require(kind in _KINDS, "", kind, f"one of {', '.join(_KINDS)}")
@@ -58,6 +59,7 @@ def open_device(
     named = buckets is None or (isinstance(buckets, Mapping) and set(buckets) <= BUCKETS.keys())
     _require(named, ".buckets", buckets, "lists under tokens, sequences and blocks")
     _require(type(parallel) is int and 0 < parallel <= _MOST_RANKS, ".parallel", parallel, f"from 1 to {_MOST_RANKS}")
+    _require(type(tune) is bool, ".tune", tune, "true or false")
     if kind == "auto":
         kind = next(filter(_usable, _ACCELERATORS), "cpu")
         logger.info("device=auto chose {}", kind)
@@ -76,7 +78,8 @@ def open_device(
         if kind == "cpu":
             return ParallelBackend(Threads(parallel, threads, isa))
         each = max((threads or usable_cores()) // parallel, 1)
-        return ParallelBackend(Processes(parallel, partial(_open_rank, kind, place, each, memory_gib, pad, buckets)))
+        rank = partial(_open_rank, kind, place, each, memory_gib, pad, buckets, tune)
+        return ParallelBackend(Processes(parallel, rank))
     if kind == "cpu":
         from .cpu import CpuBackend
 
@@ -84,7 +87,7 @@ def open_device(
     if kind == "cuda":
         from .cuda import CudaBackend
 
-        return CudaBackend()
+        return CudaBackend(tune=tune)
     from .portable import PortableBackend
 
     return PortableBackend(place or _first_place(kind), threads, *_padding_and_memory(kind, memory_gib, pad, buckets))
@@ -100,7 +103,14 @@ def count_accelerators() -> int:
 
 
 def _open_rank(
-    kind: str, place: str | None, threads: int, memory_gib: float | None, pad: bool | None, buckets: Any, member: Member
+    kind: str,
+    place: str | None,
+    threads: int,
+    memory_gib: float | None,
+    pad: bool | None,
+    buckets: Any,
+    tune: bool,
+    member: Member,
 ) -> Backend:
     """Open one rank of tensor parallelism, in its own process, on the device `member.rank` places after the first."""
     name, _, first = ("gpu:0" if kind == "cuda" else place or _first_place(kind)).partition(":")
@@ -114,7 +124,7 @@ def _open_rank(
     if kind == "cuda":
         from .cuda.rank import CudaRank
 
-        return CudaRank(member)
+        return CudaRank(member, tune=tune)
     from .portable.rank import PortableRank
 
     return PortableRank(member, place, threads, *_padding_and_memory(kind, memory_gib, pad, buckets))

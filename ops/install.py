@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 _INDEX = "https://www.paddlepaddle.org.cn/packages/stable"
 _PACKAGES = {"cuda": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu", "cpu": "paddlepaddle", "hpu": "paddlepaddle"}
+# The tests run on Paddle 3.3. Gaudi's plug-in is known to build against 3.1, so the portable backend allows that too.
+_CUDA_RELEASE, _CUDA_VERSIONS, _VERSIONS = "3.3.", ">=3.3,<3.4", ">=3.1,<3.4"
 _PLACEHOLDER = "+placeholder"
 _GAUDI_STEPS = """Gaudi needs Paddle's plug-in, which must be built on the machine against Intel's Gaudi software:
 
@@ -28,13 +30,12 @@ Build it with this environment active, then run `paddlewheel-check device=hpu`. 
 class _Cuda(NamedTuple):
     cards: Container[int]  # the major compute capabilities that the build runs on
     driver: int  # the oldest driver that runs it. Those for CUDA 12.0 run any 12.x, but Blackwell's begin at 570
-    paddle: str  # the oldest Paddle with code for all of these cards
 
 
 _CUDA = {  # by the name of Paddle's index. The first that fits is taken
-    "cu126": _Cuda((6, 7, 8, 9), 525, "3.1"),
-    "cu129": _Cuda((7, 8, 9, 10, 12), 570, "3.2"),
-    "cu130": _Cuda((7, 8, 9, 10, 11, 12), 580, "3.3"),
+    "cu126": _Cuda((6, 7, 8, 9), 525),
+    "cu129": _Cuda((7, 8, 9, 10, 12), 570),
+    "cu130": _Cuda((7, 8, 9, 10, 11, 12), 580),
 }
 
 
@@ -79,9 +80,9 @@ def _install(words: list[str]) -> None:
     if device == "cuda" and (named or not alone):
         indexes = [named] if named in _CUDA else _cuda_indexes()
         if not alone or not any(map(_has_cuda_build, indexes)):
-            _swap(f"{_PACKAGES[device]}>={_CUDA[indexes[0]].paddle}", f"{_INDEX}/{indexes[0]}/")
+            _swap(_PACKAGES[device] + _CUDA_VERSIONS, f"{_INDEX}/{indexes[0]}/")
     elif not alone:
-        _swap(f"{_PACKAGES[device]}>=3.1", f"{_INDEX}/xpu-p800/" if device == "xpu" else None)
+        _swap(_PACKAGES[device] + _VERSIONS, f"{_INDEX}/xpu-p800/" if device == "xpu" else None)
     if device in ("cuda", "xpu"):
         _hold_the_place_of_the_cpu_build(_PACKAGES[device])
 
@@ -137,13 +138,15 @@ def _cuda_indexes() -> list[str]:
 
 
 def _has_cuda_build(index: str) -> bool:
-    """Whether the installed build came from this index. All indexes' packages have the same name and version."""
+    """Whether the installed build is the tested release, from this index.
+
+    All indexes' packages have the same name and version.
+    """
     package = metadata.distribution(_PACKAGES["cuda"])
     file = Path(str(package.locate_file("paddle/version/__init__.py")))
     text = file.read_text("utf-8") if file.exists() else ""
     built = re.search(r"^cuda_version\s*= .(\d+)\.(\d+)", text, re.MULTILINE)
-    release, oldest = (list(map(int, each.split(".")[:2])) for each in (package.version, _CUDA[index].paddle))
-    return built is not None and f"cu{built[1]}{built[2]}" == index and release >= oldest
+    return built is not None and f"cu{built[1]}{built[2]}" == index and package.version.startswith(_CUDA_RELEASE)
 
 
 def _swap(wanted: str, index: str | None) -> None:

@@ -11,7 +11,16 @@ class QueuedBackend(CpuBackend):
     """It takes, and ignores, the keys of the `device` section."""
 
     def __init__(
-        self, kind=None, threads=1, isa="auto", place=None, memory_gib=None, pad=None, buckets=None, parallel=1
+        self,
+        kind=None,
+        threads=1,
+        isa="auto",
+        place=None,
+        memory_gib=None,
+        pad=None,
+        buckets=None,
+        parallel=1,
+        tune=False,
     ):
         super().__init__(threads, isa)
         self.info = DeviceInfo("cpu", on_host=False, queues=True, threads=self.threads)

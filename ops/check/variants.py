@@ -44,7 +44,7 @@ def with_variants(case: Case, backend: Backend) -> Iterator[Case]:
         yield Case(f"variants of {operation}", f"{name}, in {case}", partial(again, {operation: name}), promise=True)
     if len(firsts := dict(reversed(offered))) > 1:  # fusions build on one another
         yield Case("variants together", str(case), partial(again, firsts), promise=True)
-    if offered and variants.timed:
+    if offered and (variants.tune or variants.proved):
         yield Case("variants as the card chooses", str(case), partial(again, None), promise=True)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -35,14 +34,17 @@ _POOLED_COLUMNS = 128  # fewer, as there are few spans, and each is walked row b
 
 
 class CudaBackend(Steps, Backend):
-    """Triton kernels, replayed as CUDA graphs. `memory` reaches the GPU; the default goes through Paddle."""
+    """Triton kernels, replayed as CUDA graphs. `memory` reaches the GPU; the default goes through Paddle.
+
+    With `tune`, it races the kernels that have not been proved on this kind of card.
+    """
 
     exact = True
 
-    def __init__(self, memory: Memory | None = None) -> None:
+    def __init__(self, memory: Memory | None = None, tune: bool = False) -> None:
         require_triton()
         super().__init__(memory or PaddleMemory())
-        self.name = f"cuda/{self._memory.gpu.name}/triton-{version('triton')}"  # another compiler may order sums anew
+        self.name = f"cuda/{self._memory.gpu.kind}"
         # An H100 gets 1,024 sequences and 8,192 prompt tokens. Reading the weights is then a small part of a step.
         sequences = covering(4 * self._memory.gpu.processors, least=Appetite().sequences)
         batch = Appetite(sequences, max(8 * sequences, Appetite().prompt_tokens))
@@ -50,11 +52,13 @@ class CudaBackend(Steps, Backend):
             "cuda",
             on_host=False,
             queues=True,
+            preallocates=True,
             rounds_inputs=False,
             batch_defaults=batch,
             quantizations=("int8", "int4", "fp8"),
         )
         self.variants = variants_of(self._memory)
+        self.variants.tune = tune
 
     def free_memory(self) -> int:
         return self._memory.free_bytes()

@@ -1,6 +1,7 @@
 """Compiles variants, and points Triton's launcher at a GPU. Triton itself would ask torch for the GPU and stream."""
 
 from collections.abc import Callable
+from ctypes import byref, c_int
 from functools import cache
 from importlib import import_module
 from math import prod
@@ -9,12 +10,14 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..errors import SetupError
 from .launch import Descriptor, Launch, Variant
+from .pipelined import call_driver
 
 
 def kernel_of(variant: Variant) -> Any:
@@ -65,6 +68,20 @@ def activate(index: int, capability: int, stream: Callable[[], int]) -> tuple[in
     triton.runtime.driver.set_active(driver)
     properties = driver.utils.get_device_properties(index)
     return properties["multiprocessor_count"], properties["max_shared_mem"]
+
+
+def choose_assembler(capability: int) -> str:
+    """Make Triton assemble what the driver can load. Returns the version of ptxas, if it is not Triton's own choice.
+
+    A driver loads binaries of its own major version of CUDA, and of older ones. From Hopper on, Triton prefers a ptxas
+    of CUDA 13, which needs driver 580. Its wheel also has one of 12.9, which knows every card that older drivers do.
+    """
+    driver = c_int()  # 12040 for CUDA 12.4
+    call_driver("cuDriverGetVersion", byref(driver))
+    tools = triton.knobs.nvidia
+    if int(get_ptxas(capability).version.partition(".")[0]) > driver.value // 1000:
+        tools.ptxas_blackwell = tools.ptxas.path  # this sets its environment variable too, for our own subprocesses
+    return tools.ptxas.version if capability >= 90 and get_ptxas(capability).path == tools.ptxas.path else ""
 
 
 class _Driver(CudaDriver):

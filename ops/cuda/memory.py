@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from time import perf_counter
 from typing import TypeAlias
 
 import numpy as np
 
-from ..errors import SetupError
+from ..errors import OutOfMemory, SetupError
 from ..install import how_to_install
 from ..workspace import Lease
 from .launch import Launch
@@ -27,6 +28,12 @@ class Gpu:
     capability: int  # 90 for compute capability 9.0
     processors: int
     shared_bytes: int  # the shared memory that one program may have
+    assembler: str = ""  # the version of ptxas, if the driver is too old for the one that Triton prefers
+
+    @property
+    def kind(self) -> str:
+        """All that the bits depend on. Another compiler may order sums anew."""
+        return f"{self.name}/triton-{version('triton')}" + (f"/ptxas-{self.assembler}" if self.assembler else "")
 
     @classmethod
     def open(cls, index: int, name: str, capability: int, stream: Callable[[], int]) -> "Gpu":
@@ -37,16 +44,15 @@ class Gpu:
                 " Use `device=portable device.place=gpu:0 model.dtype=float32`, or device=cpu."
             )
         require_triton()
-        from .compiler import activate
+        from .compiler import activate, choose_assembler
 
-        return cls(name, capability, *activate(index, capability, stream))
+        return cls(name, capability, *activate(index, capability, stream), choose_assembler(capability))
 
 
 class Memory(ABC):
     """Copies, launches and graphs all run in the order of the calls, on one stream."""
 
     gpu: Gpu
-    timed = True  # whether launches run on a real GPU, so that kernels can be autotuned by their time
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
@@ -91,22 +97,22 @@ class Memory(ABC):
 
 
 @contextmanager
-def room_on(memory: Memory) -> Iterator[None]:
+def needing_room() -> Iterator[None]:
     """Explain a full device. Paddle's allocator raises MemoryError; graphs and Triton pass on the driver's words."""
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "out of memory" not in str(error):
             raise
-        raise SetupError(
-            f"{memory.gpu.name} is out of memory. Lower cache.num_blocks, scheduler.max_batch_size,"
+        raise OutOfMemory(
+            "The GPU is out of memory. Lower cache.num_blocks, scheduler.max_batch_size,"
             " prefill.chunk_size, model.max_length or model.moe_subbatch_rows. If the weights do not fit, set"
             " model.quantization=int8 or int4, or share the model among more GPUs with device.parallel."
         ) from error
 
 
 def empty(memory: Memory, dtype: np.dtype, elements: int) -> Pointer:
-    with room_on(memory):
+    with needing_room():
         return Pointer(Lease(memory.allocate(max(elements, 1) * dtype.itemsize)), dtype)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..batch import Batch
 from ..workspace import Workspace
 from .launch import Launch
-from .memory import Memory, empty, room_on, stored
+from .memory import Memory, empty, needing_room, stored
 from .tensors import INT32, Count, Pointer, Rows
 
 Launcher = Callable[[int], Launch | None]
@@ -109,7 +109,7 @@ class Program:
             bound.queue(self.memory.stream())
 
     def bind(self, operation: str, launch: Launch) -> Bound:
-        with room_on(self.memory):
+        with needing_room():
             return Bound(operation, self.memory.bind(launch), launch)
 
     def _bind_for(self, operation: str, launch: Launcher, rows: int) -> Bound | None:
@@ -132,7 +132,7 @@ class Recording(Program):
         self._workspace = Workspace(memory.allocate)
 
     def allocate(self, dtype: np.dtype, elements: int) -> Pointer:
-        with room_on(self.memory):
+        with needing_room():
             return Pointer(self._workspace.lease(max(elements, 1) * dtype.itemsize), dtype)
 
     def add(self, operation: str, count: Count, launch: Launcher, note: object = None) -> None:
@@ -167,7 +167,7 @@ class Recording(Program):
 
     def finish(self) -> None:
         self.latest = None
-        with room_on(self.memory):
+        with needing_room():
             lists = map(self.launches, range(len(self._sizes)))
             self._graphs = [self.memory.record(partial(_queue, self.memory, launches)) for launches in lists]
 

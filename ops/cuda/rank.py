@@ -47,9 +47,9 @@ class RankMemory(PaddleMemory):
 
 
 class CudaRank(CudaBackend):
-    def __init__(self, member: Member, memory: Memory | None = None) -> None:
+    def __init__(self, member: Member, memory: Memory | None = None, tune: bool = False) -> None:
         """A `memory` that is given must be able to bind an `AllGather`."""
-        super().__init__(memory or RankMemory(member))
+        super().__init__(memory or RankMemory(member), tune)
         self._member = member
 
     def as_share(self, weight: Matrices, outputs: int) -> Matrices:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import SetupError
 from .launch import Extent, Launch, tiles
 from .memory import Memory, empty, fetched, stored
 from .program import Bound, Recording, Stopwatch
@@ -64,7 +65,12 @@ class Trial(Recording):
                 first.queue(self.memory.stream())
                 work()
 
-        replay, least = self.memory.record(queue), inf
+        try:
+            replay, least = self.memory.record(queue), inf
+        except Exception as error:  # the stream may still be capturing, so nothing can follow, not even the default
+            raise SetupError(
+                f"device.tune=true: a kernel's graph could not be captured. Set it to false. {error}"
+            ) from error
         for _ in range(_REPLAYS):
             self.memory.synchronize()
             start = perf_counter()

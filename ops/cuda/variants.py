@@ -1,27 +1,22 @@
-"""Autotuning: chooses the fastest of an operation's kernels on this GPU.
+"""Chooses among an operation's kernels: the default, one that is recorded as proved on this card, or by a race.
 
-A candidate replaces the default only if it gives the default's bits on made-up inputs (a probe), and is faster. So the
-choice cannot change an answer, and may rest on timing.
+Only `device.tune` races. A candidate then replaces the default if it gives the default's bits on made-up inputs (a
+probe), and is faster. So the choice cannot change an answer, and may rest on timing.
 """
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from hashlib import sha256
-from importlib.metadata import version
 from math import inf
-from pathlib import Path
-from time import perf_counter
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from ..errors import SetupError
-from .memory import Memory
+from ..errors import OutOfMemory, SetupError
+from .memory import Gpu, Memory
 from .program import Program
 from .tensors import Rows
 from .trial import Trial
+from .verdicts import CrashNotes, Verdict, proved
 
 Candidate = TypeVar("Candidate")
 Probe = Callable[[Trial, Candidate], Sequence[Rows]]  # makes inputs, adds the launches, and returns what they write
@@ -29,19 +24,21 @@ Shape = tuple[int | str, ...]
 
 # A sum that is off by its last float32 bit changes one bfloat16 in 65,536. So a proof compares this many.
 PROVING_VALUES = 1 << 22
-_PATIENCE = 120.0  # seconds that one process may spend on probes; the next one goes on where it stopped
 _MARGIN = 0.98  # of the default's time, which a candidate must beat
+OTHER_BITS, _CRASHED = "other bits", "it once stopped the GPU"
 
 
 class Finding(NamedTuple):
     """How one candidate did on a probe."""
 
-    operation: str
-    shape: Shape
+    race: str
     candidate: str
     seconds: float = inf
     fault: str = ""  # why it was passed over
     chosen: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.candidate} {self.fault[:200] or f'{self.seconds * 1e6:.1f} µs'}{' (chosen)' * self.chosen}"
 
 
 @dataclass(frozen=True)
@@ -52,14 +49,24 @@ class Race(Generic[Candidate]):
     probe: Probe
     proof: Probe | None
 
+    def __str__(self) -> str:
+        return f"{self.operation} ({', '.join(map(str, self.shape))})"
+
+
+def _log(line: str) -> None:
+    from loguru import logger  # a bare checkout may lack it
+
+    logger.info("{}", line)
+
 
 class Variants:
     """The choices made for one `Memory`, and so for one GPU."""
 
-    def __init__(self, timed: bool) -> None:
-        self.timed = timed  # if not, nothing is probed
-        self.patience = _PATIENCE
-        self.remembers = True  # False probes again what is on disk
+    def __init__(self, gpu: Gpu) -> None:
+        self.tune = False
+        self.proved = proved(gpu)  # each race's winner
+        self.remembers = True  # False races again what this machine has raced before
+        self.progress: Callable[[str], None] = _log  # gets a line before each race, and one after
         self.offered: dict[tuple[str, str], None] = {}  # every (operation, candidate) so far but the defaults, in order
         self.findings: list[Finding] = []
         self._forced: Mapping[str, str] | None = None
@@ -80,39 +87,32 @@ class Variants:
         self.offered |= dict.fromkeys((race.operation, name) for name in others)
         if self._forced is not None:
             return candidates.get(self._forced.get(race.operation, default), candidates[default])
+        if self.proved and (name := self.proved.get(str(race))) in candidates:
+            return candidates[name]
         names = [default, *(name for name in others if likely is None or name in likely)]
-        if len(names) == 1 or not self.timed:
+        if len(names) == 1 or not self.tune:
             return candidates[default]
 
         key = (race.operation, race.shape, *names)
         if key not in self._chosen:
-            note = _Note(memory, *key)
-            name = note.read() if self.remembers else None
-            if name not in names and (name := self._decide(memory, race, names)):
-                note.write(name)
-            self._chosen[key] = name or default
+            verdict = Verdict(memory.gpu, *key)
+            name = verdict.read() if self.remembers else None
+            self._chosen[key] = name if name in names else self._race(memory, race, names, verdict)
         return candidates[self._chosen[key]]
 
-    def _decide(self, memory: Memory, race: Race, names: list[str]) -> str | None:
-        """The fastest correct candidate. None leaves the choice to a later process, with more time or memory."""
-        if self.patience <= 0:
-            return None
-        patience, start = self.patience, perf_counter()
+    def _race(self, memory: Memory, race: Race, names: list[str], verdict: Verdict) -> str:
+        """The fastest correct candidate. It is stored unless one failed to run, which a later process tries again."""
+        self.progress(f"Kernel race {len(self._chosen) + 1}: {race}")
         try:
-            found = {each.candidate: each for each in _tried(memory, race, names, race.probe, timed=True)}
-            bar = _MARGIN * found[names[0]].seconds
-            winner = names[0]
-            for name in sorted((name for name in names if found[name].seconds < bar), key=lambda n: found[n].seconds):
-                if race.proof and (proved := [*_tried(memory, race, [names[0], name], race.proof)][1]).fault:
-                    found[name] = proved
-                else:
-                    winner = name
-                    break
-        except _NoRoom:
-            return None
-        finally:
-            self.patience = patience - (perf_counter() - start)
-        self.findings += [each._replace(chosen=name == winner) for name, each in found.items()]
+            findings = _findings(memory, race, names)
+        except OutOfMemory:
+            self.progress("  Its probe does not fit beside the model, so the default stays.")
+            return names[0]
+        self.findings += findings
+        self.progress(f"  {', '.join(map(str, findings))}")
+        winner = next(each.candidate for each in findings if each.chosen)
+        if all(each.fault in ("", OTHER_BITS, _CRASHED) for each in findings):
+            verdict.write(winner)
         return winner
 
 
@@ -120,7 +120,9 @@ _VARIANTS: WeakKeyDictionary[Memory, Variants] = WeakKeyDictionary()
 
 
 def variants_of(memory: Memory) -> Variants:
-    return _VARIANTS.setdefault(memory, Variants(memory.timed))
+    if memory not in _VARIANTS:
+        _VARIANTS[memory] = Variants(memory.gpu)
+    return _VARIANTS[memory]
 
 
 def choose(
@@ -140,77 +142,56 @@ def choose(
     return variants_of(program.memory).choose(program.memory, Race(operation, shape, candidates, probe, proof), likely)
 
 
-class _NoRoom(Exception):
-    """A probe does not fit beside the model and its cache."""
+def _findings(memory: Memory, race: Race, names: list[str]) -> list[Finding]:
+    found = {each.candidate: each for each in _tried(memory, race, names, race.probe, timed=True)}
+    winner, bar = names[0], _MARGIN * found[names[0]].seconds
+    for name in sorted((name for name in names if found[name].seconds < bar), key=lambda name: found[name].seconds):
+        if race.proof and (second := [*_tried(memory, race, [names[0], name], race.proof)][1]).fault:
+            found[name] = second
+        else:
+            winner = name
+            break
+    return [each._replace(chosen=name == winner) for name, each in found.items()]
 
 
 def _tried(memory: Memory, race: Race, names: list[str], probe: Probe, timed: bool = False) -> Iterator[Finding]:
     expected: Sequence[Rows] = ()
     for name in names:
-        finding, running = Finding(race.operation, race.shape, name), _Note(memory, race.operation, name)
-        if expected and running.read():
-            yield finding._replace(fault="it once stopped the GPU")
+        finding, notes = Finding(str(race), name), CrashNotes(memory.gpu, race.operation, name)
+        if expected and notes.crashed():
+            yield finding._replace(fault=_CRASHED)
             continue
         try:
             trial = Trial(memory)
             written = probe(trial, race.candidates[name])
-            _run_once(trial, running, f"{race.operation} ({name})")
-            expected = expected or written
-            if not trial.same_bits(expected, written):
-                finding = finding._replace(fault="other bits")
-            elif timed:
-                finding = finding._replace(seconds=trial.seconds())
-        except SetupError as error:
-            if "out of memory" not in str(error):
-                raise
-            raise _NoRoom from error
+            _run_once(trial, notes, f"{race.operation} ({name})")
+        except SetupError:
+            raise
         except Exception as error:  # Triton's compiler, ptxas and the driver each have errors of their own
             if not expected:
                 raise
-            finding = finding._replace(fault=f"{type(error).__name__}: {error}".strip())
-        yield finding
+            yield finding._replace(fault=f"{type(error).__name__}: {error}".strip())
+            continue
+        expected = expected or written
+        if not trial.same_bits(expected, written):
+            yield finding._replace(fault=OTHER_BITS)
+        else:
+            yield finding._replace(seconds=trial.seconds()) if timed else finding
 
 
-def _run_once(trial: Trial, running: "_Note", kernel: str) -> None:
+def _run_once(trial: Trial, notes: CrashNotes, kernel: str) -> None:
     """Run a candidate under a note. If it faults or hangs, the note stays, and later processes leave it out."""
-    running.write("running")
-    try:
-        trial.start()
-    finally:
+    refusal = None
+    with notes.running():
+        try:
+            trial.start()
+        except BaseException as error:  # a launch that is refused or interrupted is no crash, if the GPU lives
+            refusal = error
         try:
             trial.memory.synchronize()
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, SetupError) as error:
             raise SetupError(
-                f"device=cuda: the GPU failed on a probe of {kernel}: {error}. Run the job again, which leaves it out."
+                f"device=cuda: the GPU failed on a probe of {kernel}. Run the job again, which leaves it out. {error}"
             ) from error
-        running.remove()
-
-
-class _Note:
-    """A word in a file beside Triton's binaries. One that cannot be read or written only costs a probe."""
-
-    def __init__(self, memory: Memory, *subject: object) -> None:
-        from triton import knobs
-
-        key = repr((memory.gpu, version("triton"), _source_digest(), subject))
-        self._path = Path(knobs.cache.dir, "paddlewheel", f"{sha256(key.encode()).hexdigest()[:32]}.json")
-
-    def read(self) -> str | None:
-        with suppress(OSError, ValueError):
-            return json.loads(self._path.read_bytes())
-        return None
-
-    def write(self, word: str) -> None:
-        with suppress(OSError):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.write_text(json.dumps(word))
-
-    def remove(self) -> None:
-        with suppress(OSError):
-            self._path.unlink()
-
-
-@cache
-def _source_digest() -> str:
-    """A hash of the kernels, and of the code that sets their tiles."""
-    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).hexdigest()
+    if refusal:
+        raise refusal

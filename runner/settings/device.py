@@ -22,6 +22,7 @@ class DeviceSettings(Section):
     pad: bool | None = key(None, Affects.SPEED)
     buckets: Mapping[str, Sequence[int]] | None = key(BUCKETS, Affects.SPEED)
     parallel: int = key(1, Affects.SPEED, low=1, absent_means=1)
+    tune: bool = key(False, Affects.SPEED, absent_means=False)
 
     # What stands in for `open_device`, if anything.
     own_target: "Callable[[DeviceSettings], Backend] | None" = not_a_key(default=None)  # a user's `_target_`

@@ -107,12 +107,12 @@ def test_the_declared_build_is_downloaded_before_the_cpu_build_is_removed(machin
 @pytest.mark.parametrize(
     ("device", "cards", "wanted"),
     [
-        ("cuda", H100, "cu126/ paddlepaddle-gpu>=3.1"),
-        ("cuda", "NVIDIA L4, 8.9, 580.65.06", "cu126/ paddlepaddle-gpu>=3.1"),
-        ("cuda", B200, "cu129/ paddlepaddle-gpu>=3.2"),
-        ("cuda", "RTX 4090, 8.9, 575.57.08\nRTX 5090, 12.0, 575.57.08", "cu129/ paddlepaddle-gpu>=3.2"),
-        ("cuda", "NVIDIA Thor, 11.0, 580.00", "cu130/ paddlepaddle-gpu>=3.3"),
-        ("cu129", None, "cu129/ paddlepaddle-gpu>=3.2"),
+        ("cuda", H100, "cu126/ paddlepaddle-gpu>=3.3,<3.4"),
+        ("cuda", "NVIDIA L4, 8.9, 580.65.06", "cu126/ paddlepaddle-gpu>=3.3,<3.4"),
+        ("cuda", B200, "cu129/ paddlepaddle-gpu>=3.3,<3.4"),
+        ("cuda", "RTX 4090, 8.9, 575.57.08\nRTX 5090, 12.0, 575.57.08", "cu129/ paddlepaddle-gpu>=3.3,<3.4"),
+        ("cuda", "NVIDIA Thor, 11.0, 580.00", "cu130/ paddlepaddle-gpu>=3.3,<3.4"),
+        ("cu129", None, "cu129/ paddlepaddle-gpu>=3.3,<3.4"),
     ],
 )
 def test_the_cuda_build_suits_the_driver_and_every_card(machine, device, cards, wanted):
@@ -129,6 +129,7 @@ def test_the_cuda_build_suits_the_driver_and_every_card(machine, device, cards, 
         ("12.6", "3.3.1", B200, False),
         ("12.9", "3.1.1", B200, False),
         ("13.0", "3.3.1", B200, False),
+        ("12.6", "3.4.0", H100, False),
     ],
 )
 def test_a_gpu_build_is_replaced_only_if_it_does_not_suit(machine, cuda, version, cards, kept):

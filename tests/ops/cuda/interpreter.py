@@ -49,8 +49,6 @@ class HostBuffer:
 class InterpretedMemory(Memory):
     """`calls` counts what was asked of it, and `ran` lists the launches that ran."""
 
-    timed = False  # so no variant is probed
-
     def __init__(self, gpu=SMALL_GPU):
         self.gpu = gpu
         self.calls = Counter()

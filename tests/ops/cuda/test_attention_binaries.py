@@ -21,9 +21,9 @@ from tests.ops.cuda.interpreter import IdleMemory
 
 pytestmark = pytest.mark.slow
 
-SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 # The capability, the head's width, the heads in a group, the block size, and whether there is a bias.
-MODELS = [(90, 128, 4, 16, False)]
+MODELS = [(90, 128, 4, 16, False), (120, 128, 4, 16, False)]
 if os.environ.get("PADDLEWHEEL_EVERY_BINARY"):  # takes minutes
     shapes = [(128, 4, 16, False), (128, 7, 128, False), (128, 2, 64, False), (64, 3, 16, False), (64, 1, 32, True)]
     MODELS = [(capability, *shape) for capability, shape in product(SHARED_BYTES, shapes)]

@@ -124,8 +124,6 @@ def test_ranks_that_are_added_in_another_order_or_number_stay_apart(order):
 class Probing(InterpretedMemory):
     """Runs each candidate, and none of the graphs that would time it."""
 
-    timed = True
-
     def record(self, launch_all):
         return lambda: None
 
@@ -140,7 +138,7 @@ def test_every_probe_runs_and_finds_its_candidates_equal(precision, tmp_path, mo
         monkeypatch.setattr(module, "PROVING_VALUES", 3100)
     monkeypatch.setattr(fusions, "_MANY_ROWS", 1)
     monkeypatch.setattr(fusions, "_PROBED_TOKENS", (3, 3))
-    ops, batch = CudaBackend(Probing()), Batch(Capacity(1, 1, 1, 16, 16, 8))
+    ops, batch = CudaBackend(Probing(), tune=True), Batch(Capacity(1, 1, 1, 16, 16, 8))
 
     def forward():
         x, norm = embedded(ops, batch, normal(0, 8, 128)), ops.load_norm(np.ones(128), 1e-5, precision)

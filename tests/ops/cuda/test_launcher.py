@@ -15,8 +15,18 @@ triton = pytest.importorskip("triton")
 
 NVIDIA = Path(triton.__file__).parent / "backends" / "nvidia"
 ANSWERS = r"""
+#define _GNU_SOURCE
+#include <elf.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include "cuda.h"
+CUresult cuDriverGetVersion(int *version) { *version = atoi(getenv("DRIVER_CUDA")); return 0; }
+CUresult cuGetErrorString(CUresult error, const char **words) { *words = "device kernel image is invalid"; return 0; }
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {  // a binary names its toolkit
+  int too_new = atoi(getenv("DRIVER_CUDA")) < 13000 && memmem(image, ((Elf64_Ehdr *)image)->e_shoff, "release 13", 10);
+  return too_new ? CUDA_ERROR_INVALID_IMAGE : 0;
+}
 CUresult cuCtxGetCurrent(CUcontext *context) { *context = (CUcontext)1; return 0; }
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction function) { *value = 1024; return 0; }
 CUresult cuModuleGetFunction(CUfunction *found, CUmodule module, const char *name) { *found = (CUfunction)1; return 0; }
@@ -60,13 +70,14 @@ out = backend.norm(x, backend.load_norm(np.ones(512), 0.25, Precision()))
 weight = backend.load_linear(np.ones((80, 512)), Precision())
 with backend.variants.forcing({"linear, bfloat16": "64×16×256"}):
     backend.linear(out, weight)
-print(backend._memory.gpu.processors, backend._memory.gpu.shared_bytes)
+print(backend._memory.gpu.processors, backend._memory.gpu.shared_bytes, backend.name)
 print(x.start.lease.buffer.data_ptr(), out.start.lease.buffer.data_ptr(), weight.values.lease.buffer.data_ptr())
 """
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="Triton builds its launcher with a C compiler")
-def test_kernels_reach_the_driver_on_the_memorys_stream_with_their_arguments_and_descriptors_in_order(tmp_path):
+@pytest.mark.parametrize(("cuda", "assembler"), [("13000", ""), ("12020", "/ptxas-12.9")], ids=["580", "535"])
+def test_kernels_that_the_driver_can_load_reach_it_on_our_stream_with_their_arguments(tmp_path, cuda, assembler):
     declared = set(re.findall(r"CUDAAPI (cu\w+)\(", (NVIDIA / "include" / "cuda.h").read_text()))
     others = (name + suffix for name in declared for suffix in ("", "_v2"))
     (tmp_path / "others.c").write_text(
@@ -80,7 +91,11 @@ def test_kernels_reach_the_driver_on_the_memorys_stream_with_their_arguments_and
     paths = dict.fromkeys(("TRITON_LIBCUDA_PATH", "LD_LIBRARY_PATH", "TRITON_CACHE_DIR"), str(tmp_path))
     root = Path(__file__).parents[3]
     done = subprocess.run(
-        [sys.executable, "-c", NORM], cwd=root, env=os.environ | paths, capture_output=True, text=True
+        [sys.executable, "-c", NORM],
+        cwd=root,
+        env=os.environ | paths | {"DRIVER_CUDA": cuda},
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     launch, rows, lines, limits, addresses = done.stdout.splitlines()
@@ -88,4 +103,4 @@ def test_kernels_reach_the_driver_on_the_memorys_stream_with_their_arguments_and
     assert launch == f"stream 77, 3 programs of 256 threads, x {x}, out {out}, width 512, epsilon 0.25"
     assert rows == f"{out}: 3 lines of 512, 1024 bytes apart, 16 at a time"
     assert lines == f"{weight}: 80 lines of 512, 1024 bytes apart, 64 at a time"
-    assert limits == "132 232448"
+    assert limits == f"132 232448 cuda/H100/triton-{triton.__version__}{assembler}"

@@ -83,7 +83,7 @@ def test_a_race_probes_packed_weights_and_finds_their_bits_equal(monkeypatch, tm
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("paddlewheel.ops.cuda.trial.Trial.seconds", lambda trial: 1.0)
     backend = backend_on(90)
-    backend.variants.timed = True
+    backend.variants.tune = True
     backend.linear(backend.put(normal(1, 1, INT4.inputs)), backend.load_linear(INT4.matrix(0, 8), BFLOAT16))
     assert any("apart" in finding.candidate for finding in backend.variants.findings)
     assert not any(finding.fault for finding in backend.variants.findings)

@@ -1,11 +1,13 @@
 """How a card chooses, on a memory whose clock each launch advances by a made-up cost."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 pytest.importorskip("triton")
 
-from paddlewheel.ops.cuda import Gpu, trial, variants
+from paddlewheel.ops.cuda import Gpu, trial, variants, verdicts
 from paddlewheel.ops.cuda.launch import Extent, Launch
 from paddlewheel.ops.cuda.memory import fetched
 from paddlewheel.ops.cuda.program import Program, Stopwatch
@@ -19,7 +21,11 @@ USUAL = {"default": {"warps": 100}, "slow": {"warps": 200}, "fast": {"warps": 50
 
 
 class Card(InterpretedMemory):
-    timed, now, dead = True, 0.0, False
+    now, dead = 0.0, False
+
+    def __init__(self, gpu=SMALL_GPU, tune=True):
+        super().__init__(gpu)
+        variants.variants_of(self).tune = tune
 
     def bind(self, launch):
         if launch.variant.stages == UNCOMPILABLE:
@@ -46,8 +52,7 @@ class Card(InterpretedMemory):
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(trial, "_EVICTING_WORDS", 16)
-    for module in (trial, variants):
-        monkeypatch.setattr(module, "perf_counter", lambda: Card.now)
+    monkeypatch.setattr(trial, "perf_counter", lambda: Card.now)
     return tmp_path / "paddlewheel"
 
 
@@ -118,7 +123,7 @@ def test_a_later_process_probes_only_for_another_card_shape_or_source(monkeypatc
     assert not probes(Card())
     assert probes(Card(), shape=(4,))
     assert probes(Card(Gpu("another", 90, 2, SMALL_GPU.shared_bytes)))
-    monkeypatch.setattr(variants, "_source_digest", lambda: "edited")
+    monkeypatch.setattr(verdicts, "_source_digest", lambda folder: "edited")
     assert probes(Card())
 
 
@@ -137,15 +142,68 @@ def test_a_store_that_cannot_be_written_stops_nothing(store):
 
 
 @pytest.mark.slow
-def test_what_one_process_has_no_time_or_room_for_is_left_to_the_next():
-    memory = Card()
-    variants.variants_of(memory).patience = 1
-    assert [chosen(memory, shape=(size,)) for size in (1, 2)] == ["fast", "default"]
-    assert chosen(Card(), USUAL | {"quick": {"stages": TOO_LARGE}}, shape=(2,)) == "default"
-    assert chosen(Card(), shape=(2,)) == "fast"
+@pytest.mark.parametrize(("fault", "meanwhile"), [(TOO_LARGE, "default"), (UNCOMPILABLE, "quick")])
+def test_a_race_that_a_candidate_could_not_run_is_run_again_by_the_next_process(fault, meanwhile):
+    assert chosen(Card(), USUAL | {"fast": {"stages": fault}}) == meanwhile
+    assert chosen(Card()) == "fast"
 
 
-def test_the_interpreter_takes_the_default_unless_another_is_forced():
+def test_a_failed_capture_ends_the_job_and_stores_no_verdict():
+    class Failing(Card):
+        def record(self, launch_all):
+            if self.calls["record"] >= 2:  # those of the default
+                raise OSError("operation not permitted when stream is capturing")
+            return super().record(launch_all)
+
+    with pytest.raises(SetupError, match=r"device\.tune.*stream is capturing"):
+        chosen(Failing())
+    assert chosen(Card()) == "fast"
+
+
+def test_a_candidate_that_another_process_is_running_is_not_taken_for_a_crash(store):
+    winners = []
+
+    class Slow(Card):
+        def run(self, launches):
+            if launches[0].variant.warps == USUAL["fast"]["warps"] and not winners:
+                winners.append(chosen(Card(), shape=(4,)))
+            super().run(launches)
+
+    assert [chosen(Slow()), *winners] == ["fast", "fast"]
+    assert {path.suffix for path in store.iterdir()} == {".json"}
+
+
+def test_a_job_that_does_not_tune_runs_no_candidate_whatever_this_machine_has_raced():
+    assert chosen(Card()) == "fast"
+    memory = Card(tune=False)
+    assert chosen(memory) == "default"
+    assert not memory.calls
+
+
+def test_a_recorded_winner_runs_without_a_race_only_on_its_own_card_shape_and_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(verdicts, "PROVED", record := tmp_path / "proved.json")
+    record.write_text("{}")
+    record.write_text(verdicts.with_proved(SMALL_GPU, {"copy (3)": "quick"}))
+    for tune in (False, True):
+        assert chosen(memory := Card(tune=tune)) == "quick"
+        assert not memory.calls
+    assert chosen(Card(tune=False), shape=(4,)) == "default"
+    assert chosen(Card(), shape=(4,)) == "fast"
+    for change in ({"name": "another"}, {"assembler": "12.9"}, {"processors": 1}):
+        assert chosen(Card(replace(SMALL_GPU, **change), tune=False)) == "default"
+    monkeypatch.setattr(verdicts, "_source_digest", lambda folder: "edited")
+    assert chosen(Card(tune=False)) == "default"
+
+
+def test_each_race_is_announced_before_it_runs_and_reported_after():
+    memory, lines = Card(), []
+    variants.variants_of(memory).progress = lambda line: lines.append((line, bool(memory.ran)))
+    chosen(memory)
+    assert lines[0] == ("Kernel race 1: copy (3)", False)
+    assert "fast 50000.0 µs (chosen)" in lines[1][0]
+
+
+def test_the_default_is_taken_unless_another_is_forced():
     memory = InterpretedMemory()
     choices = variants.variants_of(memory)
     assert chosen(memory) == "default"
