@@ -16,15 +16,18 @@ from ..embedders.embedder import Embedder
 from ..tensors.weights import Weights
 from ..vision.vision import PROCESSOR_FILES, Vision, VisionSource
 from .folder import FolderSource
+from .gguf.files import is_gguf
+from .gguf.source import GgufSource
+from .other_tokenizer import OtherTokenizer
 from .source import Source
 from .stamps import Stamps
-from .tokenizer_files import NAMED_TEMPLATES, PROCESSOR_TEMPLATE, TokenizerFiles
+from .tokenizer_files import DEFINITION, NAMED_TEMPLATES, PROCESSOR_TEMPLATE, TokenizerFiles
 
 
 class Checkpoint:
     """A `Source`, and the model that it describes. `Architecture` explains the attributes that come from that."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, tokenizer: OtherTokenizer | None = None) -> None:
         self.source = source
         self.name, self.folder, self.config, self.stamps = source.name, source.folder, source.config, source.stamps
         self._adapter_stamps: Sequence[Stamps] = ()
@@ -36,25 +39,29 @@ class Checkpoint:
         self.vocab_size, self.is_encoder_decoder = architecture.vocab_size, architecture.is_encoder_decoder
         self.family_tokens = architecture.family_tokens
         self.vision: Vision | None = None  # see `with_vision`
-        # Under adapters, the first may become theirs.
-        self.tokenizer_files = self.own_tokenizer_files = source.tokenizer_files(replaced=False)
+        self.other_tokenizer = tokenizer
+        self._stored_tokenizer = stored = source.tokenizer_files(bool(tokenizer and DEFINITION in tokenizer.files))
+        self.own_tokenizer_files = tokenizer.over(stored, self.vocab_size) if tokenizer else stored
+        self.tokenizer_files = self.own_tokenizer_files  # under adapters, it may become theirs
 
     @classmethod
-    def open(cls, path: str | Path, revision: str | None = None) -> "Checkpoint":
+    def open(cls, path: str | Path, revision: str | None = None, tokenizer: str | None = None) -> "Checkpoint":
         """Read the configuration, downloading it and the tokenizer if need be."""
         name, place = str(path), Path(path).expanduser()
-        if place.is_file():
-            raise SetupError(f"{name} is a file. Name the folder that holds config.json and the safetensors weights.")
-        if revision is not None and place.is_dir():
-            raise SetupError(f"model.revision is {revision!r}, but {name} is a folder, which has none. Leave it null.")
-        return cls(FolderSource.open(name, revision))
+        if revision is not None and place.exists():
+            kind = "folder" if place.is_dir() else "file"
+            raise SetupError(f"model.revision is {revision!r}, but {name} is a {kind}, which has none. Leave it null.")
+        other = OtherTokenizer(tokenizer) if tokenizer else None
+        return cls(GgufSource(name, revision) if is_gguf(name) else FolderSource.open(name, revision), other)
 
     def with_vision(self, image_tokens: int | None = None) -> "Checkpoint":
         """A copy that takes images. Only its files, fingerprint and loaded model include the vision tower."""
         family, decoder = self.config.get("model_type"), self.architecture
         if not (isinstance(decoder, Decoder) and self.config.get("vision_config") and families.sees_images(family)):
             cause = "is an embedding model, which takes text only" if self.embedder else "has no vision tower"
-            if self.config.get("vision_config") and not self.embedder:
+            if isinstance(self.source, GgufSource):
+                cause = "is a GGUF model, whose vision tower (mmproj) is not supported"
+            elif self.config.get("vision_config") and not self.embedder:
                 cause = f"has model_type {family}, whose vision tower is not supported"
             raise SetupError(
                 f"The input has images, but {self.name} {cause}. Use a model such as smolvlm-256m, or another of "
@@ -100,7 +107,8 @@ class Checkpoint:
 
     def check_unchanged(self) -> None:
         """Refuse if a file of the model or its adapters has been written since it was opened. Call it after loading."""
-        for stamps in (self.stamps, *self._adapter_stamps):
+        other = [self.other_tokenizer.stamps] if self.other_tokenizer else []
+        for stamps in (self.stamps, *other, *self._adapter_stamps):
             stamps.check()
 
     @cached_property
@@ -132,20 +140,20 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The hub's commit or, for a folder, a hash of its bytes, wherever it is moved."""
+        """The hub's commit or, for local files, a hash of their bytes, wherever they are moved."""
         return self.source.fingerprint(self._is_needed, PROCESSOR_FILES if self.vision else ())
 
     @property
     def tokenizer_fingerprint(self) -> str | None:
         """A hash of the tokenizer's files that `fingerprint` leaves out, or None if none of them is in use.
 
-        They are an adapter's own, and the chat templates that few checkpoints have.
+        They are those of `model.tokenizer`, an adapter's own, and the chat templates that few checkpoints have.
         """
-        own = self.own_tokenizer_files
+        own = self._stored_tokenizer
         rare = [*NAMED_TEMPLATES.values(), *([] if own.has_tokenizer_template else [PROCESSOR_TEMPLATE])]
         files = [(name, own.contents[name]) for name in rare if name in own.contents]
-        if self.tokenizer_files is not own:
-            files += self.tokenizer_files.contents.items()
+        for other in dict.fromkeys((self.own_tokenizer_files, self.tokenizer_files)):
+            files += () if other is own else other.contents.items()
         pieces = [name.encode() + hashlib.sha256(content).digest() for name, content in files]
         return hashlib.sha256(b"".join(pieces)).hexdigest() if pieces else None
 

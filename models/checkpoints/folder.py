@@ -12,6 +12,7 @@ from ..tensors.formats.weights import open_weights
 from ..tensors.weights import Weights, tensor_names
 from . import hub, wordpiece
 from .fingerprint import fingerprint_of
+from .gguf.files import models_among
 from .presets import PINNED_REVISIONS
 from .source import IsWanted
 from .stamps import Stamps
@@ -42,6 +43,8 @@ class FolderSource:
         self.stamps = Stamps(name, folder)
         self.folder = folder = folder.resolve()
         self._watch(_SMALL_FILES)
+        if not all((folder / file).is_file() for file in ("config.json", DEFINITION)):
+            self._refuse_gguf()
         if not (folder / "config.json").is_file():
             raise SetupError(f"{name} has no config.json. Name a checkpoint in Hugging Face's format.")
         self.config = Config.read(folder / "config.json")
@@ -73,8 +76,8 @@ class FolderSource:
             files.contents[DEFINITION] = wordpiece.definition(files)
         if not (replaced or DEFINITION in files.contents):
             raise SetupError(
-                f"{self.name} has no tokenizer.json. With the checkpoint in a folder, and transformers and "
-                "sentencepiece installed, make one by running this there:\n"
+                f"{self.name} has no tokenizer.json. Name one in model.tokenizer. Or, with the checkpoint in a "
+                "folder, and transformers and sentencepiece installed, make one by running this there:\n"
                 '  python -c "from transformers import AutoTokenizer as T; '
                 "T.from_pretrained('.').save_pretrained('.')\""
             )
@@ -116,6 +119,13 @@ class FolderSource:
             return self.commit
         small = [self.folder / name for name in (*_HASHED_FILES, *self._further_files, *also)]
         return fingerprint_of(self.name, [*filter(Path.is_file, small), *self.weight_files(is_wanted)])
+
+    def _refuse_gguf(self) -> None:
+        """A folder or a repository of GGUF files usually holds several models, so the user must choose."""
+        files = hub.known_files(self.folder) if self.commit else [file.name for file in self.folder.glob("*")]
+        if (models := models_among(files)) and not any(file.endswith(".safetensors") for file in files):
+            example = f"{self.name}:Q4_K_M" if self.commit else Path(self.name, models[0])
+            raise SetupError(f"{self.name} holds GGUF files. Name one, as in {example}. It has: {', '.join(models)}.")
 
     def _index(self) -> Mapping[str, object]:
         """Each tensor's shard. An index beside model.safetensors is stale, and ignored, unless it lists that file."""

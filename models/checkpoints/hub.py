@@ -1,6 +1,7 @@
 """Files of a model on the Hugging Face hub. What is in the cache is used without asking the network."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ...ops import SetupError
@@ -22,6 +23,28 @@ def fetch(name: str, revision: str | None, files: Sequence[str]) -> Path:
             f"Run once with the network, and logged in if it is gated. If nothing is missing, name its folder: {folder}"
         )
     return folder
+
+
+def list_files(name: str, revision: str | None) -> tuple[str, list[str]]:
+    """A revision's commit, and all its files. Without the network, they may be only those that are cached."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError, ValueError):
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+        if _tree(folder).is_file():
+            return folder.name, known_files(folder)
+    folder = _snapshot(name, revision, [".gitattributes"])  # every repository has it, and the list comes with it
+    return folder.name, known_files(folder)
+
+
+def known_files(snapshot: Path) -> list[str]:
+    """The files of a snapshot's commit, whether they are downloaded or not, as far as the cache knows them."""
+    from huggingface_hub import get_cached_repo_tree
+
+    if not _tree(snapshot).is_file():
+        return [str(file.relative_to(snapshot)) for file in snapshot.rglob("*") if file.is_file()]
+    name = snapshot.parents[1].name.removeprefix("models--").replace("--", "/")
+    return [file.path for file in get_cached_repo_tree(name, revision=snapshot.name, cache_dir=snapshot.parents[2])]
 
 
 def branch_file(revision: str | None) -> str:
@@ -74,8 +97,12 @@ def _maybe_missing(snapshot: Path, files: Sequence[str]) -> list[str]:
 
     Where the cache has the commit's list of files, the library itself refuses a snapshot that lacks a wanted one.
     """
-    cache = snapshot.parents[1]
-    if (cache / "trees" / f"{snapshot.name}.json").is_file():
+    if _tree(snapshot).is_file():
         return []
-    places = (snapshot, cache / ".no_exist" / snapshot.name)
+    places = (snapshot, snapshot.parents[1] / ".no_exist" / snapshot.name)
     return [file for file in files if not any((place / file).is_file() for place in places)]
+
+
+def _tree(snapshot: Path) -> Path:
+    """Where the cache keeps a commit's list of files."""
+    return snapshot.parents[1] / "trees" / f"{snapshot.name}.json"

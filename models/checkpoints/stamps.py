@@ -4,7 +4,7 @@ Files are hashed at one time and loaded at another, perhaps while a trainer save
 same before the first and after the second, the hash is that of the bytes that were loaded.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from ...ops import SetupError
@@ -20,6 +20,11 @@ class Stamps:
     def watch(self, names: Iterable[str]) -> None:
         """Note these files' stamps, before they are read. A file that is absent must stay absent."""
         self._seen = {name: self._stamp(name) for name in names} | self._seen
+
+    @property
+    def seen(self) -> Hashable:
+        """The noted stamps, as a key for what was read from those files."""
+        return tuple(self._seen.items())
 
     def check(self) -> None:
         if changed := [name for name, stamp in self._seen.items() if self._stamp(name) != stamp]:

@@ -1,5 +1,6 @@
 """The files of a tokenizer and its chat templates. They are read once, so that saving over them changes nothing."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -15,12 +16,12 @@ TOKENIZER_FILES = (DEFINITION, SETTINGS, SPECIAL_TOKENS, TEMPLATE, PROCESSOR_TEM
 class TokenizerFiles:
     """One folder's tokenizer. What it lacks comes from `base`: an adapter may bring only a chat template, say."""
 
-    def __init__(self, folder: Path, base: "TokenizerFiles | None" = None) -> None:
+    def __init__(
+        self, folder: Path, base: "TokenizerFiles | None" = None, contents: Mapping[str, bytes] | None = None
+    ) -> None:
+        """`contents` stand in for the files where there are none, as in GGUF."""
         self.folder, self._base = folder, base
-        try:
-            self.contents = {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).exists()}
-        except OSError as error:
-            raise SetupError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from error
+        self.contents = _read(folder) if contents is None else contents
 
     @property
     def definition_file(self) -> Path:
@@ -82,6 +83,13 @@ class TokenizerFiles:
             raise SetupError(
                 f"The chat template {self.folder / name} cannot be read: {error}. Repair it, or set input.chat=false."
             ) from error
+
+
+def _read(folder: Path) -> dict[str, bytes]:
+    try:
+        return {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).exists()}
+    except OSError as error:
+        raise SetupError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from error
 
 
 def _listed_templates(file: Config) -> dict[str, str]:

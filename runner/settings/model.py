@@ -54,7 +54,7 @@ class ModelSettings(Section):
 
     def open(self) -> Checkpoint:
         """The checkpoint, with the adapters' tokenizer if they bring one. No weights are loaded."""
-        checkpoint = Checkpoint.open(self.path, self.revision)
+        checkpoint = Checkpoint.open(self.path, self.revision, self.tokenizer)
         has_own_prompt = checkpoint.pipeline and checkpoint.pipeline.templated
         if self.reranker or (is_qwen3_reranker(self.path) and not has_own_prompt):
             checkpoint = checkpoint.as_qwen3_reranker()

@@ -162,7 +162,9 @@ def _python_calls(closing: str, opening: re.Match[str], tools: Tools) -> _Read:
         for call in value.elts if isinstance(value, ast.List) else [value]:
             match call:
                 case ast.Call(function, [], keywords) if all(keyword.arg for keyword in keywords):
-                    calls.append((ast.unparse(function), {keyword.arg: _literal(keyword.value) for keyword in keywords}))
+                    calls.append(
+                        (ast.unparse(function), {keyword.arg: _literal(keyword.value) for keyword in keywords})
+                    )
                 case _:
                     raise ValueError
     return calls, end
