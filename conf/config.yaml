@@ -14,7 +14,7 @@ input:
   path: null # a file, glob, folder or URL of rows, a job's folder, or - for standard input; with neither this nor prompt, the example prompts
   prompt: null # one prompt, whose answer is printed
   sql: null # a DuckDB query that gives the rows, over input, which is the file, and the earlier steps
-  format: auto # jsonl, json, csv, tsv, xlsx, parquet, arrow, text, or files for a row of each file; auto goes by the file's name, or else by how it starts
+  format: auto # jsonl, json, csv, tsv, xlsx, parquet, arrow, text, files for a row of each file, or images for each picture and page; auto goes by the file's name, or else by how it starts
   header_line: null # the line of a table's header, from 1; null: the first that names the prompt's columns
   sheet: null # the name of a workbook's sheet; null: the visible one whose header names the prompt's columns
   column: null # the field that holds the prompt
@@ -24,6 +24,7 @@ input:
   system: null # a system turn for rows that have none, with the row's fields in braces
   history: null # the field with a conversation's earlier turns, such as messages; the prompt is then its next turn
   image: null # the field that holds a row's image or images: a path, bytes, or a datasets image
+  image_folder: null # where the paths of the rows' images start, and which they may not leave; null: the input's folder
   fetch_images: false # fetch the URLs that rows name, and read image files outside the input's folder
   pdf_dpi: null # the resolution at which a PDF's pages become images; null: the model's
   chat: true # make text a user turn, if the model has a chat template

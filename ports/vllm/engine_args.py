@@ -17,7 +17,7 @@ _TUNING = frozenset(
     kv_cache_memory_bytes kv_offloading_backend kv_offloading_size language_model_only limit_mm_per_prompt
     linear_backend log_level long_prefill_token_threshold max_cpu_loras max_cudagraph_capture_size max_logprobs
     max_lora_rank max_loras max_num_batched_tokens max_num_seqs max_parallel_loading_workers max_seq_len_to_capture
-    mm_processor_cache_gb mm_processor_kwargs moe_backend num_gpu_blocks_override num_scheduler_steps numa_bind
+    mm_processor_cache_gb moe_backend num_gpu_blocks_override num_scheduler_steps numa_bind
     offload_group_size offload_num_in_group offload_params offload_prefetch_step optimization_level performance_mode
     pipeline_parallel_size preemption_mode prefix_caching_hash_algo profiler_config safetensors_load_strategy
     scheduling_policy served_model_name skip_mm_profiling skip_tokenizer_init spec_method spec_model spec_tokens
@@ -33,7 +33,6 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "load_format": ("auto", "hf", "safetensors"),
     "logprobs_mode": ("raw_logprobs",),
     "hf_token": (True,),  # the one that is saved, or in HF_TOKEN
-    "allowed_local_media_path": ("",),
 }
 _QWEN3_RERANKER = {
     "architectures": ["Qwen3ForSequenceClassification"],
@@ -54,6 +53,7 @@ def our_keywords(model: str, options: dict[str, Any]) -> dict[str, Any]:
     revision, length = rest.pop("revision", None), rest.pop("max_model_len", None)
     ours = {
         "revision": revision,
+        "image_tokens": rest.pop("image_tokens", None),
         "parallel": _parallel(rest.pop("tensor_parallel_size", 1)),
         "max_length": None if length in (-1, "auto") else length,
         "dtype": _translated("dtype", rest.pop("dtype", "auto"), _DTYPES),

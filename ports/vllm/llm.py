@@ -17,6 +17,7 @@ from ..runner.text.chat_format import ChatFormat
 from ..runner.text.template import ChatTemplate
 from . import pooling
 from .engine_args import our_keywords, sampling_defaults, take_reasoning_parser
+from .images import Images, taken_out
 from .inputs import Prompt, tokenized
 from .lora.model import AdaptedModel
 from .lora.request import LoRARequest
@@ -52,7 +53,7 @@ class LLM:
         override_generation_config: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._parse = take_reasoning_parser(options)
+        self._parse, self._images = take_reasoning_parser(options), Images(options)
         self._model = AdaptedModel(partial(api.LLM, model, **our_keywords(model, options)))
         self._seed, self._chat_template, self._requests = seed or 0, chat_template, 0
         self._translator = cache(Translator)  # one for each tokenizer
@@ -98,7 +99,9 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         """`messages` is one conversation, or a list of them."""
-        refuse_unless_off({"content_format": chat_template_content_format}, {"content_format": ("auto", "string")})
+        refuse_unless_off(
+            {"content_format": chat_template_content_format}, {"content_format": ("auto", "string", "openai")}
+        )
         refuse_unless_off(others, {})
         chat_format = cache(partial(_chat_format, chat_template or self._chat_template))
         variables = {
@@ -108,14 +111,16 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
 
-        def write(conversation: Any, params: SamplingParams, checkpoint: Checkpoint) -> tuple[str, bool]:
+        def write(conversation: Any, params: SamplingParams, checkpoint: Checkpoint) -> tuple[Any, bool]:
             """As for a job's row, a structured output starts the answer at once unless thinking was asked for."""
-            chat, today = chat_format(checkpoint), date.today()
-            turns = chat.turns(list(conversation))
+            marked, images = taken_out(list(conversation))
+            chat, today = chat_format(self._images.seeing(checkpoint) if images else checkpoint), date.today()
+            turns = chat.turns(marked)
             chat.refuse_omissions(turns, variables, today)
             waits = self._parse or bool(params.structure and chat.wants_thinking(turns, variables))
             at_once = bool(params.structure) and not waits and params.thinking_token_budget in (None, -1)
-            return chat.render(turns, variables, today, at_once), waits
+            text = chat.render(turns, variables, today, at_once)
+            return {"prompt": text, "multi_modal_data": {"image": images}} if images else text, waits
 
         conversations = [messages] if len(messages) and isinstance(messages[0], Mapping) else list(messages)
         tokenizing = {"add_special_tokens": False, **(tokenization_kwargs or {})}
@@ -168,10 +173,14 @@ class LLM:
         return requests
 
     def _fitted(self, given: Any, params: SamplingParams, checkpoint: Checkpoint, tokenizing: dict[str, Any]) -> Prompt:
-        prompt = tokenized(given, self._translator(checkpoint).tokenizer, tokenizing.pop("add_special_tokens", True))
+        tokenizer = self._translator(checkpoint).tokenizer
+        expanded = partial(self._images.expanded, checkpoint=checkpoint, tokenizer=tokenizer)
+        prompt = tokenized(given, tokenizer, tokenizing.pop("add_special_tokens", True), expanded)
         keep = tokenizing.pop("truncate_prompt_tokens", params.truncate_prompt_tokens)
         refuse_unless_off(tokenizing, {})
         context = self._model.context_length
+        if prompt.images and (keep or params.prompt_logprobs is not None):
+            raise Refusal(f"{'truncate_prompt_tokens' if keep else 'prompt_logprobs'} cannot be used with an image.")
         if keep:
             prompt = prompt._replace(tokens=prompt.tokens[-(context - 1 if keep == -1 else keep) :])
         if not 0 < len(prompt.tokens) < context:
@@ -189,7 +198,7 @@ class LLM:
             for (checkpoint, parse), rows in batches.items():
                 numbers = {row["adapter"] for row in rows} - {None}
                 yield from self._model.loaded(checkpoint, numbers).generate(
-                    rows, seed=self._seed, parse=parse, ordered=False
+                    rows, seed=self._seed, parse=parse, ordered=False, **self._images.keywords
                 )
 
         lines: dict[object, list[Line]] = defaultdict(list)
@@ -202,7 +211,14 @@ class LLM:
     def _rows(self, request: _Request) -> Iterator[Line]:
         id, tokens, params = request.id, request.prompt.tokens, request.params
         adapter = {"adapter": request.lora and request.lora.lora_int_id}
-        yield {"id": id, "prompt_token_ids": tokens, **params.row_fields(self._model.context_length), **adapter}
+        images = {"multi_modal_data": request.prompt.images} if request.prompt.images else {}
+        yield {
+            "id": id,
+            "prompt_token_ids": tokens,
+            **images,
+            **params.row_fields(self._model.context_length),
+            **adapter,
+        }
         if params.prompt_logprobs is not None and len(tokens) > 1:  # only a continuation has top tokens
             scored = {"prompt_token_ids": tokens[:1], "continuation": tokens[1:], **adapter}
             yield {"id": f"{id}'s prompt", **scored, "logprobs": True, "top_logprobs": int(params.prompt_logprobs)}
@@ -213,13 +229,14 @@ class LLM:
         outputs = [translator.completion(line, prompt.tokens, params) for line in samples]
         scores = [None, *(score for line in lines[f"{id}'s prompt"] for score in translator.logprobs(line))]
         prompt_logprobs = None if params.prompt_logprobs is None else scores
-        return RequestOutput(str(id), *prompt, prompt_logprobs, outputs, lora_request=request.lora)
+        return RequestOutput(str(id), prompt.text, prompt.tokens, prompt_logprobs, outputs, lora_request=request.lora)
 
 
 def _chat_format(given: str | Path | None, checkpoint: Checkpoint) -> ChatFormat:
     """`given` is a template or its file, to use in place of the checkpoint's."""
-    template = None
-    if given is not None:
+    if given is None:
+        template = ChatTemplate.of(checkpoint, for_images=checkpoint.vision is not None)
+    else:
         source = given if isinstance(given, str) and "{" in given else Path(given).read_text("utf-8-sig")
         template = ChatTemplate(source, checkpoint.tokenizer_files.special_tokens)
     if (chat := ChatFormat.of(checkpoint, template)) is None:

@@ -12,7 +12,9 @@ from ..cluster.launch import Launch
 from ..engine.load import load_runner
 from ..job.outcome import Invocation, Status
 from ..quoting import shown
-from ..readers.records import RowError, serialized
+from ..readers.images.naming import images_in
+from ..readers.images.stash import Stash, stashed_record
+from ..readers.records import Record, RowError, serialized
 from ..settings.cluster import ClusterSettings
 from ..settings.config import JobConfig
 from ..settings.engine import LoggingSettings
@@ -24,7 +26,7 @@ from ..speculation import SpeculationSettings
 from ..steps.config import steps_of
 from .keywords import DEFAULT_MODEL, Keywords
 from .logs import leave_logging_to_the_job
-from .rows import Unreadable, plain, plain_row, rows_of
+from .rows import Unreadable, image_field, plain, plain_row, rows_of
 
 if TYPE_CHECKING:
     import pyarrow
@@ -88,7 +90,9 @@ def run(
             config.input = replace(config.input, path=str(rows))
         else:
             file = Path(resources.enter_context(tempfile.TemporaryDirectory())) / "rows.jsonl"
-            _write_jsonl(file, rows_of(rows, config.input), config.input.text_field, config.validators)
+            image, images_at = config.input.image or image_field(rows), config.input.image_folder or "."
+            config.input = replace(config.input, image=image, image_folder=images_at, stash=Stash())
+            _write_jsonl(file, rows_of(rows, config.input), config.input, config.validators)
             if not file.stat().st_size:
                 raise SetupError("rows is empty. Give at least one.")
             config.input = replace(config.input, path=str(file), format="jsonl", encoding="utf-8")
@@ -119,13 +123,22 @@ def _declared(keyword: str, given: Any) -> dict[Any, Any]:
         raise SetupError(f"{keyword} nests lists and objects deeper than the limit of {MAX_NESTING}.") from None
 
 
-def _write_jsonl(file: Path, rows: Iterable[Any], text_field: str, validators: Validators) -> None:
+def _write_jsonl(file: Path, rows: Iterable[Any], settings: InputSettings, validators: Validators) -> None:
     with file.open("w", encoding="utf-8", errors="backslashreplace") as lines:  # half a surrogate pair, as JSON has it
         for line, given in enumerate(rows, 1):
             if isinstance(given, Unreadable):
                 raise SetupError(f"In row {line}, {given.cause}. Correct that value, or leave the row out.")
             try:
-                row = plain_row(line, given, validators)
-                lines.write(serialized({text_field: row} if isinstance(row, str) else row) + "\n")
+                row = plain_row(line, given, settings, validators)
+                if isinstance(row, dict) and images_in(row, settings):
+                    row = _without_images(Record(line, row), settings.stash)
+                lines.write(serialized(row) + "\n")
             except (RowError, RecursionError):
                 lines.write(_TOO_DEEP_ROW)
+
+
+def _without_images(record: Record, stash: Stash) -> dict[str, Any]:
+    """The row's fields, with its images in the stash."""
+    if (stashed := stashed_record(record, stash.add)).error is not None:
+        raise SetupError(f"In row {record.line}, {stashed.error}. Correct that value, or leave the row out.")
+    return stashed.fields

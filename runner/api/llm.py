@@ -1,22 +1,29 @@
 """A model that is loaded once, and generates from any iterable."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
-from itertools import count
+from functools import partial
+from itertools import count, starmap
+from operator import itemgetter
 from os import PathLike
 from typing import Any, cast
 
 from ...ops import Backend, SetupError
+from ..cluster.launch import Launch
 from ..engine.runner import Runner
 from ..job.duplicates import Duplicates
 from ..job.loop import answer
 from ..job.sharing import SharedRunner
+from ..job.sight import Sight
+from ..prompts.cutting import ImageCutter
 from ..prompts.embedding import settings_for
 from ..prompts.prompter import prompter_for
-from ..prompts.row_spec import RowParser
-from ..prompts.task import Task
+from ..prompts.row_spec import RowParser, RowSpec
 from ..quoting import shown
+from ..readers.images.pinning import Pinner
+from ..readers.images.stash import Stash
 from ..readers.rows import count_samples, make_row
 from ..readers.splitting import RowSplitter
 from ..results.derived import Deriver
@@ -33,7 +40,7 @@ from ..text.tokenizer import Tokenizer
 from .keywords import DEFAULT_MODEL, Keywords
 from .logs import log_only_warnings_by_default
 from .order import InputOrder
-from .rows import record_of, rows_of
+from .rows import image_field, record_of, rows_of
 
 
 class LLM:
@@ -67,7 +74,8 @@ class LLM:
         self.context_length = model.context_length(self.checkpoint)
         self._adapters, self._plans = list(model.adapters), launch.scheduler.plan
         self.tokenizer = Tokenizer(self.checkpoint)
-        self._runner = SharedRunner(cast(Runner, launch.runner()))  # keywords cannot name another loader
+        self._launch, self._sight, self._loading_tower = launch, Sight(model, self.checkpoint), threading.Lock()
+        self._runner = SharedRunner(partial(_runner_of, launch))
         self.checkpoint.check_unchanged()
 
     def generate(self, rows: Any, *, ordered: bool = True, **settings: Any) -> Iterator[dict[str, Any]]:
@@ -75,7 +83,7 @@ class LLM:
 
         Each has the fields of a line of `results.jsonl`. A bad row gets an `error`.
         `rows` is a table or any iterable, from which rows are drawn only as there is room for them. A row is a prompt,
-        or a mapping with the fields of an input row.
+        a PIL image, or a mapping with the fields of an input row.
         `settings` are `parse`, `extract`, `messages`, `gold`, the sampling keys, and input keys that shape a prompt.
         Calls may overlap or nest. They share the batch, and each gives the results that it would give alone.
         """
@@ -86,7 +94,9 @@ class LLM:
             )
         keywords = Keywords(settings)
         sampling = keywords.section(SamplingParams)
-        inputs = settings_for(self.checkpoint, keywords.section(InputSettings, Affects.ANSWERS, Affects.DERIVED))
+        access = keywords.take(["fetch_images", "image_folder"])
+        inputs = keywords.section(InputSettings, Affects.ANSWERS, Affects.DERIVED, **access)
+        inputs = settings_for(self.checkpoint, replace(inputs, image=inputs.image or image_field(rows)))
         output = build(OutputSettings, keywords.take(["parse", "extract", "messages"]), "output")
         parse = output.parse or sampling.reasoning_tokens is not None
         if output.extract is not None and self.checkpoint.pipeline:
@@ -94,9 +104,18 @@ class LLM:
         keywords.refuse_the_rest()
         check_sampling(sampling)
         given_rows = rows_of(rows, inputs)
-        parser = RowParser(self.checkpoint, inputs, sampling, self._adapters)
+        self._sight.require_for(inputs)
+        parser, stash = RowParser(self.checkpoint, inputs, sampling, self._adapters), Stash()
+        pinned = Pinner(inputs, stash, self._can_see, is_stream=True)
+        cutter = ImageCutter(inputs, stash, lambda: self._sight.checkpoint)
         prompter = prompter_for(
-            parser, self.tokenizer, context=self.context_length, today=date.today(), parse=parse, wants_reasoning=parse
+            parser,
+            self.tokenizer,
+            context=self.context_length,
+            today=date.today(),
+            parse=parse,
+            wants_reasoning=parse,
+            cutter=cutter,
         )
 
         validators = Validators(settings.get("json_schema"))
@@ -106,9 +125,10 @@ class LLM:
         owed: dict[int, int] = {}  # by a given row's place, from 1: how many of its results have yet to finish
         places: dict[int, list[int]] = {}  # by a row's number: that place, once for each result that it still owes
 
-        def tasks() -> Iterator[Task]:
+        def specs() -> Iterator[tuple[RowSpec, range]]:
             for place, given in enumerate(given_rows, 1):
-                parts = split(record_of(place, given, inputs, validators))
+                stash.clear()  # the cutter has taken the last row's images
+                parts = split(pinned(record_of(place, given, inputs, validators)))
                 made = [make_row(next(numbers), part, inputs) for part in parts]
                 samples = count_samples(made[0], inputs, None if self.checkpoint.pipeline else sampling.n)
                 owed[place] = samples * len(made)
@@ -116,7 +136,7 @@ class LLM:
                     places[row.number] = [place] * samples
                     if ordered:
                         order.expect(samples)
-                    yield prompter.task(parser.parse(row), range(samples))
+                    yield parser.parse(row), range(samples)
 
         def settle(number: int) -> None:
             """Count one of a row's results. A given row's validators are dropped after the last of all its parts."""
@@ -131,9 +151,24 @@ class LLM:
         def results() -> Iterator[dict[str, Any]]:
             with self._runner.client() as client:
                 queue = Duplicates(client, self._runner.max_sequences) if self._plans else client
-                for answers in answer(queue, tasks(), derive, order.has_room, rejected_answer=derive.rejected_answer):
+                tasks = starmap(prompter.task, cutter.ahead(specs(), itemgetter(0)))
+                for answers in answer(queue, tasks, derive, order.has_room, rejected_answer=derive.rejected_answer):
                     for number, _ in answers:
                         settle(number)
                     yield from order.release(answers) if ordered else (line for _, line in answers)
 
         return results()
+
+    def _can_see(self) -> bool:
+        """The first image loads the model again, with its vision tower. Rows that are under way start over."""
+        with self._loading_tower:
+            if self._sight.can_see() and not self._launch.model.sees_images:
+                launch = replace(self._launch, model=self._sight.model)
+                self._runner.reload(partial(_runner_of, launch))
+                self._launch = launch
+                self.checkpoint.check_unchanged()
+            return self._launch.model.sees_images
+
+
+def _runner_of(launch: Launch) -> Runner:
+    return cast(Runner, launch.runner())  # keywords cannot name another loader

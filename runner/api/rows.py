@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ import numpy as np
 from ...ops import SetupError
 from ..quoting import shown
 from ..readers.arrow_values import ROWS_AT_ONCE, plain_rows, shortest_decimals
+from ..readers.document_files import IMAGE_FIELD
 from ..readers.field_names import respelled
+from ..readers.images.stash import is_pil_image
 from ..readers.records import TOO_DEEP, Record, RowError, as_text
 from ..settings.input import InputSettings
 from ..settings.sampling import MAX_NESTING
 from ..settings.validators import Validators, is_pydantic_class, schema_of
+from ..text.turns import is_image_part
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ def rows_of(given: Any, settings: InputSettings) -> Iterable[Any]:
     """The rows of any table or iterable. Iterating over most tables would give their columns' names as the prompts."""
     if isinstance(given, Mapping) and hasattr(given, "column_names"):
         raise SetupError(f"rows holds several splits. Choose one, as in rows[{next(iter(given), 'train')!r}].")
-    if isinstance(given, str | Mapping):
+    if isinstance(given, str | Mapping) or is_pil_image(given):
         return [given]
     if hasattr(given, "with_format"):  # a set of `datasets`, which may have been told to give tensors
         if given.features is None:  # a stream of Python's own values
@@ -52,31 +56,45 @@ def rows_of(given: Any, settings: InputSettings) -> Iterable[Any]:
     return given.to_pylist() if hasattr(given, "to_pylist") else given
 
 
+def image_field(rows: Any) -> str | None:
+    """What `image` is by default, if the rows are PIL images and nothing else."""
+    return IMAGE_FIELD if is_pil_image(rows[0] if isinstance(rows, list | tuple) and rows else rows) else None
+
+
 def record_of(line: int, given: object, settings: InputSettings, validators: Validators) -> Record:
     """One of those rows as a reader of a file would give it."""
     if isinstance(given, Unreadable):
         return Record(line, {}, given.cause)
     try:
-        row = plain_row(line, given, validators)
-        if isinstance(row, str):
-            return Record(line, {settings.text_field: row})
+        row = plain_row(line, given, settings, validators)
+        if is_pil_image(row):
+            return Record(line, {}, 'the row is an image: pass image="image"')
         if not isinstance(row, dict):
             return Record(line, {}, f"a row is a prompt or a mapping of fields, but this is {shown(row)}")
         record = respelled(Record(line, row), settings)
-        for name in record.fields.keys() & settings.prompt_columns:  # dates and decimals, which a prompt holds as text
-            record.fields[name] = json.loads(json.dumps(record.fields[name], default=as_text))
+        for name in (record.fields.keys() & settings.prompt_columns) - {settings.image}:
+            record.fields[name] = _as_json(record.fields[name])
     except (RowError, RecursionError):  # the second from printing a container that `plain` does not know
         return Record(line, {}, TOO_DEEP)
     return record
 
 
-def plain_row(line: int, given: object, validators: Validators) -> Any:
-    """The row in plain values. Its Pydantic classes are noted in `validators`."""
+def plain_row(line: int, given: object, settings: InputSettings, validators: Validators) -> Any:
+    """The row in plain values, with a lone prompt or image in its field. Pydantic classes are noted in `validators`."""
     classes: list[Any] = []
     row = plain(given, classes)
     if classes:
         validators.of_rows[line] = classes
-    return row
+    if settings.image is not None and (is_pil_image(row) or isinstance(row, bytes | PurePath)):
+        return {settings.image: row}
+    return {settings.text_field: row} if isinstance(row, str) else row
+
+
+def _as_json(value: Any) -> Any:
+    """With dates and decimals as the text that a prompt holds. The parts of turns that are images stay."""
+    if isinstance(value, dict):
+        return value if is_image_part(value) else {key: _as_json(item) for key, item in value.items()}
+    return list(map(_as_json, value)) if isinstance(value, list) else json.loads(json.dumps(value, default=as_text))
 
 
 def plain(value: Any, classes: list[Any], depth: int = 0) -> Any:

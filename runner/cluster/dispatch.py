@@ -170,8 +170,8 @@ def _cheapest_cut(backlog: deque[_OpenRequest]) -> int:
 
 
 def _common_prefix(request: Request, other: Request | None) -> int:
-    """How many `_PREFIX_UNIT`s the two prompts begin alike. Adapters share no keys and values."""
-    if other is None or other.adapter != request.adapter:
+    """How many `_PREFIX_UNIT`s the two prompts begin alike. Other adapters or images give other keys and values."""
+    if other is None or other.adapter != request.adapter or other.tiles[:1] != request.tiles[:1]:
         return 0
     units = min(len(request.prompt), len(other.prompt)) // _PREFIX_UNIT
     parts = (slice(unit * _PREFIX_UNIT, (unit + 1) * _PREFIX_UNIT) for unit in range(units))

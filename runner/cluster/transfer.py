@@ -30,11 +30,12 @@ class FolderTransfer:
     pieces: dict[str, list[Any]] = field(default_factory=dict)  # each file's, in Ray's object store
     is_adapter: bool = False
     extras: list[str] = field(default_factory=list)  # files that the model itself may not need
+    sees_images: bool = False  # the vision tower's files count too
     stamps: Stamps | None = None  # on a worker that has the folder: of its files, from before they were hashed
 
     @classmethod
-    def of(cls, path: str, extras: list[str]) -> "FolderTransfer":
-        return cls(path, _model_at(path).fingerprint, extras=extras)
+    def of(cls, path: str, extras: list[str], sees_images: bool = False) -> "FolderTransfer":
+        return cls(path, _model_at(path, sees_images).fingerprint, extras=extras, sees_images=sees_images)
 
     def is_here(self) -> bool:
         """Whether this machine has the same content at the same path."""
@@ -75,7 +76,7 @@ class FolderTransfer:
         return str(folder)
 
     def _open(self) -> Checkpoint | Adapter | HeadFolder:
-        return Adapter.open(self.path) if self.is_adapter else _model_at(self.path)
+        return Adapter.open(self.path) if self.is_adapter else _model_at(self.path, self.sees_images)
 
 
 def pin_checkpoints(launch: Launch) -> tuple[Launch, list[FolderTransfer]]:
@@ -83,7 +84,7 @@ def pin_checkpoints(launch: Launch) -> tuple[Launch, list[FolderTransfer]]:
     model, speculation, checkpoint = launch.model, launch.speculation, launch.model.open()
     transfers = []
     if is_folder(model.path):
-        transfers.append(FolderTransfer.of(model.path, speculation.mtp_files(checkpoint)))
+        transfers.append(FolderTransfer.of(model.path, speculation.mtp_files(checkpoint), model.sees_images))
     else:
         model = replace(model, revision=checkpoint.source.commit)
     drafts = dict.fromkeys(speculation.models or ()) if speculation.method in WITH_MODELS else ()
@@ -101,8 +102,8 @@ def with_copies(launch: Launch, copies: dict[str, str]) -> Launch:
     return replace(launch, model=replace(model, path=copies.get(model.path, model.path)), speculation=speculation)
 
 
-def _model_at(path: str) -> Checkpoint | HeadFolder:
-    return HeadFolder.at(path) or Checkpoint.open(path)
+def _model_at(path: str, sees_images: bool) -> Checkpoint | HeadFolder:
+    return Checkpoint.open(path).with_vision() if sees_images else HeadFolder.at(path) or Checkpoint.open(path)
 
 
 def _files_of(checkpoint: Checkpoint | Adapter | HeadFolder) -> list[str]:

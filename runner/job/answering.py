@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from loguru import logger
@@ -11,6 +12,7 @@ from loguru import logger
 from ..engine.protocol import Engine
 from ..engine.request import Request
 from ..interrupts import deferred_interrupts
+from ..prompts.row_spec import RowSpec
 from ..prompts.task import Task
 from ..quoting import shown
 from ..results.report.timeline import Timeline
@@ -36,11 +38,11 @@ class Unfinished:
     journal: Journal
     _logged_rows: set[int] = field(default_factory=set)
 
-    def task(self, number: int) -> Task:
+    def task(self, spec: RowSpec) -> Task:
         """The row's task, for the samples that it lacks."""
         job = self.job
-        task = job.prompter.task(job.parser.parse(job.rows[number]), self.journal.missing_samples(number))
-        self.journal.expect(number, request_digest(task))
+        task = job.prompter.task(spec, self.journal.missing_samples(spec.number))
+        self.journal.expect(spec.number, request_digest(task))
         if self.reuse.sources:
             self.reuse.add_known_tokens(job.prompter, task)
         return task
@@ -95,6 +97,12 @@ def answer_missing(parts: Sequence[Unfinished], engine: Engine | None) -> Answer
     return Answered(timeline, duplicates.copied if duplicates else 0)
 
 
+def specs_of(jobs: Sequence[Job], rows: Iterable[tuple[int, int]]) -> Iterator[tuple[int, RowSpec]]:
+    """Each job's index and row's number as that index and the parsed row, whose images are being cut by then."""
+    specs = ((at, jobs[at].parser.parse(jobs[at].rows[number])) for at, number in rows)
+    return jobs[0].cutter.ahead(specs, itemgetter(1)) if jobs[0].checkpoint.vision else specs
+
+
 def _count_done(parts: Sequence[Unfinished]) -> int:
     return sum(part.journal.totals.results for part in parts)
 
@@ -111,8 +119,8 @@ def _in_input_order(parts: Sequence[Unfinished]) -> Iterator[tuple[int, int]]:
 def _drawn(
     parts: Sequence[Unfinished], rows: Iterable[tuple[int, int]], progress: Progress
 ) -> Iterator[tuple[int, Task]]:
-    for at, number in rows:
-        task = parts[at].task(number)
+    for at, spec in specs_of([part.job for part in parts], rows):
+        task = parts[at].task(spec)
         progress.rows_drawn += 1
         progress.samples_drawn += len(task.samples)
         if isinstance(task.request, Request):

@@ -1,6 +1,7 @@
 """`dry_run`: checks every row as the engine would, and predicts the work. It loads no weights."""
 
 import heapq
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from ..engine.model_info import ModelInfo
 from ..engine.protocol import RequestQueue
 from ..engine.request import Request
 from ..prompts.task import Task
+from .answering import specs_of
 from .duplicates import Duplicates
 from .engine import LazyEngine
 from .forecast import Forecast
@@ -29,9 +31,8 @@ def dry_run(jobs: Sequence[Job], engine: LazyEngine) -> Status:
     queue: RequestQueue = duplicates if config.scheduler.plan else forecast
 
     findings = [_Findings(job) for job in jobs]
-    for at, number in _order(jobs):
-        job = jobs[at]
-        task = job.prompter.task(job.parser.parse(job.rows[number]), range(len(job.rows.slots(number))))
+    for at, spec in specs_of(jobs, _order(jobs)):
+        task = jobs[at].prompter.task(spec, range(len(jobs[at].rows.slots(spec.number))))
         if isinstance(task.request, str):
             findings[at].add_failure(task, task.request)
             continue
@@ -45,6 +46,14 @@ def dry_run(jobs: Sequence[Job], engine: LazyEngine) -> Status:
         found.print()
     say(forecast.describe(duplicates.copied))
     return Status.ROWS_FAILED if any(found.failed for found in findings) else Status.DONE
+
+
+def shown_prompt(job: Job, tokens: list[int]) -> str:
+    """The prompt as text, with each run of an image's placeholders counted."""
+    text, vision = job.tokenizer().decode(tokens, False), job.checkpoint.vision
+    if vision is None or not (one := job.tokenizer().decode([vision.placeholder], False)):
+        return text
+    return re.sub(f"(?:{re.escape(one)})+", lambda run: f"{one}×{len(run[0]) // len(one)}", text)
 
 
 def _order(jobs: Sequence[Job]) -> Iterable[tuple[int, int]]:
@@ -91,4 +100,4 @@ class _Findings:
         say(f"{rows:,} rows: {rows - failed:,} ready, {failed:,} would fail, {self.truncated:,} truncated")
         say(f"{self.tokens:,} prompt tokens, {self.longest:,} in the longest prompt, {results:,} results to make")
         if self.first_ready:
-            say(f"The first prompt:\n{job.tokenizer().decode(self.first_ready[1], False)}")
+            say(f"The first prompt:\n{shown_prompt(job, self.first_ready[1])}")

@@ -110,6 +110,7 @@ class Duplicates:
 def _digest(request: Request) -> bytes | None:
     """128 bits of all that decides a sample's result. Values that only compare equal, as 1 and true do, differ."""
     parts = vars(request) | {"sampling": vars(request.sampling), "thinking": repr(request.thinking)}
+    parts["tiles"] = [tile.digest for tile in request.tiles]
     del parts["id"], parts["noise_key"], parts["samples"], parts["begun"]
     try:
         # Later versions of the format depend on which values are the same object.

@@ -1,6 +1,8 @@
 """The engine that jobs borrow. It opens the device and loads the model only when a job first needs them."""
 
+import gc
 from contextlib import ExitStack
+from dataclasses import replace
 
 from ...models.checkpoints.checkpoint import Checkpoint
 from ...ops import Backend
@@ -10,7 +12,7 @@ from ..engine.protocol import Engine
 
 class LazyEngine:
     def __init__(self, launch: Launch, resources: ExitStack) -> None:
-        """Workers on Ray live until `resources` is closed."""
+        """Workers on Ray live until `resources` is closed, which is also how an engine is let go."""
         self.loaded: Engine | None = None  # None until `load`
         self._launch, self._resources = launch, resources
         self._backend: Backend | None = None
@@ -19,6 +21,16 @@ class LazyEngine:
     def is_local(self) -> bool:
         """Whether the model runs in this process, and not on Ray."""
         return self._launch.cluster.kind == "none"
+
+    def see_images(self) -> None:
+        """Have the model load with its vision tower. One that an earlier job has loaded without is let go."""
+        if self._launch.model.sees_images:
+            return
+        self._launch = replace(self._launch, model=replace(self._launch.model, sees_images=True))
+        if self.loaded is not None:
+            self.loaded = self._backend = None
+            self._resources.close()
+            gc.collect()
 
     def check(self, checkpoint: Checkpoint) -> None:
         """Raise SetupError for whatever can be refused before any weight loads."""

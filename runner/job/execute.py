@@ -38,6 +38,8 @@ def execute_jobs(
     """
     for job, _ in planned:
         _ = job.prompter  # it may refuse a setting, so it is made before any weight loads
+        if job.checkpoint.vision:
+            engine.see_images()
     if began_without_amx(manifest for _, plan in planned for manifest in plan.goes_on_from):
         engine.pass_over_amx()
     arithmetics = [_start_engine(job, plan, engine) for job, plan in planned]

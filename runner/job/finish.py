@@ -5,11 +5,13 @@ import shutil
 
 from loguru import logger
 
+from ..readers.records import Record
 from ..results import accuracy
 from ..results.chat import write_conversations
 from ..results.copies import Table, write_npy
 from ..results.openai_batch import write_responses
 from ..results.report.job import job_page
+from ..results.report.thumbnails import thumbnails
 from ..results.report.timeline import Timeline
 from ..results.summary import Summary, choice_figures, closing_lines, mean_entropy, run_summary, with_derived_figures
 from ..store.folder import json_file
@@ -137,5 +139,9 @@ def _write_copies(job: Job, *forms: str) -> None:
 
 def _write_report(job: Job, summary: Summary, tally: accuracy.Tally | None, timeline: Timeline | None) -> None:
     name, settings, tokenizer = job.checkpoint.name, job.config.input, job.tokenizer()
+
+    def images(row: Record) -> list[str]:
+        return thumbnails(job.parser.parse(row), job.cutter) if job.checkpoint.vision else []
+
     with job.folder.files.writing(job.folder.report) as file:
-        file.write(job_page(name, summary, job.rows, job.folder.results, settings, tokenizer, timeline, tally))
+        file.write(job_page(name, summary, job.rows, job.folder.results, settings, tokenizer, timeline, tally, images))

@@ -1,10 +1,11 @@
 """Keeps an engine fed with tasks, and turns what it finishes into lines of results."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from ...ops.host import available_memory
 from ..engine.protocol import RequestQueue
 from ..engine.request import Handle, Request, Result
 from ..prompts.task import Task
@@ -15,6 +16,8 @@ from .retries import Retries
 _ROWS_PER_STEP = 1024
 _BYTES_PER_STEP = 16 << 20  # a failure or a duplicate is answered at once, and its line repeats the data of its row
 _LINE_BYTES = 512
+_TILE_BYTES_PER_STEP = 64 << 20  # so that the engine begins while the next images are being cut
+_MEMORY_FOR_TILES = 4  # a request holds its pixels until it ends, and together they take at most one part in so many
 
 RejectedAnswer = Callable[[Task, Result], str | None]  # the answer's text, if a validator rejects it
 
@@ -24,6 +27,29 @@ class Source(NamedTuple):
 
     derive: Derive | None = None
     rejected_answer: RejectedAnswer | None = None
+
+
+class _HeldTiles:
+    """The pixels of the requests that are under way. Those that share an image share its tiles."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._holders: Counter[int] = Counter()  # by a tile's identity
+
+    @property
+    def has_room(self) -> bool:
+        return not self.bytes or self.bytes < self._most_bytes
+
+    @cached_property
+    def _most_bytes(self) -> int:
+        return available_memory() // _MEMORY_FOR_TILES
+
+    def count(self, task: Task, change: int) -> None:
+        for tile in task.request.tiles if isinstance(task.request, Request) else ():
+            before = self._holders.pop(id(tile), 0)
+            if after := before + change:
+                self._holders[id(tile)] = after
+            self.bytes += tile.pixels.nbytes * (bool(after) - bool(before))
 
 
 def answer(
@@ -51,12 +77,14 @@ def answer_together(
     queue, waiting = Retries(engine), iter(tasks)
     running: dict[Handle, tuple[int, Task]] = {}
     running_ids: set[tuple[int, str | int]] = set()  # rows from Python are streamed, so nothing has compared their ids
-    exhausted = False
+    exhausted, tiles = False, _HeldTiles()
     while not exhausted or queue.busy:
         answers: dict[int, list[Answer]] = defaultdict(list)
-        drawn_bytes = 0
+        drawn_bytes, most_tiles = 0, tiles.bytes + _TILE_BYTES_PER_STEP
         for _ in range(0 if exhausted else _ROWS_PER_STEP):
-            if drawn_bytes > _BYTES_PER_STEP or (queue.busy and not (has_room() and queue.wants_more)):
+            if drawn_bytes > _BYTES_PER_STEP or tiles.bytes > most_tiles:
+                break
+            if queue.busy and not (has_room() and tiles.has_room and queue.wants_more):
                 break
             if (drawn := next(waiting, None)) is None:
                 exhausted = True
@@ -67,6 +95,7 @@ def answer_together(
             if isinstance(task.request, Request) and (at, task.row.id) not in running_ids:
                 running[queue.add(task.request, rejected_answer and partial(rejected_answer, task))] = drawn
                 running_ids.add((at, task.row.id))
+                tiles.count(task, +1)
                 continue
             cause = task.request if isinstance(task.request, str) else "an earlier row has the same id"
             answers[at] += failed_answers(task, cause, derive)
@@ -76,6 +105,7 @@ def answer_together(
             answers[at].append(answer_of(task, result, sources[at].derive))
             if last:
                 running_ids.remove((at, task.row.id))
+                tiles.count(task, -1)
         yield answers
 
 

@@ -13,10 +13,13 @@ from loguru import logger
 
 from ...models.checkpoints.checkpoint import Checkpoint
 from ...ops import SetupError
+from ..prompts.cutting import ImageCutter
 from ..prompts.embedding import settings_for
 from ..prompts.prompter import Prompter, prompter_for
 from ..prompts.row_spec import RowParser
 from ..readers.formats import read_records
+from ..readers.images.pinning import Pinner
+from ..readers.images.stash import Stash
 from ..readers.records import Record
 from ..readers.rows import Rows
 from ..readers.sample import sampled
@@ -35,6 +38,7 @@ from ..store.origin import Origin, absolute, origin_of
 from ..store.reused_folders import reused_folders
 from ..text.tokenizer import Tokenizer
 from .outcome import Invocation
+from .sight import Sight
 
 
 class Stopwatch:
@@ -73,6 +77,7 @@ class Job:
     whole_input_rows: int | None  # about how many rows the job would have without `input.sample`, if that is set
     predates_floor: bool  # it goes on with a job or a sweep from before `sampling.choice_floor`
     origin: Origin
+    cutter: ImageCutter  # jobs that run together share it
     label: str = ""  # names it among jobs that run together
 
     @property
@@ -105,6 +110,7 @@ class Job:
                 today=today,
                 parse=config.parses,
                 wants_reasoning=config.wants_reasoning,
+                cutter=self.cutter,
             )
 
     @cached_property
@@ -141,7 +147,10 @@ def open_job(config: JobConfig, invocation: Invocation) -> Iterator[Job]:
     with stopwatch.loading():
         checkpoint = config.model.open()
         config.model.context_length(checkpoint)  # refuses a `model.max_length` that is too long
-    config = replace(config, input=settings_for(checkpoint, replace(config.input, spill=folder.path)))
+    stash, sight = config.input.stash or Stash(), Sight(config.model, checkpoint)
+    config = replace(config, input=settings_for(checkpoint, replace(config.input, spill=folder.path, stash=stash)))
+    with stopwatch.loading():
+        sight.require_for(config.input)
     tokenizer, read = cache(lambda: Tokenizer(checkpoint)), 0
 
     def counted(records: Iterable[Record]) -> Iterator[Record]:
@@ -156,10 +165,12 @@ def open_job(config: JobConfig, invocation: Invocation) -> Iterator[Job]:
             spool = resources.enter_context(tempfile.TemporaryFile(dir=folder.path))
             with stopwatch.loading():  # `input.sample` reads the whole input, which says nothing of the job's speed
                 drawn = sampled(counted(records) if settings.sample else records, settings)
-                chosen = split_rows(dealt(drawn, settings), settings, checkpoint, tokenizer)
+                pinned = Pinner(settings, stash, sight.can_see).each(dealt(drawn, settings))
+                chosen = split_rows(pinned, settings, checkpoint, tokenizer)
             return Rows(chosen, settings, None if checkpoint.pipeline else config.sampling.n, spool)
 
         rows = _read_input(config, folder, make_rows, may_change=config.output.overwrite or bool(reused))
+        config, checkpoint = replace(config, model=sight.model), sight.checkpoint
         if not config.dry_run:
             resources.enter_context(folder.locked())
         if predates_floor := goes_on_without_floor(config, folder, invocation.sweep, invocation.typed):
@@ -181,6 +192,7 @@ def open_job(config: JobConfig, invocation: Invocation) -> Iterator[Job]:
             whole,
             predates_floor,
             origin_of(config, folder.path),
+            ImageCutter(config.input, stash, lambda: checkpoint),
         )
 
 

@@ -1,9 +1,11 @@
 """Lets several loops use one runner at once. Their requests share its batches, and each gets its own results."""
 
+import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import count
 
 from ..engine.request import Handle, Output, Request
 from ..engine.runner import Runner
@@ -12,10 +14,11 @@ from ..engine.runner import Runner
 class SharedRunner:
     """A runner for any number of clients, on any threads. It recovers from a client that fails or leaves early."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, load: Callable[[], Runner]) -> None:
+        self._load, runner = load, load()
         self.max_sequences = runner.max_sequences
         self.routes: dict[Handle, tuple[Client, Handle]] = {}  # from the runner's handle to the client's
-        self._runner = runner
+        self._runner: Runner | None = runner
         self._lock = threading.Lock()
         self._clients: set[Client] = set()
         self._cut_short = False  # by an exception, so that the runner's state is unknown
@@ -33,6 +36,17 @@ class SharedRunner:
             if client.busy:
                 self._abandoned = True
 
+    def reload(self, load: Callable[[], Runner]) -> None:
+        """Take another runner, which does the clients' requests again. The old one is freed first.
+
+        If that fails, the old one is loaded again when it is next needed.
+        """
+        with self._lock:
+            self._runner, self._cut_short = None, True
+            gc.collect()
+            self._runner = load()
+            self._load = load
+
     @contextmanager
     def borrowed(self) -> Iterator[Runner]:
         """The runner, under the lock. It is cleared first if a step was cut short, or if nobody wants what it holds.
@@ -40,7 +54,8 @@ class SharedRunner:
         The clients' requests are then added again, which gives the same results, under new handles.
         """
         with self._lock:
-            runner, clients = self._runner, self._clients.copy()
+            runner = self._runner = self._load() if self._runner is None else self._runner
+            clients = self._clients.copy()
             unwanted = self._abandoned and runner.busy and not any(client.busy for client in clients)
             must_clear, self._cut_short = self._cut_short or unwanted, True
             if must_clear or not runner.busy:
@@ -56,7 +71,7 @@ class Client:
     """One loop's `RequestQueue`, which shows only that loop's requests."""
 
     def __init__(self, shared: SharedRunner) -> None:
-        self._shared = shared
+        self._shared, self._handles = shared, count()
         self._unanswered: dict[Handle, tuple[Request, set[int]]] = {}  # each with the samples still to come
         self._arrived: list[Output] = []  # they count as unanswered until `step` returns them
 
@@ -71,8 +86,7 @@ class Client:
 
     def add(self, request: Request) -> Handle:
         with self._shared.borrowed() as runner:
-            handle = runner.add(request)
-            self._shared.routes[handle] = self, handle
+            self._shared.routes[runner.add(request)] = self, (handle := next(self._handles))
             self._unanswered[handle] = request, set(request.samples)
         return handle
 

@@ -13,6 +13,7 @@ from zlib import crc32
 
 from ..prompts.row_spec import Conversation, RowSpec, Text
 from ..readers.field_paths import field_at
+from ..readers.images.files import split_page
 from ..settings.input import InputSettings
 
 HASH_BYTES = 4
@@ -41,7 +42,9 @@ def shared_hashes(key: bytes, other: bytes) -> int:
 
 def _heading(spec: RowSpec, settings: InputSettings) -> bytes:
     """What comes before the prompt and differs among rows. Each part fills whole blocks, to group rows by itself."""
-    parts = [spec.adapter] if spec.adapter else []
+    # Images come first, as encoding one again costs the most. A file's pages stay together, so that it is read once.
+    parts = [part for image in spec.images for part in (image.digest, str(split_page(image.name)[1]))]
+    parts += [spec.adapter] if spec.adapter else []
     if settings.system_fields:
         fields = spec.own if spec.is_batch_line else spec.fields
         parts += [str(field_at(fields, name)) for name in settings.system_fields]

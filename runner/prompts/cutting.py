@@ -70,7 +70,7 @@ class ImageCutter:
         while waiting:
             yield waiting.popleft()[0]
 
-    def pictured(self, image: RowImage, longest_side: int) -> "Image":
+    def thumbnail(self, image: RowImage, longest_side: int) -> "Image":
         """A small copy of the image, to show."""
         pixels = self._decoded(image, self._stash.get(image.digest), lambda *size: 72 * longest_side / max(size))
         pixels.thumbnail((longest_side, longest_side))

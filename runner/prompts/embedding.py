@@ -40,9 +40,11 @@ def settings_for(checkpoint: Checkpoint, settings: InputSettings) -> InputSettin
                 raise SetupError(
                     f"input.{key} is set, but {checkpoint.name} is no reranker. Use input.column or input.template."
                 )
-        return with_default_column(settings)
-    if settings.prompt_columns or settings.prompt is not None:
-        given = settings.prompt_setting if settings.prompt_columns else "input.prompt"
+        settings = with_default_column(settings)
+        settings.require_a_field()
+        return settings
+    if settings.pieces or settings.history or settings.prompt is not None:
+        given = settings.prompt_setting if settings.prompt is None else "input.prompt"
         raise SetupError(
             f"{given} is set, but {checkpoint.name} scores pairs. Give rows with query and document, "
             "or name other fields with input.query_column and input.document_column."

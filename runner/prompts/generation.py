@@ -8,6 +8,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from ...models.special_tokens import Thinking
+from ...models.vision.tile import Tile
 from ...ops import SetupError
 from ..engine.request import Request
 from ..readers.records import Record, RowError
@@ -15,8 +16,10 @@ from ..settings.sampling import CONSTRAINTS, SamplingParams
 from ..text.choice_tokens import ends_in_special_token, spaced, tokens_after, with_space
 from ..text.thinking import thinking_after, thinking_of
 from ..text.tokenizer import Tokenizer
+from .cutting import ImageCutter, ImageUnavailable
 from .near_misses import NearMisses
 from .overlong import ContextLimit, Tokenized
+from .placeholders import check_placeholders, with_placeholders
 from .prompt_text import PromptText, PromptWriter
 from .row_spec import RowParser, RowSpec
 from .task import ParseContext, Task
@@ -39,13 +42,21 @@ class GenerationPrompter:
     """With `parse`, stop strings wait until the model has thought. With `wants_reasoning`, constraints do."""
 
     def __init__(
-        self, parser: RowParser, tokenizer: Tokenizer, *, context: int, today: date, parse: bool, wants_reasoning: bool
+        self,
+        parser: RowParser,
+        tokenizer: Tokenizer,
+        *,
+        context: int,
+        today: date,
+        parse: bool,
+        wants_reasoning: bool,
+        cutter: ImageCutter | None,
     ) -> None:
         checkpoint, settings = parser.checkpoint, parser.settings
         if settings.prompt_name is not None:
             raise SetupError(f"input.prompt_name is set, but {checkpoint.name} is no embedding model. Leave it null.")
         self.parser, self.tokenizer = parser, tokenizer
-        self._parse, self._wants_reasoning = parse, wants_reasoning
+        self._parse, self._wants_reasoning, self._cutter = parse, wants_reasoning, cutter
         self.writer = PromptWriter(checkpoint, settings, today)
         limit = ContextLimit(tokenizer, checkpoint, context, truncates=settings.overlong == "truncate")
         self._prompt_tokenizer = PromptTokenizer(tokenizer, limit)
@@ -62,9 +73,9 @@ class GenerationPrompter:
             self._near_misses.notice(spec)
         try:
             prompt, sampling = self.writer.write(spec), _sampling_of(spec)
-            tokens, thinking = self._tokenized(spec, prompt, sampling)
+            tokens, thinking, tiles = self._with_images(spec, prompt, sampling)
         except ValueError as error:
-            return Task(spec, samples, str(error), parses=self.parses(spec))
+            return Task(spec, samples, str(error), parses=self.parses(spec), retry=isinstance(error, ImageUnavailable))
         request = Request(
             spec.id,
             tokens.prompt,
@@ -75,6 +86,7 @@ class GenerationPrompter:
             thinking=thinking,
             adapter=spec.adapter,
             choices=tokens.choices,
+            tiles=tiles,
         )
         return Task(spec, samples, request, tokens.truncated, self._parses(spec, prompt))
 
@@ -124,6 +136,19 @@ class GenerationPrompter:
             continuation = self.tokenizer.decode([id for id in continuation if 0 <= id < self.tokenizer.size], False)
         has_thought = continuation.lstrip().startswith(marks.opening.strip()) or marks.closing in continuation
         return has_thought or bool(wish and not marks.channels_after)
+
+    def _with_images(
+        self, spec: RowSpec, prompt: Prompt, sampling: SamplingParams
+    ) -> tuple[Tokenized, Thinking | None, tuple[Tile, ...]]:
+        """`_tokenized`, with the placeholders of the row's images, and their tiles."""
+        if not spec.images:
+            return *self._tokenized(spec, prompt, sampling), ()
+        if self._cutter is None:
+            raise RowError("the row has an image, and only text is read here")
+        vision, cuts = self._cutter.vision, self._cutter.cuts(spec)
+        tokens, thinking = self._tokenized(spec, with_placeholders(prompt, cuts, vision, self.tokenizer), sampling)
+        check_placeholders(tokens, cuts, vision, self.tokenizer)
+        return tokens, thinking, tuple(tile for tiles, _ in cuts for tile in tiles)
 
     def _tokenized(self, spec: RowSpec, prompt: Prompt, sampling: SamplingParams) -> tuple[Tokenized, Thinking | None]:
         """The row's tokens, and the marks of the thinking that the engine must wait for, if any."""

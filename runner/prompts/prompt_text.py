@@ -16,8 +16,9 @@ from ..settings.input import InputSettings
 from ..settings.row_keys import TEMPLATE_FIELDS
 from ..settings.templates import as_prompt_text, filled
 from ..text.chat_format import ChatFormat
-from ..text.template import THINKING_SWITCHES
-from ..text.turns import Turn, plain_turns
+from ..text.template import THINKING_SWITCHES, ChatTemplate
+from ..text.turns import IMAGE, MARKS, Turn, plain_turns
+from .row_images import with_image_parts
 from .row_settings import cannot_honour
 from .row_spec import Conversation, Fill, RowSpec, Text
 
@@ -59,6 +60,13 @@ class PromptWriter:
         """With input.chat=false it is read only if a row has messages, so a broken one stops no job of plain text."""
         return ChatFormat.of(self._checkpoint) if self._uses_template else None
 
+    @cached_property
+    def _chat_for_images(self) -> ChatFormat | None:
+        return ChatFormat.of(self._checkpoint, ChatTemplate.of(self._checkpoint, for_images=True))
+
+    def _chat_for(self, spec: RowSpec) -> ChatFormat | None:
+        return self._chat_for_images if spec.images else self._chat
+
     def write(self, spec: RowSpec) -> PromptText | list[int]:
         """The row's prompt. Token ids stay as they are. ValueError says why the row is no good."""
         if spec.prompt is None:
@@ -89,14 +97,18 @@ class PromptWriter:
             given = plain_turns(spec.prompt.messages)
         elif isinstance(spec.prompt, Text) and not self._is_formatted(spec, spec.prompt):
             given = [{"role": "user", "content": spec.prompt.fill(spec.prompt.parts)}]
+            if given[0]["content"].count(IMAGE) != len(spec.images):  # it spells the model's own markers
+                return None
         else:
             return None
         parts, turns_of = self._with_settings(spec, [], lambda _: given)
-        return turns_of(parts) if spec.continuation is None else None
+        if spec.continuation is not None:
+            return None
+        return with_image_parts(turns_of(parts), (it.name for it in spec.images)) if spec.images else turns_of(parts)
 
     def _text(self, spec: RowSpec, parts: list[str], fill: Fill, as_turn: bool) -> PromptText:
-        if not as_turn or (chat := self._chat) is None:
-            return PromptText(parts, lambda parts, _: _followed_by(fill(parts), spec.ask))
+        if not as_turn or (chat := self._chat_for(spec)) is None:
+            return _untemplated(spec, parts, fill)
         if self._is_formatted(spec, Text(parts, fill, as_turn)):
             return self._formatted(spec, chat, parts, fill, self._is_bare(spec, parts, fill))
         return self._templated(spec, chat, parts, lambda parts: [{"role": "user", "content": fill(parts)}])
@@ -113,17 +125,18 @@ class PromptWriter:
         return fill(parts).strip() == parts[0].strip() and not is_asked_about
 
     def _conversation(self, spec: RowSpec, messages: Any) -> PromptText:
-        turns = self._chat.turns(messages) if self._chat else plain_turns(messages)
+        chat = self._chat_for(spec)
+        turns = chat.turns(messages) if chat else plain_turns(messages)
         parts = [turn["content"] for turn in turns]
-        if self._chat is None:
+        if chat is None:
             if [turn["role"] for turn in turns] != ["user"]:
                 raise RowError("the model has no chat template, so messages may hold one user turn and no more")
-            return PromptText(parts, lambda parts, _: _followed_by(parts[0], spec.ask))
+            return _untemplated(spec, parts, "".join)
 
         def turns_of(parts: Sequence[str]) -> list[Turn]:
             return [turn | {"content": part} for turn, part in zip(turns, parts, strict=True)]
 
-        return self._templated(spec, self._chat, parts, turns_of)
+        return self._templated(spec, chat, parts, turns_of)
 
     def _templated(self, spec: RowSpec, chat: ChatFormat, parts: list[str], turns_of: TurnsOf) -> PromptText:
         """The turns `turns_of(parts)`, through the chat template."""
@@ -212,8 +225,21 @@ class PromptWriter:
                 logger.warning("This model's chat template does not read {}. Its switch is called {}.", name, switch)
 
 
+def _untemplated(spec: RowSpec, parts: list[str], fill: Fill) -> PromptText:
+    """No template writes the markers of its images, so the text itself must spell them."""
+
+    def render(parts: Sequence[str], _: bool) -> str:
+        text = _followed_by(fill(parts), spec.ask)
+        return text.translate(dict.fromkeys(map(ord, MARKS))) if spec.images else text
+
+    return PromptText(parts, render)
+
+
 def _followed_by(text: str, ask: str | None) -> str:
-    return text if ask is None else f"{text}\n\n{ask}"
+    """After text comes a blank line, but not after images alone."""
+    if ask is None:
+        return text
+    return text + ask if text and not text.strip(IMAGE) else f"{text}\n\n{ask}"
 
 
 def _asking(turns_of: TurnsOf, ask: str) -> TurnsOf:

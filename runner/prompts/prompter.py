@@ -7,6 +7,7 @@ from typing import Protocol
 from ...models.special_tokens import Thinking
 from ...ops import SetupError
 from ..text.tokenizer import Tokenizer
+from .cutting import ImageCutter
 from .embedding import EmbeddingPrompter
 from .generation import GenerationPrompter
 from .row_spec import RowParser, RowSpec
@@ -39,6 +40,7 @@ def prompter_for(
     today: date,
     parse: bool = False,
     wants_reasoning: bool = False,
+    cutter: ImageCutter | None = None,
 ) -> Prompter:
     """The prompter for the parser's model. `context` is in tokens, and `today` is the date that a template prints."""
     if pipeline := parser.checkpoint.pipeline:
@@ -49,5 +51,5 @@ def prompter_for(
             )
         return EmbeddingPrompter(parser, tokenizer, pipeline, context)
     return GenerationPrompter(
-        parser, tokenizer, context=context, today=today, parse=parse, wants_reasoning=wants_reasoning
+        parser, tokenizer, context=context, today=today, parse=parse, wants_reasoning=wants_reasoning, cutter=cutter
     )

@@ -27,8 +27,8 @@ class RowImages:
         if len(digests) != len(names):
             raise RowError("the row has an image, which this model cannot read: use one with a vision tower")
         self._by_name = {name: RowImage(name, digest) for name, digest in zip(names, digests, strict=True)}
-        self.own = [self._by_name[name] for name in own_images(fields, settings)]
-        self.placed = [self._by_name[name] for name in vllm_images(fields, settings)]
+        self.own = [self._by_name[str(name)] for name in own_images(fields, settings)]
+        self.placed = [self._by_name[str(name)] for name in vllm_images(fields, settings)]
         self.are_spelled = bool(self.placed)  # as in vLLM, the prompt is used as it is, and spells their markers
         if self.are_spelled and (others := [key for key, it in fields[VLLM_FIELD].items() if it and key != "image"]):
             raise RowError(f"{VLLM_FIELD} has {listed(others)}, and only still images are read")
@@ -58,8 +58,9 @@ class RowImages:
         for number, (turn, names) in enumerate(zip(marked_turns(messages), given, strict=True)):
             is_open = number >= new_from and str(turn.get("role")).strip().lower() == "user"
             if is_open and self.own and not places and isinstance(turn.get("content"), str):
-                turn["content"] = self.take_own() + turn["content"]
-            self.placed += [self.own.pop(0) if name is None else self._by_name[name] for name in names]
+                is_placed = IMAGE in turn["content"] and not names  # by the template
+                turn["content"] = self.take_own() * (not is_placed) + turn["content"]
+            self.placed += [self.own.pop(0) if name is None else self._by_name[str(name)] for name in names]
             turns.append(turn)
         return [*turns, {"role": "user", "content": self.take_own()}] if self.own else turns
 

@@ -1,21 +1,28 @@
 """Parses an input row into a `RowSpec`, which is all that later stages need to know about it."""
 
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...models.checkpoints.checkpoint import Checkpoint
+from ...models.vision.cutters import Cut
 from ..quoting import listed, shown
 from ..readers.field_names import folded
 from ..readers.field_paths import ABSENT, field_at, names_along
+from ..readers.images.naming import VLLM_FIELD
+from ..readers.images.pinning import DIGESTS
 from ..readers.records import Record, RowError, as_whole
 from ..settings.input import PROMPT_FIELDS, InputSettings
 from ..settings.row_keys import HONOURED, OUR_NAMES, TOOL_STEERING, setting_names
 from ..settings.sampling import CONSTRAINTS, SamplingParams
 from ..settings.templates import as_prompt_text, filled
+from ..text.turns import IMAGE
 from . import openai_batch
 from .history import earlier_tools, earlier_turns
+from .row_images import RowImage, RowImages, default_instruction
 from .row_settings import asks_nothing, row_settings, sampling_with, template_variables
 from .tools import ToolUse
 
@@ -53,6 +60,8 @@ class RowSpec:
     continuation: str | list[int] | None = None  # to be scored after the prompt, in place of generating
     adapter: str | None = None  # None for the base model
     ask: str | None = None  # `input.ask` with the row's fields in it, which follows the prompt and is never cut
+    images: Sequence[RowImage] = ()  # in the order in which the prompt shows them
+    cuts: "Sequence[Future[Cut]]" = ()  # of those, once `ImageCutter` has begun on them
 
     @property
     def implies_parse(self) -> bool:
@@ -80,6 +89,8 @@ class RowParser:
         self.checkpoint, self.settings, self.sampling = checkpoint, settings, sampling
         self._adapters = () if checkpoint.pipeline else adapters
         self._setting_names = setting_names(sampling)
+        named = (name for _, name in settings.pieces if name not in (None, settings.image))
+        self._text_fields = list(dict.fromkeys(map(str, named)))
         self._tools = None
         with suppress(RowError):  # a `tool_choice` among the variables is the template's own business
             self._tools = ToolUse.of(settings.template_args)
@@ -128,7 +139,8 @@ class RowParser:
             spec.own, variables = openai_batch.row_fields(spec.fields, self.checkpoint.pipeline)
             spec.template_args = spec.template_args | variables | template_variables(spec.own)
         elif not self.settings.prompt_columns and not self._setting_names.isdisjoint(spec.fields):
-            spec.own = row_settings(spec.fields, self._setting_names)
+            names = self._setting_names - {VLLM_FIELD} if DIGESTS in spec.fields else self._setting_names
+            spec.own = row_settings(spec.fields, names)
             spec.template_args = spec.template_args | template_variables(spec.own)
         elif (history := self.settings.history) and (tools := earlier_tools(spec.fields, history)):
             spec.own = {"tools": spec.template_args.get("tools", tools)}  # the config's come first
@@ -137,18 +149,51 @@ class RowParser:
     def _read_prompt(self, spec: RowSpec) -> None:
         if spec.error is not None:
             return
-        if self.settings.history is not None:
-            spec.prompt = self._going_on(spec.fields, self.settings.history)
-        elif self.settings.prompt_columns:
-            spec.prompt = self._from_columns(spec.fields)
-        elif spec.is_batch_line:  # the prompt of /v1/completions goes through no chat template
-            spec.prompt = _given_prompt(spec.own, chat=False)
+        if self.settings.image is not None or DIGESTS in spec.fields:
+            spec.prompt = self._with_images(spec, images := RowImages(spec.fields, self.settings))
+            spec.images = images.placed
         else:
-            spec.prompt = _given_prompt(spec.fields, self.settings.chat)
+            spec.prompt = self._prompt(spec)
         if self.settings.ask is not None:
             spec.ask = _question_about(spec.fields, self.settings)
         if (given := spec.own.get("continuation")) is not None:
             spec.continuation = given if isinstance(given, str) else _token_ids("continuation", given)
+
+    def _prompt(self, spec: RowSpec, marks: str = "") -> Text | Conversation | list[int]:
+        """`marks` stand for the images of `input.image`, where the template names that field."""
+        if self.settings.history is not None:
+            return self._going_on(spec.fields, self.settings.history, marks)
+        if self.settings.prompt_columns:
+            return self._from_columns(spec.fields, marks)
+        if spec.is_batch_line:  # the prompt of /v1/completions goes through no chat template
+            return _given_prompt(spec.own, chat=False)
+        return _given_prompt(spec.fields, self.settings.chat)
+
+    def _with_images(self, spec: RowSpec, images: RowImages) -> Text | Conversation | list[int]:
+        """The images of `input.image` go where the template names their field, or else before the text."""
+        settings = self.settings
+        given = spec.own if spec.is_batch_line else spec.fields
+        is_bare = not settings.prompt_columns and all(given.get(name) is None for name in PROMPT_FIELDS)
+        if settings.image is not None and not images.own and (is_bare or settings.template is not None):
+            raise RowError(f"the row has no image in {shown(settings.image)}")
+        if is_bare and images.own:
+            prompt: Text | Conversation | list[int] = Text([self._instruction], "".join, settings.chat)
+        else:
+            prompt = self._prompt(spec, IMAGE * len(images.own))
+        is_placed = any(name is not None and name == settings.image for _, name in settings.pieces)
+        if isinstance(prompt, Conversation):
+            new_from = len(earlier_turns(spec.fields, settings.history)) if settings.history else 0
+            return Conversation(images.in_turns(prompt.messages, new_from))
+        before = images.take_own() * (not is_placed)
+        if not isinstance(prompt, Text):
+            return prompt
+        fill = prompt.fill
+        return Text(prompt.parts, lambda parts: before + fill(parts), prompt.chat and not images.are_spelled)
+
+    @cached_property
+    def _instruction(self) -> str:
+        """The prompt of a row that is only images. A question takes its place."""
+        return "" if self.settings.ask else default_instruction(self.checkpoint)
 
     def _read_sampling(self, spec: RowSpec) -> None:
         if own := spec.own:
@@ -183,32 +228,34 @@ class RowParser:
                 f" name one of {listed(list(self._adapters))}, or run the row in a job without them"
             )
 
-    def _going_on(self, fields: dict[str, Any], history: str) -> Conversation:
+    def _going_on(self, fields: dict[str, Any], history: str, marks: str) -> Conversation:
         """The turns of `input.history`, and then the row's prompt as a new one."""
         turns = earlier_turns(fields, history)
         if not self.settings.pieces:
             if self.settings.ask is None and field_at(turns[-1:], "0.role") == "assistant":
                 raise RowError("input.history ends with an answer, and no turn follows: write one in input.template")
             return Conversation(turns)
-        prompt = self._from_columns(fields)
+        prompt = self._from_columns(fields, marks)
         new = [{"role": "user", "content": prompt.fill(prompt.parts)}] if isinstance(prompt, Text) else prompt.messages
         return Conversation([*turns, *new])
 
-    def _from_columns(self, fields: dict[str, Any]) -> Text | Conversation:
+    def _from_columns(self, fields: dict[str, Any], marks: str) -> Text | Conversation:
         """The prompt that `input.column` or `input.template` makes of a row."""
-        settings, names = self.settings, self.settings.prompt_columns
-        if settings.history is not None:
-            names = list(dict.fromkeys(name for _, name in settings.pieces if name is not None))
+        settings, names, images = self.settings, self._text_fields, {str(self.settings.image): marks} if marks else {}
         values = [field_at(fields, name) for name in names]
         for name, value in zip(names, values, strict=True):
             if value is ABSENT:
                 raise _no_field(fields, name)
-        if settings.column is not None and isinstance(values[0], list):
+        if settings.column is not None and values and isinstance(values[0], list):
             return Conversation(values[0])
         parts = list(map(as_prompt_text, values))
-        if parts and not any(map(str.strip, parts)):
+        if parts and not marks and not any(map(str.strip, parts)):
             raise RowError(f"the row has no text in {listed(names)}")
-        return Text(parts, lambda parts: filled(settings.pieces, dict(zip(names, parts, strict=True))), settings.chat)
+
+        def fill(parts: Sequence[str]) -> str:
+            return filled(settings.pieces, dict(zip(names, parts, strict=False), **images))
+
+        return Text(parts or [""], fill, settings.chat)
 
 
 def asked_field(fields: dict[str, Any], name: str) -> Any:

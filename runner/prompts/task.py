@@ -19,6 +19,7 @@ class Task:
     request: Request | str  # or why the row has none
     truncated: bool = False
     parses: bool = False  # its answers are parsed even without `output.parse`
+    retry: bool = False  # the cause of its failure may pass, so a resumed job tries the row again
 
 
 class ParseContext(NamedTuple):

@@ -1,4 +1,4 @@
-"""Tells whether `input.path` stands for documents, each of which is one row, and finds them."""
+"""Tells whether `input.path` stands for documents or pictures, and not for files of rows, and finds them."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, NamedTuple
 
 import filetype
 from loguru import logger
@@ -19,13 +19,18 @@ from .partitions import is_partition
 from .shards import STANDARD_INPUT, data_files
 from .urls import file_part, file_system, is_remote, masked, open_file, remote_faults
 
-# These hold text that cannot be read yet. Each fails its row, so that the results show what they lack.
+IMAGE_FIELD = "image"  # of a picture's row
+PAGED = (".pdf", ".tif", ".tiff")
+# These hold text that cannot be read as such. Each fails its row, so that the results show what they lack.
 UNREADABLE = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".ppt", ".pptx", ".odp", ".pages")
 
 _DOCUMENTS = (".md", ".markdown", ".mdx", ".html", ".htm", ".xhtml", *UNREADABLE)  # these tell the format
 _PROSE = (*_DOCUMENTS, ".txt", ".rst")  # and these are then read
-_MEDIA = {".svg", ".jpeg", ".tiff"} | {
-    f".{kind.extension}" for kind in filetype.types if re.match("image/|audio/|video/|application/font", kind.mime)
+# The last two cannot be decoded. They are listed so that each fails its row.
+_PICTURES = (*PAGED, ".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".avif", ".jp2", ".heic", ".heif")
+_PLAYED = {f".{kind.extension}" for kind in filetype.types if re.match("audio/|video/", kind.mime)}
+_MEDIA = {".svg", ".jpeg", ".tiff", *_PLAYED} | {
+    f".{kind.extension}" for kind in filetype.types if re.match("image/|application/font", kind.mime)
 }
 _NOTE = re.compile(r"(readme|licen[cs]e)(\..*)?", re.I)
 _SYSTEM = re.compile(r"thumbs\.db|desktop\.ini|icon\r|.*~", re.I)  # the last is an editor's backup
@@ -69,17 +74,26 @@ class Listing:
         depth = depth if "**" in self._pattern else self._pattern.count("/") + 1
         return sorted(self._walk("", depth, re.compile(glob_translate(self._pattern))), key=natural)
 
+    @property
+    def folder(self) -> str:
+        """The one in which the names start, as a path or a URL."""
+        root = self._root
+        if self.is_lone_file:  # a URL's query may hold slashes
+            root = (self._pattern if self.is_local else self._pattern.partition("?")[0]).rpartition("/")[0]
+        return (root or "/") if self.is_local else str(self._files.unstrip_protocol(root))
+
     def path_of(self, name: str) -> str:
         return self._pattern if self.is_lone_file else f"{self._root}/{name}"
 
-    def open(self, name: str) -> IO[bytes]:
+    def open(self, name: str, follows_links: bool = False) -> IO[bytes]:
         """Raises OSError, also for a link that leads outside: a folder from elsewhere must not bring in other files."""
         if not self.is_local:
             return open_file(self._files, self.path_of(name))
         file = Path(self.path_of(name))
         if self.is_lone_file:
             return file.open("rb")
-        if file.is_symlink() and not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(f"{self._root}/")):
+        is_checked = file.is_symlink() and not follows_links
+        if is_checked and not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(f"{self._root}/")):
             raise OSError("it is a link that leads outside the folder, so put a copy in its place")
         if not file.is_file():
             raise OSError("it is a link to nothing" if file.is_symlink() else "it is no regular file")
@@ -116,32 +130,52 @@ class Listing:
         return {it["name"].rstrip("/").rpartition("/")[2]: it["type"] == "directory" for it in listing}
 
 
+class Survey(NamedTuple):
+    listing: Listing | None  # None if the input is files of rows
+    names: list[str]  # the listing's files, or else those that are named like documents
+    are_pictures: bool = False
+
+
 def with_default_column(settings: InputSettings) -> InputSettings:
-    """Where nothing else makes the prompt, a document's text is its prompt."""
-    if settings.prompt_columns or settings.sql is not None or _survey(settings)[0] is None:
-        return settings
-    return replace(settings, column="text")
+    """A picture is its row's image. Where nothing else makes the prompt, a document's text is its prompt."""
+    listing, _, are_pictures = _survey(settings)
+    if are_pictures:
+        return replace(settings, format="images", image=settings.image or IMAGE_FIELD)
+    return settings if listing is None or settings.prompt_columns or settings.sql else replace(settings, column="text")
+
+
+def folder_of(settings: InputSettings) -> str:
+    """Where the paths of the rows' images start. For rows from a stream, that is the working directory."""
+    if (path := settings.path) is None or settings.image_folder is not None:
+        return settings.image_folder or "."
+    if path == STANDARD_INPUT or path.startswith(("/dev/std", "/dev/fd/", "/proc/")):
+        return "."
+    with remote_faults(path):
+        return Listing(path).folder
 
 
 def document_paths(settings: InputSettings) -> list[str] | None:
     """Where the documents are, or None if the input is files of rows."""
-    listing, names = _survey(settings)
+    listing, names, _ = _survey(settings)
     return None if listing is None else list(map(listing.path_of, names))
 
 
-def find_documents(settings: InputSettings) -> tuple[Listing, list[str]] | None:
-    """The documents, or None if the input is files of rows. Either way, the log names what is passed over."""
-    listing, names = _survey(settings)
+def find_documents(settings: InputSettings) -> Survey:
+    """The documents or pictures, if the input is such. Either way, the log names what is passed over."""
+    listing, names, are_pictures = _survey(settings)
     if listing is None:
         if names and Listing(str(settings.path)).is_lone_file:
             logger.warning("{} is read as rows. To make it one row, set input.format=files.", settings.file_name)
         elif names:
             cure = "To make a row of each file instead, set input.format=files."
             logger.warning("{} has files of rows, so {} passed over. {}", settings.file_name, _some(names), cure)
-        return None
+        return Survey(None, [])
     if locked := listing.passed_over.get(_LOCKED):
         raise SetupError(f"input.path takes in {listed(locked)}, which you may not read. Change the permissions.")
-    if settings.format == "files":
+    if are_pictures:
+        others = set() if listing.is_lone_file else {name for name in names if suffix_of(name) not in _PICTURES}
+        reason = "neither images nor PDFs by their names"
+    elif settings.format == "files":
         others, reason = {name for name in names if suffix_of(name) in _MEDIA}, "pictures, sounds, films or fonts"
     else:
         others, reason = {it for it in names if suffix_of(it) not in _PROSE}, "not documents by their names"
@@ -150,37 +184,56 @@ def find_documents(settings: InputSettings) -> tuple[Listing, list[str]] | None:
         level = "INFO" if why in (_HIDDEN, _OUTPUT) else "WARNING"
         logger.log(level, "In {}, {} passed over: {}.", settings.file_name, _some(passed), why)
     if len(others) == len(names):
-        raise SetupError(f"input.path is {masked(str(settings.path))}, where no file with text is found.")
-    return listing, [name for name in names if name not in others]
+        wanted = "image or PDF" if are_pictures else "file with text"
+        raise SetupError(f"input.path is {masked(str(settings.path))}, where no {wanted} is found.")
+    return Survey(listing, [name for name in names if name not in others], are_pictures)
 
 
-def _survey(settings: InputSettings) -> tuple[Listing | None, list[str]]:
-    """The listing and all its files, if they are documents. Otherwise None, and the files named like documents."""
-    path = settings.path
-    if path == STANDARD_INPUT and settings.format == "files":
-        raise SetupError("input.format is files, but standard input has no name to be an id. Give a file or a folder.")
-    if path is None or path == STANDARD_INPUT or settings.format not in ("auto", "files"):
-        return None, []
-    if settings.format == "auto" and format_of(path):
-        return None, []
+def _survey(settings: InputSettings) -> Survey:
+    path, kind = settings.path, settings.format
+    if path == STANDARD_INPUT and kind in ("files", "images"):
+        raise SetupError(
+            f"input.format is {kind}, but standard input has no name to be an id. Give a file or a folder."
+        )
+    if path is None or path == STANDARD_INPUT or kind not in ("auto", "files", "images"):
+        return Survey(None, [])
+    if kind == "auto" and format_of(path):
+        return Survey(None, [])
     with remote_faults(path):
         listing = Listing(path)
-        if settings.format == "files":
-            return listing, listing.names()
+        if kind != "auto":
+            return Survey(listing, listing.names(), are_pictures=kind == "images")
         names = listing.names(depth=1) if listing.is_whole else []
         if not any(map(_is_table, names)):  # or its inner folders, which may be vast, do not matter
             names = listing.names()
+    if names and all(suffix_of(name) in _PLAYED for name in names):
+        raise SetupError(f"input.path is {masked(path)}, which is video or audio. Only text and still images are read.")
     named_so = [name for name in names if suffix_of(name) in _DOCUMENTS]
     if listing.is_lone_file:  # a list of prompts is often kept as Markdown, but nobody cuts one into chunks
+        if suffix_of(names[0]) in _PICTURES:
+            return Survey(listing, names, are_pictures=True)
         is_document = named_so and (settings.chunk_tokens or suffix_of(names[0]) in UNREADABLE)
-        return listing if is_document else None, named_so
+        return Survey(listing if is_document else None, named_so)
     documents = [name for name in named_so if not _NOTE.fullmatch(PurePosixPath(name).name)]
     shards = data_files([it for it in names if not listing.is_whole or all(map(is_partition, it.split("/")[:-1]))])
     if any(map(_is_table, shards)):
-        return None, documents if _SUMMARIES.isdisjoint(names) else []
+        return Survey(None, documents if _SUMMARIES.isdisjoint(names) else [])
+    if _are_pictures(shards, documents, names):
+        return Survey(listing, names, are_pictures=True)
     if (documents and not _may_be_rows(shards, documents, names, settings)) or (named_so and named_so == names):
-        return listing, names
-    return None, documents
+        return Survey(listing, names)
+    return Survey(None, documents)
+
+
+def _are_pictures(shards: list[str], documents: list[str], names: list[str]) -> bool:
+    """Whether the images and PDFs are what the folder is about. Beside other documents or rows, they illustrate."""
+    pictures = {name for name in names if suffix_of(name) in _PICTURES}
+    if not pictures or not pictures.issuperset(documents) or (shards and pictures.isdisjoint(shards)):
+        return False
+    has_prose = any(
+        suffix_of(it) in _PROSE and not _NOTE.fullmatch(PurePosixPath(it).name) for it in {*names} - pictures
+    )
+    return not (documents and has_prose)  # text files beside PDFs are documents, and beside images their captions
 
 
 def _may_be_rows(shards: list[str], documents: list[str], names: list[str], settings: InputSettings) -> bool:

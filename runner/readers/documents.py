@@ -18,7 +18,7 @@ def read_documents(listing: Listing, names: list[str], settings: InputSettings) 
     """A file that cannot be read fails its row. A row's line is the file's place among them."""
     taken = set(names)
     for place, name in enumerate(names, 1):
-        id = _id_of(name, taken)
+        id = id_of(name, taken)
         try:
             yield Record(place, {"id": id, "text": _text_of(listing, name, settings)})
         except RowError as error:
@@ -30,6 +30,8 @@ def read_documents(listing: Listing, names: list[str], settings: InputSettings) 
 
 
 def _text_of(listing: Listing, name: str, settings: InputSettings) -> str:
+    if suffix_of(name) == ".pdf":
+        raise RowError("is a PDF, whose pages are images: read it with input.format=images, and a model that sees")
     if suffix_of(name) in UNREADABLE:
         raise RowError("is in a format that paddlewheel cannot read: save it as Markdown, HTML or text")
     with remote_faults(str(settings.path)), listing.open(name) as file, unpacked(file, name) as (_, stream, _):
@@ -42,7 +44,7 @@ def _text_of(listing: Listing, name: str, settings: InputSettings) -> str:
     return text
 
 
-def _id_of(name: str, taken: set[str]) -> str:
+def id_of(name: str, taken: set[str]) -> str:
     """The name in composed form, as macOS and Linux spell `é` differently, unless another file is called that."""
     composed = unicodedata.normalize("NFC", name)
     id = name if composed in taken else composed

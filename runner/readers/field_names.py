@@ -46,6 +46,8 @@ def job_spelling(names: Sequence[str], settings: InputSettings) -> tuple[str, ..
 
 
 def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
+    if not settings.prompt_columns and settings.image is not None:
+        return SetupError(f"input.image is {listed([settings.image])}, which the input lacks. Found: {listed(found)}.")
     if not settings.prompt_columns:
         return SetupError(
             f"The input has no prompt, messages or prompt_token_ids. Found: {listed(found)}.\n"
@@ -59,7 +61,8 @@ def missing_column(settings: InputSettings, found: Sequence[str]) -> SetupError:
 
 
 def sought_names(settings: InputSettings) -> tuple[str, ...]:
-    return (*(settings.prompt_columns or ROW_FIELDS), settings.id_field)
+    names = (*(settings.prompt_columns or ROW_FIELDS), settings.id_field)
+    return names if settings.image is None else (*names, settings.image)
 
 
 def folded(name: str) -> str:

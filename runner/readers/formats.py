@@ -15,7 +15,7 @@ import filetype
 from loguru import logger
 
 from ...ops import SetupError
-from ..settings.input import PROMPT_FIELDS, InputSettings
+from ..settings.input import InputSettings
 from .arrow_rows import FILE_MARK, STREAM_MARK, read_arrow_file, read_arrow_stream, read_parquet
 from .document_files import find_documents
 from .documents import read_documents
@@ -23,6 +23,7 @@ from .field_names import folded, respelled
 from .header import HEADER_SEARCH_LINES, starts_as_table
 from .json_rows import read_json_document, read_json_lines, starts_across_lines
 from .partitions import settings_within, with_partition
+from .pictures import read_pictures
 from .query import input_table, query_records
 from .records import MAX_ROW_BYTES, TOO_LARGE, Record, lines_of
 from .result_rows import read_results, stored_results
@@ -58,8 +59,10 @@ def read_files(settings: InputSettings) -> Generator[Record, None, None]:
         return
     settings = _of_the_file(settings)
     try:
-        if documents := find_documents(settings):
-            yield from (respelled(record, settings) for record in read_documents(*documents, settings))
+        listing, names, are_pictures = find_documents(settings)
+        if listing is not None:
+            read = read_pictures if are_pictures else read_documents
+            yield from (respelled(record, settings) for record in read(listing, names, settings))
             return
         for place, shard in enumerate(find_shards(str(EXAMPLE_PROMPTS) if settings.path is None else settings.path)):
             if settings.chunk_tokens and settings.format == "auto" and shard.format == "text" and not place:
@@ -208,7 +211,7 @@ def _format_of_text(head: str, settings: InputSettings) -> str:
 
 def _refuse_rows_called_text(head: str, settings: InputSettings) -> None:
     """Refuse a table or JSON that is saved as `.txt`. Read as text, each line would silently become a prompt."""
-    keys = (f'"{folded(name)}"' for name in settings.prompt_columns or PROMPT_FIELDS)
+    keys = (f'"{folded(name)}"' for name in settings.prompt_columns or settings.prompt_fields)
     if _JSON_START.match(head) and any(key in folded(head) for key in keys):
         kind = "json"
     elif _is_table(head, settings):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loguru import logger
 
 from ...ops import SetupError
-from ..settings.input import PROMPT_FIELDS, InputSettings
+from ..settings.input import InputSettings
 from .field_names import folded, missing_column, sought_names
 from .field_paths import RESULT_PREFIX
 
@@ -80,7 +80,7 @@ def later_header(line: str, header: Header, settings: InputSettings) -> Header |
             continue
         own, names = [folded(cell) for cell in header.cells], [folded(cell) for cell in other.cells]
         known = {*own, *map(folded, sought_names(settings))} - {""}
-        prompts = set(map(folded, settings.prompt_columns or PROMPT_FIELDS))
+        prompts = set(map(folded, settings.prompt_columns or settings.prompt_fields))
         # A row may hold a name or two as labels, but hardly all of them, or one more beside a name for a prompt.
         is_named = any(name in known for column, name in zip(own, names, strict=False) if column in prompts)
         if sorted(names) == sorted(own) or (len(known & {*names}) > 1 and (is_named or {*own} <= {*names, ""})):
@@ -115,9 +115,9 @@ def _headers_at(head: Sequence[str], index: int, settings: InputSettings) -> Ite
     for split in [*splits, _split(head, index, _NO_SEPARATOR)]:
         names = {prefix + folded(cell) for cell in split.cells for prefix in ("", RESULT_PREFIX)}
         if settings.sql is not None:  # the prompt's columns are then the query's, which the file need not have
-            if not names.isdisjoint((*wanted, *map(folded, (*settings.query_words, *PROMPT_FIELDS)))):
+            if not names.isdisjoint((*wanted, *map(folded, (*settings.query_words, *settings.prompt_fields)))):
                 yield split
-        elif wanted <= names if wanted else not names.isdisjoint(map(folded, PROMPT_FIELDS)):
+        elif wanted <= names if wanted else not names.isdisjoint(map(folded, settings.prompt_fields)):
             yield split
 
 

@@ -122,7 +122,7 @@ class RowSplitter:
         settings = self._settings
         own = [name for name in settings.prompt_columns or ["prompt", "messages"] if name != settings.history]
         for name in (*own, *settings.system_fields):  # a question is never cut
-            value = ABSENT if name in (settings.id_field, SOURCE_ID) else field_at(fields, name)
+            value = ABSENT if name in (settings.id_field, SOURCE_ID, settings.image) else field_at(fields, name)
             if isinstance(value, list) and name in own and settings.template is None:  # a conversation
                 contents = [field_at(turn, "content") for turn in value]
                 contents += [field_at(part, "text") for it in contents if isinstance(it, list) for part in it]

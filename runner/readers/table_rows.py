@@ -12,7 +12,7 @@ from loguru import logger
 
 from ...ops import SetupError
 from ..quoting import listed, shown
-from ..settings.input import PROMPT_FIELDS, InputSettings
+from ..settings.input import InputSettings
 from ..settings.sampling import SamplingParams
 from .cells import CellReader, Cells, Dialect
 from .field_names import ROW_FIELDS, column_names, folded
@@ -62,7 +62,7 @@ class _Table:
         self.dialect = Dialect(header.separator, header.padded, len(self.names))
         self._header, self._settings = header, settings
         self._quotes_mark_prompts = len(self.names) == 1 and '"' not in text
-        named = self.names[-1:] if settings.sql else settings.prompt_columns[:1] or PROMPT_FIELDS
+        named = self.names[-1:] if settings.sql else settings.prompt_columns[:1] or settings.prompt_fields
         sought = (name.removeprefix(RESULT_PREFIX) for name in named)
         self._clues = [folded(name).partition(" ")[0] for name in sought]  # a line with none of these is no header
         self._unnamed = [name for name, cell in zip(self.names, header.cells, strict=True) if not cell.strip()]

@@ -63,12 +63,12 @@ def remote_faults(path: str) -> Iterator[None]:
         if isinstance(error, SetupError):
             raise SetupError(redacted(str(error))) from None
         raise SetupError(
-            f"input.path is {redacted(path)}, which cannot be read: {redacted(_cause(error))}\n"
+            f"input.path is {redacted(path)}, which cannot be read: {redacted(cause_of(error))}\n"
             "Check the address, the network and your login, or download the files."
         ) from None
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """Why a request failed. fsspec itself calls every such failure a missing file."""
     if isinstance(error, FileNotFoundError) and error.__cause__ is not None:
         error = error.__cause__

@@ -33,7 +33,7 @@ class Usability:
         """`content` is a row's fields, or why they cannot be read."""
         fields, error = ({}, content) if isinstance(content, str) else (content, None)
         self._first = self._first or (line, error)
-        if wanted := self._settings.prompt_columns:
+        if wanted := self._settings.prompt_columns or list(filter(None, [self._settings.image])):
             self._has_prompt |= all(field_at(fields, name) is not ABSENT for name in wanted)
         else:
             self._has_prompt |= any(name in fields for name in (*PROMPT_FIELDS, "custom_id"))
@@ -48,6 +48,8 @@ class Usability:
                 return NoRows("input.sql gives no rows.")
             return NoRows(f"input.path is {masked(str(settings.path))}, which has no rows.")
         line, error = self._first
+        if error and not self._found and error.startswith("the image "):
+            return SetupError(f"No row of the input has an image that can be read. Line {line}: {error}.")
         if error and not self._found:
             return SetupError(
                 f"No row of the input can be read. Line {line}: {error}.\n"

@@ -19,6 +19,7 @@ _FIELDS: dict[str, ColumnType] = {
     "parsed": object,
     "reasoning": str,
     "tool_calls": object,
+    "doctags": str,
     "answer": str,
     "correct": bool,
     "messages": object,

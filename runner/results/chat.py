@@ -10,8 +10,10 @@ from loguru import logger
 from ...ops import SetupError
 from ..prompts.generation import GenerationPrompter
 from ..prompts.prompter import Prompter
+from ..prompts.row_images import marked_turns, with_image_parts
 from ..prompts.row_spec import RowSpec
 from ..quoting import listed
+from ..readers.images.naming import held_by, image_parts
 from ..store.journal import json_line
 from ..store.lines import Line
 from ..text.tool_turns import with_text_arguments
@@ -68,7 +70,7 @@ def write_conversations(target: IO[bytes], conversations: Iterable[dict[str, Any
     written = total = 0
     for total, conversation in enumerate(conversations, 1):
         try:
-            turns = plain_turns(messages) if (messages := conversation.get("messages")) else []
+            turns = _checked(messages) if (messages := conversation.get("messages")) else []
         except ValueError as error:
             raise SetupError(f"output.format is chat, but in row {total:,}, {error}.") from None
         if any(turn["role"] == "assistant" for turn in turns) and not any(turn.get(_FLAW) for turn in turns):
@@ -82,6 +84,14 @@ def write_conversations(target: IO[bytes], conversations: Iterable[dict[str, Any
             written,
             total,
         )
+
+
+def _checked(messages: Any) -> list[Turn]:
+    """Plain turns, but for those with images, which keep their parts."""
+    is_list = isinstance(messages, list) and all(isinstance(turn, dict) for turn in messages)
+    if not (names := [held_by(part) for turn in messages for part in image_parts(turn)] if is_list else []):
+        return plain_turns(messages)
+    return with_image_parts(plain_turns(list(marked_turns(messages))), names)
 
 
 def _exported(turn: Turn) -> Turn:

@@ -1,4 +1,4 @@
-"""Splits `reasoning` and `tool_calls` off a result's text, and puts the text together again from its tokens."""
+"""Splits `reasoning`, `tool_calls` and `doctags` off a result's text, and puts the text together again."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,9 +14,10 @@ from ..prompts.tools import ToolUse
 from ..store.lines import Line
 from ..text import tool_calls
 from ..text.decoding import Decoder, decode_after
+from ..text.doctags import as_markdown, is_doctags, writes_doctags
 from ..text.thinking import split
 
-PARTS = ("reasoning", "tool_calls")
+PARTS = ("reasoning", "tool_calls", "doctags")
 
 
 class Splitter:
@@ -27,7 +28,12 @@ class Splitter:
         self._last: tuple[RowSpec, ParseContext | None] | None = None
 
     def parts(self, spec: RowSpec, line: Line) -> dict[str, Any]:
-        """The line's `text`, with `reasoning` if its model thinks, and `tool_calls` if its row has tools."""
+        """The line's `text`, with `reasoning` if its model thinks, and `tool_calls` if its row has tools.
+
+        A page in DocTags moves to `doctags`, and the text is that page as Markdown.
+        """
+        if self._reads_doctags and is_doctags(doctags := line.get("doctags", line["text"])):
+            return {"text": as_markdown(doctags), "doctags": doctags}
         thinks = self._prompter.thinking is not None
         text, reasoning, calls = line["text"], line.get("reasoning"), []
         if is_split(line):
@@ -45,7 +51,7 @@ class Splitter:
     def whole_text(self, spec: RowSpec, line: Line) -> str:
         """The text as the engine wrote it. A line that has been split is decoded again from its tokens."""
         if not is_split(line) or not (context := self._context(spec, line)):
-            return str(line["text"])
+            return str(line.get("doctags", line["text"]))
         tokens, ends = line["token_ids"], self._prompter.parser.checkpoint.end_tokens
         stopping = Stopping.by_text(context.sampling, len(tokens), self._tokenizer, context.prompt_end, ends)
         for count, token in enumerate(tokens, 1):
@@ -78,6 +84,10 @@ class Splitter:
         if self._last is None or self._last[0] is not spec:  # a row's samples come together
             self._last = spec, self._prompter.parse_context(spec, "truncated" in line)
         return self._last[1]
+
+    @cached_property
+    def _reads_doctags(self) -> bool:
+        return writes_doctags(self._prompter.parser.checkpoint.tokenizer_files.definition)
 
     @cached_property
     def _hidden(self) -> dict[int, str]:

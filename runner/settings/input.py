@@ -15,7 +15,7 @@ from .keys import Affects, Section, key, not_a_key
 from .templates import Pieces, read_template, system_pieces, template_pieces
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-Format = Literal["auto", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "text", "files"]
+Format = Literal["auto", "jsonl", "json", "csv", "tsv", "xlsx", "parquet", "arrow", "text", "files", "images"]
 
 
 def _share_of(shard: str) -> tuple[int, int] | None:
@@ -63,8 +63,10 @@ class InputSettings(Section):
     image: str | None = key(None, Affects.ANSWERS, valid=str.strip, use="the name of a field", absent_means=None)
     fetch_images: bool = key(False, Affects.ROWS, absent_means=False)
     pdf_dpi: int | None = key(None, Affects.ANSWERS, low=1, high=1200, null="for the model's", absent_means=None)
+    image_folder: str | None = key(None, Affects.ROWS, valid=bool, use="a folder", absent_means=None)
     tables: Mapping[str, Any] | None = not_a_key(default=None)  # what `sql` reads in a step, in place of `path`
     spill: Path | None = not_a_key(default=None)  # the folder in which `sql` keeps its temporary files
+    stash: Any = not_a_key(default=None)  # the `Stash` for the images that come within rows, which steps share
 
     def __post_init__(self) -> None:
         self.check_keys()
@@ -74,7 +76,7 @@ class InputSettings(Section):
                 raise SetupError("input.template and input.template_file are both set. Keep one.")
             self.template = text
         if self.path is not None and self.prompt is not None:
-            raise SetupError("input.path and input.prompt are both set. Keep one.")
+            raise SetupError("input.path and input.prompt are both set. Keep one, or put the text in input.template.")
         if self.column is not None and self.template is not None:
             raise SetupError(
                 f"input.column and input.template{'_file' * bool(self.template_file)} are both set. "
@@ -84,10 +86,8 @@ class InputSettings(Section):
             raise SetupError("input.system needs input.chat=true. Without chat, put that text in input.template.")
         if self.history is not None and not self.chat:
             raise SetupError("input.history needs input.chat=true, as it holds the turns of a conversation.")
-        if self.template is not None and not self.prompt_columns:
-            raise SetupError(
-                f"{self.prompt_setting} is {shown(self.template)}, which names no field. Add one, such as {{text}}."
-            )
+        if self.template is not None and not self.pieces:  # which refuses a stray brace too
+            self.require_a_field()
         if self.chunk_overlap:
             self.require(self.chunk_tokens, "chunk_overlap", "0, or set input.chunk_tokens")
             self.require(self.chunk_overlap < (self.chunk_tokens or 0), "chunk_overlap", "less than input.chunk_tokens")
@@ -97,6 +97,14 @@ class InputSettings(Section):
             raise SetupError(
                 f"input.encoding is {self.encoding!r}, which is no text encoding. Try utf-8, utf-16 or cp1252."
             ) from None
+
+    def require_a_field(self) -> None:
+        """Refuse a template that gives all rows one prompt. Only the input tells whether each has an image."""
+        if self.template is not None and not self.prompt_columns:
+            raise SetupError(
+                f"{self.prompt_setting} is {shown(self.template)}, which names no field. Add one, such as {{text}}, "
+                "or name the rows' images in input.image."
+            )
 
     @cached_property
     def pieces(self) -> Pieces:
@@ -143,13 +151,19 @@ class InputSettings(Section):
         if self.template_file is not None:
             return f"input.template_file ({self.template_file})"
         key = "input.template" if self.column is None else "input.column"
-        return key if self.history is None else f"{key} or input.history"
+        return key + " or input.history" * bool(self.history) + " or input.image" * bool(self.image)
 
     @cached_property
     def prompt_columns(self) -> list[str]:
-        """The fields that `column`, `template` and `history` name. If there are any, no field counts as a setting."""
-        names = (*(name for _, name in self.pieces), self.history)
+        """The fields that `column`, `template` and `history` make a prompt of. With any, no field is a setting."""
+        names = [*(name for _, name in self.pieces), self.history]
+        names += [self.image] if self.pieces or self.history else []
         return list(dict.fromkeys(name for name in names if name is not None))
+
+    @cached_property
+    def prompt_fields(self) -> tuple[str, ...]:
+        """Without `prompt_columns`, a row brings one of these. An image alone is a prompt too."""
+        return PROMPT_FIELDS if self.image is None else (self.image, *PROMPT_FIELDS)
 
     @cached_property
     def query_words(self) -> list[str]:
@@ -160,7 +174,7 @@ class InputSettings(Section):
     @cached_property
     def text_field(self) -> str:
         """The name of the one field of a row that is plain text, so that `column` or `template` finds it."""
-        return next(iter(self.prompt_columns), "prompt")
+        return next(iter(self.prompt_columns), self.image or "prompt")
 
     @cached_property
     def id_field(self) -> str:

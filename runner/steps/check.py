@@ -10,6 +10,7 @@ from ..engine.model_info import ModelInfo
 from ..engine.request import Request
 from ..engine.runner import start_request
 from ..engine.statistics import Statistics
+from ..job.dry_run import shown_prompt
 from ..job.open import Job, open_job
 from ..job.outcome import Invocation
 from ..questions.open import about, open_questions
@@ -27,6 +28,8 @@ from .columns import Example, example_result, may_have, stand_in
 from .config import INPUT, OF_CHUNKS, OF_THE_FILE, Source, Step, naming_step
 from .query import ANSWER_COLUMNS
 from .tables import file_table
+
+_ONE_PIXEL = "data:image/gif;base64,R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="
 
 
 @dataclass(frozen=True)
@@ -135,11 +138,14 @@ def _rehearsed(step: Step, row: Example, reads: list[str]) -> tuple[Example, lis
             _require(row, f"questions.{name}.gold", own.input.gold)
     wanted = [name for own in (config, *questions.values()) for name in own.input.ask_fields]
     wanted += config.input.prompt_columns or ([] if row else ["prompt", "query", "document"])
+    if config.input.image:
+        _require(row, "input.image", config.input.image)
     if config.input.history:
         wanted.append(config.input.history)
         _require(row, "input.history", config.input.history)
     with TemporaryDirectory() as folder:
-        (file := Path(folder, "row.jsonl")).write_bytes(json_line(stand_in(row, wanted)))
+        image = {config.input.image: _ONE_PIXEL} if config.input.image else {}
+        (file := Path(folder, "row.jsonl")).write_bytes(json_line(stand_in(row, wanted) | image))
         defaults = {key: getattr(InputSettings, key) for key in (*OF_THE_FILE, *OF_CHUNKS) if key != "path"}
         settings = replace(config.input, path=str(file), **defaults)
         output = replace(config.output, reuse=None, columns=config.output.columns if row else None)
@@ -164,10 +170,10 @@ def _checked_prompt(job: Job) -> list[str]:
     request = job.prompter.task(job.parser.parse(job.rows[0]), range(1)).request
     if not isinstance(request, Request):
         return []
-    if job.config.input.prompt_columns:  # rows then bring no settings, so a fault is the config's
+    if job.config.input.prompt_columns and not request.tiles:  # rows then bring no settings, so a fault is the config's
         model_info = ModelInfo.of(job.checkpoint, job.tokenizer(), job.config.model.context_length(job.checkpoint))
         try:
             start_request(request, model_info, Entropy.OFF, Statistics())
         except ValueError as error:
             raise SetupError(f"Every row would fail: {error}") from None
-    return [job.tokenizer().decode(request.prompt, False)]
+    return [shown_prompt(job, request.prompt)]

@@ -10,6 +10,7 @@ from ...models.checkpoints.checkpoint import Checkpoint
 from ..questions.join import expected_value
 from ..readers.field_names import folded
 from ..readers.field_paths import ABSENT, field_at, outer_names
+from ..readers.images.pinning import DIGESTS
 from ..readers.query import RESULT_EXAMPLE
 from ..readers.splitting import LIST_INDEX, SOURCE_ID
 from ..results.column_types import ColumnType, type_of_schema
@@ -34,6 +35,8 @@ def example_result(config: JobConfig, checkpoint: Checkpoint, row: Example) -> d
     has_own_settings = not settings.prompt_columns and not (row and SETTING_NAMES.isdisjoint(row.keys() - {"prompt"}))
     if data and not settings.prompt_columns:
         data = {name: value for name, value in data.items() if name not in PROMPT_FIELDS}
+    if data and checkpoint.vision:
+        data |= {DIGESTS: ""}
     if data and checkpoint.pipeline:  # a list of documents gives a row for each
         data |= {SOURCE_ID: None, LIST_INDEX: 0}
     if not config.questions:
@@ -80,6 +83,7 @@ def _answer(config: JobConfig, checkpoint: Checkpoint, has_own_settings: bool) -
         (sampling.prompt_logprobs, {"prompt_logprobs": [0.5]}),
         (sampling.retries, {"attempts": 0}),
         (config.logging.entropy, {"entropy": [0.5], "mean_entropy": 0.5}),
+        (config.parses and checkpoint.vision, {"doctags": ""}),
         (output.extract, {"answer": ""}),
         (config.input.gold, {"correct": False}),
         (output.messages, {"messages": [{"role": "", "content": ""}], "tools": None}),

@@ -38,6 +38,7 @@ OF_THE_FILE = (
     *("limit", "sample", "shard"),
 )
 OF_CHUNKS = ("chunk_tokens", "chunk_overlap")
+_OF_IMAGES = ("image", "image_folder", "fetch_images", "stash")
 # A step that sets one of the first keys inherits none of the second.
 _DISPLACING: dict[str, list[tuple[tuple[str, ...], ...]]] = {
     "input": [(("column", "template", "template_file"),) * 2, (("path", "prompt"),) * 2],
@@ -132,7 +133,7 @@ def _input_of(
 ) -> tuple[Source, InputSettings, InputSettings]:
     """Where the step's rows come from, the settings of its file, and its `input`."""
     keys = own["input"] | ({"sql": own["sql"]} if "sql" in own else {})
-    file = InputSettings(**{key: getattr(root, key) for key in (*OF_THE_FILE, "column", "template")})
+    file = InputSettings(**{key: getattr(root, key) for key in (*OF_THE_FILE, "column", "template", *_OF_IMAGES)})
     if has_file := any(keys.get(key) is not None for key in ("path", "prompt")):
         of_the_file = {key: keys.pop(key) for key in OF_THE_FILE if key in keys and key != "sql"}
         file = _on_top(InputSettings() if earlier and of_the_file.get("path") != root.path else file, of_the_file)
@@ -149,7 +150,12 @@ def _input_of(
     inherited = {key: getattr(origin, key) for key in OF_THE_FILE}
     if "sql" in own or any(step.launch for step in earlier):  # only the first model's rows are cut
         inherited |= _defaults(InputSettings, OF_CHUNKS)
-    return source, file, _on_top(replace(root, **inherited), keys)
+    has_own_prompt = any(keys.get(key) is not None for key in ("column", "template", "template_file", "history"))
+    follows_a_model = source is not Source.FILE and any(step.launch for step in earlier)
+    if (earlier and file.path != root.path) or (has_own_prompt and follows_a_model):
+        inherited["image"] = None
+    settings = _on_top(replace(root, **inherited), keys)
+    return source, replace(file, **{key: getattr(settings, key) or getattr(file, key) for key in _OF_IMAGES}), settings
 
 
 def _keeping_messages(step: Step) -> Step:

@@ -14,6 +14,8 @@ from ..job.job import run_with
 from ..job.outcome import Invocation, Outcome, Status
 from ..job.terminal import say
 from ..questions.run import run_questions
+from ..readers.document_files import folder_of, with_default_column
+from ..readers.images.stash import Stash
 from ..readers.query import Table, results_table
 from ..readers.shards import STANDARD_INPUT, find_shards
 from ..readers.urls import is_remote
@@ -36,7 +38,7 @@ def run_steps(root: JobConfig, launch: Launch, invocation: Invocation, log: JobL
     folder.path.mkdir(parents=True, exist_ok=True)
     resources.callback(_remove_if_empty, folder.path)
     scratch = Path(resources.enter_context(TemporaryDirectory(prefix="paddlewheel-")))
-    root = _with_repeatable_input(root, scratch)
+    root = _with_repeatable_input(_with_images(root), scratch)
     checked = check_steps(steps_of(root, launch), root, folder.path)
     readers = [it.step for it in checked if INPUT in it.reads and it.step.file.path]
     refuse_other_rows(root, readers, invocation)
@@ -100,7 +102,7 @@ class _Run:
         own = str(folder.path)
         config = replace(
             config,
-            input=input_of(step, self._tables, self._invocation.folder),
+            input=replace(input_of(step, self._tables, self._invocation.folder), image_folder=folder_of(step.file)),
             output=replace(config.output, dir=own, reuse=None if config.output.overwrite else own),
             draws_on=self._draws_on[step.name],
             rows_may_lack_gold=step.source is not Source.FILE,
@@ -141,6 +143,14 @@ def _columns(checked: Checked) -> str:
     return f". Its columns: {', '.join(checked.result)}" if checked.result and not checked.step.launch else ""
 
 
+def _with_images(root: JobConfig) -> JobConfig:
+    """Later steps may ask about the file's images too, so all know their field, and share their stash."""
+    settings = root.input
+    return replace(
+        root, input=replace(settings, image=with_default_column(settings).image, stash=settings.stash or Stash())
+    )
+
+
 def _with_repeatable_input(root: JobConfig, scratch: Path) -> JobConfig:
     """The input is read for the check and for each step that names it, so a pipe is saved first."""
     path = root.input.path
@@ -149,4 +159,4 @@ def _with_repeatable_input(root: JobConfig, scratch: Path) -> JobConfig:
     (shard,), saved = find_shards(path), scratch / f"input{''.join(Path(path).suffixes)}"
     with shard.open() as pipe, saved.open("wb") as file:
         shutil.copyfileobj(pipe, file)
-    return replace(root, input=replace(root.input, path=str(saved)))
+    return replace(root, input=replace(root.input, path=str(saved), image_folder=folder_of(root.input)))

@@ -68,7 +68,7 @@ def answer_of(task: Task, result: Result, derive: Derive | None = None) -> Answe
 
 def failed_answers(task: Task, cause: str, derive: Derive | None = None) -> list[Answer]:
     """A failure for each sample of a task that never reaches the engine."""
-    failures = (Result(sample, finish_reason="error", error=cause) for sample in task.samples)
+    failures = (Result(sample, finish_reason="error", error=cause, retry=task.retry) for sample in task.samples)
     return [answer_of(task, failure, derive) for failure in failures]
 
 

@@ -23,6 +23,8 @@ def origin_of(config: JobConfig, folder: Path) -> Origin:
     """
     model, settings = config.model, config.input
     rows = config.values_affecting(Affects.ROWS) | {"input.ask": settings.ask, "input.gold": settings.gold}
+    if (images := rows.pop("input.image_folder")) and model.sees_images and not is_remote(images):
+        rows["input.image_folder"] = absolute(images)
     from_steps = settings.tables is not None
     if from_steps:
         rows |= {"input.path": STANDARD_INPUT, "input.sql": None}
@@ -38,6 +40,7 @@ def origin_of(config: JobConfig, folder: Path) -> Origin:
         "model.adapters": {name: _place(path) for name, path in model.adapters.items()},
         **{key: value for key, value in rows.items() if value is not None},
         "from_steps": from_steps,
+        **({"images": True} if model.sees_images else {}),
     }
 
 

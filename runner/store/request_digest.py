@@ -38,6 +38,7 @@ def request_digest(task: Task) -> int:
         return NO_REQUEST
     parts = {
         "prompt": request.prompt,
+        "tiles": [tile.digest.hex() for tile in request.tiles] or None,
         "continuation": request.continuation,
         "choice_tokens": request.choices,
         "own_seed": request.noise_key is None or None,
@@ -55,7 +56,7 @@ def request_digest(task: Task) -> int:
 def prompt_code() -> str:
     """A hash of the code that makes requests. While it stays the same, resuming need not tokenize finished rows."""
     package = Path(__file__).parents[2]
-    digest = hashlib.sha256(" ".join(map(version, ("tokenizers", "jinja2"))).encode())
+    digest = hashlib.sha256(" ".join(map(version, ("tokenizers", "jinja2", "pillow", "pypdfium2"))).encode())
     for file in sorted(file for folder in ("runner", "models") for file in (package / folder).rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:16]

@@ -17,6 +17,7 @@ from ...ops import SetupError
 from ..engine.request import Beginning, Request
 from ..prompts.prompter import Prompter
 from ..prompts.task import Task
+from ..readers.images.pinning import DIGESTS
 from ..readers.records import Record
 from ..readers.rows import Rows
 from ..settings.config import JobConfig
@@ -136,11 +137,15 @@ class Reuse:
                 yield from self._renumbered(prompter, task or _expected(prompter, row, journal), samples)
 
     def _may_be_renumbered(self, row: Record) -> bool:
-        """Whether it is a part such as `a.md#6`, which an edit above it may have made of `a.md#5`.
+        """Whether it is a part such as `a.md#6`, which an edit above it may have made of `a.md#5`, or an image,
+        whose file may have been renamed.
 
         Under a template no row has a `max_tokens` of its own, so an equal digest then means an equal request.
         """
-        return "#" in str(row.id) and bool(self._config.input.prompt_columns)
+        settings = self._config.input
+        return settings.format == "images" or (
+            bool(settings.prompt_columns) and ("#" in str(row.id) or DIGESTS in row.fields)
+        )
 
     def _renumbered(self, prompter: Prompter, task: Task, samples: list[int]) -> Iterator[Answer]:
         if isinstance(task.request, Request) and has_same_noise(task.request, None):

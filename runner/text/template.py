@@ -13,9 +13,11 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...models.checkpoints.checkpoint import Checkpoint
+from ...models.checkpoints.tokenizer_files import PROCESSOR_TEMPLATE, TEMPLATE
+from ...models.config import Config
 from ...ops import SetupError
 from .tool_turns import CallStyle, describes, with_tools, with_written_calls
-from .turns import Turn, plain_turns, with_reasoning_names
+from .turns import Turn, as_parts, plain_turns, with_reasoning_names
 
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _MARK = "7305186492"  # shows where a turn's text went. Digits pass through every filter as they are.
@@ -38,13 +40,17 @@ class ChatTemplate:
         self._call_style = cache(CallStyle)  # of each of the two templates
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
-        """None if the checkpoint has no template."""
-        sources = checkpoint.tokenizer_files.templates
+    def of(cls, checkpoint: Checkpoint, for_images: bool = False) -> "ChatTemplate | None":
+        """None if the checkpoint has no template. Older ones keep that for images in their processor's file."""
+        files = checkpoint.tokenizer_files
+        sources = files.templates
+        if for_images and TEMPLATE not in files.contents and files.folder == checkpoint.folder:
+            given = Config.read(checkpoint.folder / PROCESSOR_TEMPLATE).get("chat_template")
+            sources = {"default": given} if isinstance(given, str) else sources
         if "default" not in sources:
             return None
         try:
-            return cls(sources["default"], checkpoint.tokenizer_files.special_tokens, sources.get("tool_use"))
+            return cls(sources["default"], files.special_tokens, sources.get("tool_use"))
         except TemplateSyntaxError as error:
             raise SetupError(
                 f"The chat template of {checkpoint.name} cannot be read at line {error.lineno}: {error} "
@@ -134,9 +140,25 @@ class ChatTemplate:
             turns = [self._adapted(turn, template) if len(turn) > 2 else turn for turn in turns]
             if variables.get("tools") and "<|/tool|>" in self.source:
                 turns = with_tools(turns, variables["tools"])
+            turns = [turn | {"content": self._content(turn["content"])} for turn in turns]
             return template.render({**variables, "messages": turns, "strftime_now": today.strftime})
         except Exception as error:  # a template is a program, and may fail in any way on what it did not expect
             raise ValueError(f"the model's chat template refused the messages: {error}") from error
+
+    def _content(self, content: Any) -> Any:
+        """A turn's content as this template takes it: in parts if it has images, or if the template knows no other."""
+        if isinstance(content, str) and not content.isascii():
+            content = as_parts(content, iter(()))
+        return [{"type": "text", "text": content}] if self._needs_parts and isinstance(content, str) else content
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        def prints(content: Any) -> bool:
+            with suppress(Exception):
+                return _MARK in self._template.render(messages=[{"role": "user", "content": content}])
+            return False
+
+        return "image" in self.source and not prints(_MARK) and prints([{"type": "text", "text": _MARK}])
 
     def _adapted(self, turn: Turn, template: Template) -> Turn:
         """A turn that has more than a role and a text, with its reasoning and calls as this template takes them."""

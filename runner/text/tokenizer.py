@@ -10,6 +10,7 @@ import tokenizers
 from ...models.checkpoints.checkpoint import Checkpoint
 from ...models.checkpoints.tokenizer_files import TokenizerFiles
 from ...ops import SetupError
+from .doctags import TAG_TOKENS, writes_doctags
 
 # The tokenizer classes for which transformers 4 goes by add_bos_token. Version 5 goes by tokenizer.json alone.
 _TAKE_FLAGS = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer", "GPTNeoXTokenizer")
@@ -31,9 +32,10 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         files, marks = checkpoint.tokenizer_files, checkpoint.family_tokens
+        shown = (*marks.shown, *TAG_TOKENS) if writes_doctags(files.definition) else marks.shown
         try:
             self._definition = files.definition.decode("utf-8-sig")
-            self.raw = _unlimited(tokenizers.Tokenizer.from_str(_with_ordinary_tokens(self._definition, marks.shown)))
+            self.raw = _unlimited(tokenizers.Tokenizer.from_str(_with_ordinary_tokens(self._definition, shown)))
         except Exception as error:  # the library raises nothing narrower
             raise SetupError(
                 f"{files.definition_file} cannot be read as a tokenizer: {error}. Download it again."

@@ -1,9 +1,15 @@
 """A conversation's messages, checked and brought into the one form that chat templates expect."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 Turn = dict[str, Any]
+
+# In a conversation with images, a turn's content is still one text, in which these stand for an image and for the
+# border between two parts of text. They are halves of characters, which no valid text holds.
+IMAGE, _BORDER = "\udffe", "\udffd"
+MARKS = IMAGE + _BORDER
 
 _REASONING_NAMES = ("reasoning", "reasoning_content", "thinking")  # ours and OpenAI's; Qwen's and GLM's; gpt-oss's
 
@@ -32,7 +38,7 @@ def _plain_turn(message: Any, where: str) -> Turn:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f'{where} must be an object with a "role" and a "content", not {message!r:.80}')
     if message.get("images"):  # as Ollama gives them
-        raise _not_text(f"{where}.images", "images")
+        raise _not_text(f"{where}.images", "image")
     turn = {key: value for key, value in message.items() if value is not None and (value or key != "tool_calls")}
     if not isinstance(turn.get("tool_calls", []), list):
         raise ValueError(f"{where}.tool_calls must be a list of calls, not {turn['tool_calls']!r:.80}")
@@ -46,6 +52,28 @@ def _plain_turn(message: Any, where: str) -> Turn:
     return turn | {"role": turn["role"].strip().lower(), "content": content}
 
 
+def is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and "image" in str(part.get("type"))
+
+
+def marked_content(parts: list[Any], where: str) -> str:
+    """A turn's parts as one text, with marks."""
+    content = _BORDER.join(IMAGE if is_image_part(part) else _text_of(part, where) for part in parts)
+    return re.sub(f"{_BORDER}?{IMAGE}{_BORDER}?", IMAGE, content)
+
+
+def has_marks(content: str) -> bool:
+    return IMAGE in content or _BORDER in content
+
+
+def as_parts(content: str, images: Iterator[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """A text with marks as a list of parts again, with the next of `images` for each image. Other text stays."""
+    if not has_marks(content):
+        return content
+    pieces = filter(None, re.split(f"({IMAGE})|{_BORDER}", content))
+    return [next(images, {"type": "image"}) if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
+
+
 def _text_of(part: Any, where: str) -> str:
     if isinstance(part, dict) and (medium := re.search("image|audio|video", str(part.get("type")))):
         raise _not_text(f"{where}.content", f"{medium[0]} (a part of type {part['type']!r:.40})")
@@ -56,7 +84,9 @@ def _text_of(part: Any, where: str) -> str:
 
 
 def _not_text(where: str, medium: str) -> ValueError:
-    return ValueError(f"{where} holds {medium}, but only a model's text part is run: give text alone")
+    if medium.startswith("image"):
+        return ValueError(f"{where} holds {medium}, which this model cannot read: use one with a vision tower")
+    return ValueError(f"{where} holds {medium}, but only text and still images are read: leave it out")
 
 
 def reasoning_of(turn: Turn) -> Any:

@@ -14,6 +14,7 @@ from ..engine.request import Result
 from ..job.loop import answer
 from ..prompts.task import Task
 from ..quoting import shown
+from ..readers.images.pinning import DIGESTS
 from ..readers.records import Record
 from ..results.derived import Deriver
 from ..store.journal import result_line
@@ -88,6 +89,8 @@ class _Comparison:
                 requests.seek(8 * first)
                 is_same_request = requests.read(8) == request_digest(task).to_bytes(8, "little")
                 if not (is_same_request or "error" in _loaded(lines[0])):
+                    if isinstance(task.request, str) and DIGESTS in row.fields:
+                        raise SetupError(f"The row with the id {shown(row.id)} cannot be computed: {task.request}.")
                     raise SetupError(
                         f"The row with the id {shown(row.id)} now makes another request than the job's, as when a"
                         " release corrects a prompt, or job.json was edited.\nVerify it with the release that wrote it."

@@ -19,10 +19,13 @@ from ...ops import SetupError
 from ..cluster.launch import Launch
 from ..engine.load import load_runner
 from ..job.engine import LazyEngine
+from ..prompts.cutting import ImageCutter
 from ..prompts.embedding import settings_for
 from ..prompts.prompter import Prompter, prompter_for
 from ..prompts.row_spec import RowParser
 from ..readers.formats import read_records
+from ..readers.images.pinning import Pinner
+from ..readers.images.stash import Stash
 from ..readers.rows import Rows
 from ..readers.sample import sampled
 from ..readers.shards import STANDARD_INPUT
@@ -81,13 +84,13 @@ def rebuilt(
     except (LookupError, TypeError, ValueError, AttributeError):
         raise SetupError("Its job.json is damaged. Restore it.") from None
     logger.info("The job's model is {}", config.model.path)
-    checkpoint = config.model.open()
+    checkpoint, stash = config.model.open(), Stash()
     doubt = require_same_model(manifest, config, checkpoint, is_step)
     engine = engines.of(launch)
     require_same_backend(engine, manifest.backends[0])
     tokenizer = Tokenizer(checkpoint)
     with tempfile.TemporaryDirectory(prefix="paddlewheel-") as scratch, tempfile.TemporaryFile() as spool:
-        settings = settings_for(checkpoint, replace(config.input, spill=Path(scratch)))
+        settings = settings_for(checkpoint, replace(config.input, spill=Path(scratch), stash=stash))
         samples, rows = None if checkpoint.pipeline else config.sampling.n, None
         first_slots: Sequence[int] = range(0, manifest.rows * (samples or 1) + 1, samples or 1)
         if settings.path != STANDARD_INPUT or "input.path" in overrides:
@@ -105,6 +108,7 @@ def rebuilt(
             today=manifest.start.date(),
             parse=config.parses,
             wants_reasoning=config.wants_reasoning,
+            cutter=ImageCutter(settings, stash, lambda: checkpoint),
         )
         deriver = Deriver(prompter, config.parses, settings.gold, None, config.output.extract, config.output.messages)
         has_validators = "validators" in (summary.get("derived_with") or {})
@@ -123,7 +127,9 @@ def _read(
     """The rows, read as the job read them. A question's were read with the fields of all its siblings in mind."""
     reading = replace(settings, ask=manifest.origin.get("input.ask"), gold=manifest.origin.get("input.gold"))
     with closing(read_records(reading)) as records:
-        chosen = split_rows(dealt(sampled(records, reading), reading), reading, checkpoint, lambda: tokenizer)
+        pinner = Pinner(reading, reading.stash, lambda: checkpoint.vision is not None)
+        pinned = pinner.each(dealt(sampled(records, reading), reading))
+        chosen = split_rows(pinned, reading, checkpoint, lambda: tokenizer)
         return Rows(chosen, reading, samples, spool).under(settings, samples)
 
 
@@ -136,6 +142,7 @@ def _config_of(manifest: Manifest, summary: Summary, folder: Folder, overrides: 
     """The job's own settings, with what is at hand here. Its speed settings are not stored, and do not matter."""
     derived, (kind, _, variant) = summary.get("derived_with") or {}, manifest.backends[0].partition("/")
     values = _only(Affects.ANSWERS, manifest.settings) | _only(Affects.ROWS, manifest.origin)
+    values.pop("input.fetch_images", None)  # only the one who verifies may allow that
     if schema := values.get("sampling.json_schema"):
         values["sampling.json_schema"] = json.loads(schema)
     if any(isinstance(values.get(key), str) for key in ("sampling.json_schema", "sampling.choices")):
@@ -153,6 +160,7 @@ def _config_of(manifest: Manifest, summary: Summary, folder: Folder, overrides: 
     device = build(DeviceSettings, sections.pop("device"), "device")
     speculation = build(SpeculationSettings, sections.pop("speculation"), "speculation")
     config = replace(build(JobConfig, sections), parse_by_default="output.parse" in derived)
+    config.model.sees_images = bool(manifest.origin.get("images"))
     return config, Launch.of(config, device, speculation, load_runner)
 
 
@@ -177,4 +185,6 @@ def _places(manifest: Manifest, folder: Folder, overrides: Overrides) -> dict[st
     }
     if (rows := origin.get("input.path")) is not None:
         places["input.path"] = (Path(rows).is_absolute() and located(rows, origin, folder.path)) or STANDARD_INPUT
+    if (images := origin.get("input.image_folder")) is not None:
+        places["input.image_folder"] = located(images, origin, folder.path) if Path(images).is_absolute() else None
     return places

@@ -60,8 +60,7 @@ class ImageFiles:
 
     @cached_property
     def _folder(self) -> str:
-        given = self._settings.image_folder
-        folder = folder_of(self._settings.path) if given is None else given
+        folder = folder_of(self._settings)
         return folder.rstrip("/") if is_remote(folder) else os.path.realpath(Path(folder).expanduser())
 
     def _place_of(self, name: str) -> str:
@@ -76,6 +75,8 @@ class ImageFiles:
         if "\0" in name:
             raise RowError("has a zero byte in its name")
         if is_remote(folder) and not name.startswith("/"):
+            if folder.startswith("http") and self._settings.format != "images" and not is_free:  # it is no real folder
+                raise RowError("lies at a URL: to fetch the URLs that rows name, set input.fetch_images=true")
             is_inside = ".." not in PurePosixPath(name).parts and "::" not in name  # fsspec chains URLs with ::
             place = f"{folder}/{quote(name) if folder.startswith('http') else name}"
         else:

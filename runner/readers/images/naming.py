@@ -1,7 +1,8 @@
-"""Where a row has its images: in the field `input.image`, in a conversation's parts, or in vLLM's `multi_modal_data`."""
+"""Where a row has its images: in the field `input.image`, in its turns, or in vLLM's `multi_modal_data`."""
 
 import json
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 import filetype
@@ -53,8 +54,8 @@ def held_by(value: Any) -> Any:
 
 def name_of(image: Any) -> str:
     """An image's path or URL, or its name in the stash."""
-    if isinstance(image, str):
-        return image
+    if isinstance(image, str | PurePath):
+        return str(image)
     if isinstance(image, bytes | bytearray):
         raise RowError(f"an image's bytes are {filetype.guess_mime(image) or 'of no known kind'}: give a still image")
     given = f"an object with {listed(image)}" if isinstance(image, dict) else shown(image)

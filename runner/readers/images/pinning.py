@@ -40,7 +40,6 @@ class Pinner:
     def __init__(
         self, settings: InputSettings, stash: Stash, can_see: Callable[[], bool], is_stream: bool = False
     ) -> None:
-        self.has_images = False
         self._settings, self._stash, self._can_see, self._is_stream = settings, stash, can_see, is_stream
         self._files, self._threads = ImageFiles(settings), ThreadPoolExecutor(_FILES_AT_ONCE, "read-images")
         self._start_reading = lru_cache(0 if is_stream else _FILES_AT_ONCE)(self._reading)  # a PDF's pages share one
@@ -60,7 +59,6 @@ class Pinner:
     def _started(self, record: Record) -> _Started:
         if not (images_in(record.fields, self._settings) and self._can_see()):
             return _Started(record, [])
-        self.has_images = True
         # A row that has failed, or is another shard's, only sheds its bytes.
         record = stashed_record(record, self._stash.add if record.error is None else lambda _: "")
         try:
@@ -68,7 +66,9 @@ class Pinner:
         except RowError as error:
             return _Started(record._replace(error=str(error)), [])
         files = ((name, split_page(name)[0]) for name in names)
-        return _Started(record, [(name, None if self._has(file) else self._start_reading(file)) for name, file in files])
+        return _Started(
+            record, [(name, None if self._has(file) else self._start_reading(file)) for name, file in files]
+        )
 
     def _has(self, name: str) -> bool:
         return name.startswith(STASHED) and name.removeprefix(STASHED) in self._stash

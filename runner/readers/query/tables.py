@@ -13,6 +13,7 @@ import orjson
 from ....ops import SetupError
 from ...settings.input import InputSettings
 from ..field_paths import is_result
+from ..images.stash import stashed_record
 from ..records import VERBATIM_FIELDS, Record, as_text, serialized
 from ..result_rows import stored_results
 from ..rows import own_id
@@ -54,10 +55,13 @@ class Table:
 
 
 def input_table(read: Callable[[], Iterable[Record]], settings: InputSettings) -> Table:
-    """A file's rows, each with the id that a job gives it under `id`."""
+    """A file's rows, each with the id that a job gives it under `id`. An image's bytes cannot pass through JSON."""
 
     def with_ids() -> Iterator[Record]:
-        for number, (line, fields, error, *_) in enumerate(read()):
+        records = read()
+        if settings.image is not None and settings.stash is not None:
+            records = (stashed_record(record, settings.stash.add) for record in records)
+        for number, (line, fields, error, *_) in enumerate(records):
             id = number if (own := own_id(fields, settings)) is None else own
             if settings.id_field != "id":
                 fields = {FILE_ID if name == "id" else name: value for name, value in fields.items()}

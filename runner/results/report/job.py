@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -108,6 +108,7 @@ def job_page(
     tokenizer: Tokenizer,
     timeline: Timeline | None,
     tally: Tally | None = None,
+    thumbnails: Callable[[Record], list[str]] = lambda _: [],
 ) -> bytes:
     """The whole page as HTML. `timeline` is None if the job was complete before this run."""
     survey = _Survey(rows, results)
@@ -130,6 +131,7 @@ def job_page(
         choices=survey.choices.most_common(_MOST_LABELS),
         lists={title: examples for title, examples in survey.lists().items() if examples},
         prompt_of=lambda row: prompt_of(row.fields, settings),
+        thumbnails=thumbnails,
         shaded=lambda result: _shaded(result, tokenizer),
         legend=[(_shade(nats), nats) for nats in (0, 0.5, 1, 2, 3, _DARKEST)],
         tokens_shown=_TOKENS_SHOWN,

@@ -3,9 +3,11 @@
 import random
 from dataclasses import fields, replace
 
+import numpy as np
 import pytest
 
 from paddlewheel.models.special_tokens import Thinking
+from paddlewheel.models.vision.tile import Tile
 from paddlewheel.runner.engine.request import Output, Request, Result
 from paddlewheel.runner.job import duplicates
 from paddlewheel.runner.job.duplicates import Duplicates
@@ -83,6 +85,8 @@ def test_requests_are_equal_only_if_all_that_decides_an_answer_is():
         "adapter": "x",
         "choices": [[1]],
         "attempt": 1,
+        "tiles": (Tile.of(np.zeros((2, 2, 3)), (1, 1)),),
+        "dimensions": 2,
         "thinking": Thinking("<", ">"),
     }
     harmless = {"id": "b", "noise_key": None, "samples": [1], "begun": {1: None}}

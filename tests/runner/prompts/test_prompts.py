@@ -115,7 +115,7 @@ def test_braces_and_dollars_in_a_rows_text_stay_text(llama):
 @pytest.mark.parametrize("template", ["no field", "{a", 'Reply as {"a": 1}', "{}", "{a!r}"])
 def test_a_template_that_cannot_be_filled_is_refused(template):
     with pytest.raises(SetupError, match=r"input\.template"):
-        InputSettings(template=template)
+        InputSettings(template=template).require_a_field()
 
 
 def test_a_rows_own_keys_override_the_config_and_the_rest_comes_back(llama):

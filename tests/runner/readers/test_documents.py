@@ -69,10 +69,10 @@ def test_all_that_is_passed_over_is_named_and_what_cannot_be_read_fails_its_row(
     sink = logger.add(log.append, format="{level} {message}")
     rows = read()
     logger.remove(sink)
-    assert read("d/scan.pdf") == {"scan.pdf": rows["scan.pdf"]}
     assert list(rows) == ["a.md", "picture.md", "report.docx", "scan.pdf"]
     assert "not utf-8 text" in rows["picture.md"]
-    assert all("cannot read: save it as Markdown" in rows[name] for name in ("report.docx", "scan.pdf"))
+    assert "cannot read: save it as Markdown" in rows["report.docx"]
+    assert "input.format=images" in rows["scan.pdf"]
     assert log[0].startswith("INFO") and '".DS_Store", ".git"' in log[0] and "and 1 more" in log[0]
     assert log[1].startswith("WARNING") and '"cat.png", "page_files/app.js" are passed over' in log[1]
 

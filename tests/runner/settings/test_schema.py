@@ -43,7 +43,7 @@ def test_every_field_of_every_section_is_a_key_that_says_what_it_affects():
     sections = {it.type for it in fields(JobConfig) if is_dataclass(it.type)} | {DeviceSettings, SpeculationSettings}
     names = {f"{section.NAME}.{it.name}" for section in sections for it in fields(section)}
     python_only = {"device.own_target", "device.backend", "input.tables", "input.spill", "model.sees_images"}
-    assert names - KEYS.keys() == python_only
+    assert names - KEYS.keys() == python_only | {"input.stash"}
     assert all(isinstance(key.affects, Affects) for key in KEYS.values())
 
 
