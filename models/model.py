@@ -1,13 +1,12 @@
 """What the runner needs from a loaded model, whatever its family."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..ops import Batch
 from ..ops.backend import Cache, Rows, RowStore
-from .vision.tile import Tile
 
 
 class CacheGroups(NamedTuple):
@@ -42,8 +41,8 @@ class Tower(Protocol):
         `slots` counts slot 0, which is the gather slot of every token of text.
         """
 
-    def encode(self, tiles: Sequence[tuple[Tile, np.ndarray]]) -> None:
-        """Leave the rows of each tile's tokens in the slots that come with it, in order with the decoder's steps."""
+    def encode(self, tiles: Sequence[tuple[Any, np.ndarray]]) -> None:
+        """Leave the rows of each `Tile`'s tokens in the slots that come with it, in order with the decoder's steps."""
 
 
 class Model(Protocol):

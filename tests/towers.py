@@ -8,7 +8,6 @@ import math
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
 from safetensors.numpy import load_file, save_file
 
 from tests.checkpoints import FULL, SLIDING, VOCABULARY, tiny_checkpoint
@@ -130,7 +129,7 @@ _TEMPLATE = (
 
 def tiny_vision_checkpoint(folder, family="idefics3", seed=0, tower=None, processor=None, **text) -> Path:
     """Write a checkpoint of one of `VISION_FAMILIES`. The last arguments override keys of its three configs."""
-    own, values = _FAMILIES[family], np.random.RandomState(seed)
+    own, values = _FAMILIES[family], np.random.default_rng(seed + 1000)
     folder = tiny_checkpoint(folder, own["text"][0], seed, **{"vocab_size": _VOCAB_SIZE} | own["text"][1] | text)
     text = json.loads((folder / "config.json").read_text())
     config = own["config"] | {"model_type": family, "tie_word_embeddings": text["tie_word_embeddings"]}
@@ -156,6 +155,8 @@ def image_text(family):
 
 def picture(width, height, seed=0):
     """Coloured shapes on noise, so that no two patches are alike."""
+    from PIL import Image, ImageDraw  # the pins use this module where there is no Pillow
+
     random = np.random.RandomState(seed)
     image = Image.fromarray(random.randint(0, 256, (height, width, 3), np.uint8))
     for _ in range(6):
@@ -191,7 +192,7 @@ def _published(family, tensors):
 
 
 def _values(random, name, shape):
-    noise = np.asarray(random.standard_normal(shape), np.float32)
+    noise = np.asarray(random.standard_normal(shape, np.float32), np.float32)
     if name.endswith(("_min", "_max")):
         return np.asarray((2 + 0.2 * noise) * (-1 if name.endswith("_min") else 1), np.float32)
     if name.endswith("bias"):

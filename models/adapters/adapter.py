@@ -20,6 +20,7 @@ from ..layers.loader import HEAD
 from ..layers.lora import Pair
 from ..tensors.weights import FLOATS, Weights
 from .names import INWARD, OUTWARD, own_name
+from ..vision.vision import TOWER_TENSORS
 from .peft_config import PeftConfig, Target
 from .tokenizer import differences, undefined_tokens
 
@@ -122,6 +123,11 @@ class Adapter:
             raise SetupError(
                 f"The adapter {self.name} replaces {inside[0]}, and rows that share a batch cannot differ in a head's "
                 "norm. Give it as model.adapter, in a job of its own."
+            )
+        if shared and (seeing := [module for module in (*self.pairs, *self.saved) if re.search(TOWER_TENSORS, module)]):
+            raise SetupError(
+                f"The adapter {self.name} changes {min(seeing)}, in the vision tower, which encodes an image once for "
+                "all rows. Give it as model.adapter, in a job of its own."
             )
         self.tokenizer_files = self.own_tokenizer(checkpoint)
 

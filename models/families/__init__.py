@@ -15,7 +15,7 @@ from ..decoder import Decoder
 from ..layers.loader import Loader
 from ..model import Model
 from ..special_tokens import SpecialTokens
-from ..vision.vision import VisionSource
+from ..vision.vision import TOWER_TENSORS, VisionSource
 
 # Classes of models that share a family's model_type, but cannot generate text, and what to do with each.
 _OTHER_CLASSES = {
@@ -23,7 +23,6 @@ _OTHER_CLASSES = {
     r"For(Sequence|Token)Classification$|ForQuestionAnswering$": "Use a checkpoint that generates text.",
     r"(?<!LMHead)Model$": "It has no head to generate text with. To embed, save it with sentence-transformers.",
 }
-_VISION = r"^(model\.)?(visual|vision_(tower|model|embedder)|(multi_modal_)?projector|connector|mlp_AR|embed_vision)\."
 _AUDIO = r"^(model\.)?(audio_tower|embed_audio)\."
 
 
@@ -82,7 +81,7 @@ def describe_text(config: Config, text: Config, family: str) -> Decoder:
     decoder: Decoder = import_module(f".{family}", __name__).describe(text)
     # Either level may say so. A stored head that differs from the embedding is used in any case.
     tied = decoder.tied or config.flag("tie_word_embeddings")
-    return replace(decoder, tied=tied, skipped=(*decoder.skipped, _VISION, _AUDIO))
+    return replace(decoder, tied=tied, skipped=(*decoder.skipped, TOWER_TENSORS, _AUDIO))
 
 
 def sees_images(family: object) -> bool:
@@ -92,7 +91,7 @@ def sees_images(family: object) -> bool:
 
 def with_vision(decoder: Decoder, source: VisionSource) -> Decoder:
     """A text model with its `vision`, whose tensors are no longer skipped."""
-    decoder = replace(decoder, skipped=tuple(pattern for pattern in decoder.skipped if pattern != _VISION))
+    decoder = replace(decoder, skipped=tuple(pattern for pattern in decoder.skipped if pattern != TOWER_TENSORS))
     return import_module(f".{source.config['model_type']}", __name__).with_vision(decoder, source)
 
 

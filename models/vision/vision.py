@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 _ALONE, _WHOLE = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (_ALONE, _WHOLE, "chat_template.json")
+TOWER_TENSORS = (  # a pattern of the names of any vision tower's tensors, with its projector's
+    r"^(model\.)?(visual|vision_(tower|model|embedder)|(multi_modal_)?projector|connector|mlp_AR|embed_vision)\."
+)
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's filters
 _FILTERS = 6
 _POINTS_PER_INCH = 72
