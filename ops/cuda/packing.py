@@ -1,7 +1,7 @@
 """Stores a quantized `Matrix` at its own width, in the order in which tensor cores take it.
 
 A line is one output's weights. Those of a gate and its up alternate in eights, which puts each pair in one thread.
-A run is the 32, 64 or 128 inputs that are summed before their scale is applied.
+A run is the 16 to 128 inputs that are summed before their scale is applied.
 
     values          [experts, panels, runs, 64 lines, a run's bytes]      so a program reads one contiguous stream
     scales, zeros   [experts, panels, words, 64 lines]                    consecutive groups share a 32-bit word
@@ -12,6 +12,10 @@ mask take a pair from a word:
 
     4 bits   high half: odd input of c = 3 2 1 0     low half: even input of c = 3 2 1 0
     8 bits   high half: odd input of c = 1 0         low half: even input of c = 1 0
+
+A matrix that is not `plain` lies in units of 32 four-bit codes, in place of runs. A step is four groups: two or
+four units with their low bits, and at 5 or 6 bits one more, with those units' high bits side by side in the same
+places. Its minima take the place of zeros, and its block scales are float32.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,6 +33,7 @@ from .tensors import BFLOAT16, FLOAT8, FLOAT32, INT32, Pointer, dtype_of
 
 PANEL = 64  # lines
 _STEP, _FLOAT32_STEP = 128, 32  # inputs in one turn of a kernel's loop
+_UNIT = 32  # codes
 _FP8_CAPABILITY = 89
 FP8_LARGEST = 448.0
 _PACKED_LINES = 256  # at a time, so that their copies stay in the host's cache
@@ -45,9 +50,19 @@ class Scheme:
     runs_per_group: int  # 0 if a line has one scale
     scales: str  # their type
     zero_bits: int  # 0 if there are no zeros
+    plain: bool = True
+    minima: bool = False
+    steps_per_block: int | None = None  # 0 if a line has one block scale, and None if it has none
+    table: tuple[int, ...] = ()  # its levels as int8, four to a word
 
     @classmethod
     def of(cls, matrix: Matrix, dtype: np.dtype, gpu: Gpu) -> "Scheme":
+        if not matrix.plain:
+            step = 4 * matrix.group
+            blocks = matrix.block and (0 if matrix.block == matrix.shape[1] else matrix.block // step)
+            table = tuple(np.array(matrix.table or (), np.int8).view(np.int32).tolist())
+            layout = matrix.encoding, False, step, matrix.group, 1, matrix.scales.dtype.name, 0
+            return cls(*layout, plain=False, minima=matrix.minima is not None, steps_per_block=blocks, table=table)
         step, whole = _STEP if dtype == BFLOAT16 else _FLOAT32_STEP, matrix.group >= matrix.shape[1]
         run = step if whole else gcd(step, matrix.group)
         native = matrix.encoding == "fp8" and dtype == BFLOAT16 and gpu.capability >= _FP8_CAPABILITY
@@ -61,7 +76,7 @@ class Scheme:
 
     @property
     def scale_bits(self) -> int:
-        return 32 if self.scales == "float32" else 16
+        return 8 * np.dtype(self.scales).itemsize
 
     def padded(self, inputs: int) -> int:
         return tiles(inputs, self.step) * self.step
@@ -71,11 +86,16 @@ class Scheme:
         groups = tiles(self.padded(inputs), self.run * self.runs_per_group) if self.runs_per_group else 1
         return tiles(groups * bits, 32)
 
+    def blocks(self, inputs: int) -> int:
+        return tiles(inputs, self.step * self.steps_per_block) if self.steps_per_block else 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Packed(Matrices):
     scheme: Scheme
-    zeros: Pointer | None = None
+    zeros: Pointer | None = None  # or minima
+    block_scales: Pointer | None = None
+    block_minima: Pointer | None = None
     all_outputs: int | None = None  # if this is a shard: those of the whole matrix, whose order of sums it keeps
     orders: Pointer | None = None  # [experts, inputs]
 
@@ -101,25 +121,35 @@ def _packed(
 
     def laid_out(field: str, width: int, run: int, dtype: np.dtype) -> Pointer:
         panels = np.empty((len(experts), lines // PANEL, width // run, PANEL, run), np.uint8)
+        in_planes = field == "values" and scheme.bits in (5, 6)
         for expert, out in zip(experts, panels, strict=True):
-            for first, block in _blocks([_field(part, field, scheme) for part in expert], lines, width):
+            arrays = [_field(part, field, scheme) for part in expert]
+            for first, block in _blocks(arrays, lines, scheme.padded(inputs) if in_planes else width):
+                if in_planes:
+                    block = _in_planes(block, scheme.bits)
                 if field == "values" and not scheme.native:
-                    block = _for_threads(block, scheme)
+                    block = _for_threads(block, run, scheme.bits)
                 runs = block.reshape(-1, PANEL, width // run, run)
                 out[first // PANEL :][: len(runs)] = runs.swapaxes(1, 2)
         return stored(memory, panels.view(dtype), dtype)
 
-    width = scheme.padded(inputs) * scheme.bits // 8
+    def table(field: str, words: int) -> Pointer | None:
+        return None if getattr(parts[0], field) is None else laid_out(field, 4 * words, 4, INT32)
+
+    width, scale_words = scheme.padded(inputs) * scheme.bits // 8, scheme.words(inputs, scheme.scale_bits)
+    run = scheme.run * scheme.bits // 8 if scheme.plain else _UNIT // 2
     orders = [np.arange(inputs) if part.input_order is None else part.input_order for part in parts[::matrices]]
     return Packed(
-        laid_out("values", width, *((width, FLOAT8) if scheme.native else (scheme.run * scheme.bits // 8, INT32))),
-        laid_out("scales", 4 * scheme.words(inputs, scheme.scale_bits), 4, INT32),
+        laid_out("values", width, *((width, FLOAT8) if scheme.native else (run, INT32))),
+        table("scales", scale_words),
         outputs,
         inputs,
         dtype,
         None if bias is None else stored(memory, bias, FLOAT32),
         scheme=scheme,
-        zeros=laid_out("zeros", 4 * scheme.words(inputs, scheme.zero_bits), 4, INT32) if scheme.zero_bits else None,
+        zeros=table("zeros", scheme.words(inputs, scheme.zero_bits)) or table("minima", scale_words),
+        block_scales=table("block_scales", scheme.blocks(inputs)),
+        block_minima=table("block_minima", scheme.blocks(inputs)),
         orders=stored(memory, np.stack(orders), INT32) if any(p.input_order is not None for p in parts) else None,
     )
 
@@ -131,6 +161,8 @@ def lines_of(outputs: int, matrices: int) -> int:
 
 def _field(matrix: Matrix, field: str, scheme: Scheme) -> np.ndarray:
     array = getattr(matrix, field)
+    if field.startswith("block_"):
+        return array.astype(np.float32)
     return array.astype(f"u{scheme.zero_bits // 8}") if field == "zeros" else array
 
 
@@ -145,9 +177,18 @@ def _blocks(arrays: Sequence[np.ndarray], lines: int, width: int) -> Iterator[tu
         yield first, block.reshape(len(arrays), -1, 8, width).swapaxes(0, 1).reshape(-1, width)
 
 
-def _for_threads(block: np.ndarray, scheme: Scheme) -> np.ndarray:
-    size = scheme.run * scheme.bits // 8
-    if scheme.bits == 8:  # [word, c, thread, odd] → [thread, word, odd, c]
+def _in_planes(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Codes of 5 bits in groups of 32, or of 6 in groups of 16, a byte each, as each step's units of four-bit codes."""
+    more = bits - 4
+    units = codes.reshape(-1, 4 // more, _UNIT)
+    high = np.bitwise_or.reduce(units >> 4 << np.arange(0, 4, more, dtype=np.uint8)[:, None], axis=1, keepdims=True)
+    planes = np.concatenate([units & 15, high], axis=1)
+    return planes[..., ::2] | planes[..., 1::2] << 4
+
+
+def _for_threads(block: np.ndarray, size: int, bits: int) -> np.ndarray:
+    """Rearranges each `size` bytes."""
+    if bits == 8:  # [word, c, thread, odd] → [thread, word, odd, c]
         return block.reshape(-1, size).take(np.arange(size).reshape(-1, 2, 4, 2).transpose(2, 0, 3, 1).ravel(), axis=1)
     words = block.reshape(-1, size).take(np.arange(size).reshape(-1, 4).T.ravel(), axis=1).view(np.uint32)
     for shift, mask in ((4, 0x00F000F0), (8, 0x0000FF00)):  # two swaps take the odd codes to the high half

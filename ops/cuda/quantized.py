@@ -9,7 +9,7 @@ import numpy as np
 from . import products
 from .launch import Extent, Launch, Tiled, covering, tiles
 from .memory import Gpu, stored
-from .packing import PANEL, Packed, lines_of
+from .packing import PANEL, Packed, Scheme, lines_of
 from .products import Product
 from .program import Program
 from .rows import converted
@@ -22,7 +22,7 @@ from .variants import PROVING_VALUES, choose
 _PROGRAMS, _LEAST_STEPS = 384, 8
 _APART_ROWS = 64  # up to so many rows, segments may get their own programs; more rows fill the GPU anyway
 _PROVED_ROWS = 4096
-_EMBEDDED_ROWS = 16
+_EMBEDDED_ROWS, _SUMMED_GROUPS = 16, 64
 _MOST_STAGES = 8
 
 
@@ -58,7 +58,7 @@ class Operands(NamedTuple):
 
     product: Product
     weight: Packed
-    row_scales: Pointer | None
+    row_scales: Pointer | None  # of FP8 rows; or if the weights have minima, the sums of each row's groups
     gathers: bool
 
     @property
@@ -70,7 +70,7 @@ def embed(program: Program, table: Packed, out: Rows, index: tuple[Pointer, int]
     def launch(rows: int) -> Launch:
         return Launch(
             "quantized_rows.embed",
-            (tiles(rows, _EMBEDDED_ROWS), tiles(table.inputs, table.scheme.run)),
+            (tiles(rows, _EMBEDDED_ROWS), tiles(table.inputs, table.scheme.step)),
             **_layout(table),
             orders=table.orders or index[0],
             index=index[0],
@@ -89,7 +89,8 @@ def embed(program: Program, table: Packed, out: Rows, index: tuple[Pointer, int]
 def arranged(program: Program, product: Product, weight: Packed) -> Operands:
     x, count, form, native = product.x, product.count, product.form, weight.scheme.native
     if not native and not weight.orders:
-        return Operands(replace(product, x=converted(program, x, weight.dtype)), weight, None, form.gathers)
+        x = converted(program, x, weight.dtype)
+        return Operands(replace(product, x=x), weight, _group_sums(program, x, weight.scheme), form.gathers)
     out = program.rows(count, x.width, FLOAT8 if native else weight.dtype)
     row_scales = program.allocate(FLOAT32, count.limit)
 
@@ -113,7 +114,19 @@ def arranged(program: Program, product: Product, weight: Packed) -> Operands:
         )
 
     program.add("convert", count, launch)
-    return Operands(replace(product, x=out), weight, row_scales, gathers=False)
+    return Operands(replace(product, x=out), weight, _group_sums(program, out, weight.scheme) or row_scales, False)
+
+
+def _group_sums(program: Program, x: Rows, scheme: Scheme) -> Pointer | None:
+    if not scheme.minima:
+        return None
+    groups = scheme.padded(x.width) // scheme.run
+    out = program.allocate(FLOAT32, x.count.limit * groups)
+    operands: dict[str, Any] = {"x": x.data, "out": out, **x.count.arguments, "inputs": Extent(x.width)}
+    operands |= {"groups": groups, "GROUP": scheme.run, "GROUPS": _SUMMED_GROUPS}
+    across = tiles(groups, _SUMMED_GROUPS)
+    program.add("convert", x.count, lambda rows: Launch("quantized_rows.sum_groups", (rows, across), **operands))
+    return out
 
 
 def multiply(program: Program, operands: Operands) -> Rows:
@@ -144,6 +157,8 @@ def offered(gpu: Gpu, operands: Operands, rows: int) -> dict[str, Tile]:
 
 
 def _chosen_tile(program: Program, operands: Operands, rows: int) -> Tile | None:
+    if not operands.weight.scheme.plain:  # these have only the default kernel
+        return None
     product, offers = operands.product, offered(program.memory.gpu, operands, rows)
     form, rows = products.probed_as(product.form, rows)
     each = tiles(rows, max(form.experts, 1))
@@ -250,8 +265,11 @@ def _layout(weight: Packed) -> dict[str, Any]:
         "weight": weight.values,
         "scales": weight.scales,
         "zeros": weight.zeros or weight.scales,
+        "block_scales": weight.block_scales or weight.scales,
+        "block_minima": weight.block_minima or weight.scales,
         "inputs": Extent(weight.inputs),
         "scale_words": scheme.words(weight.inputs, scheme.scale_bits),
-        "zero_words": scheme.words(weight.inputs, scheme.zero_bits),
+        "zero_words": scheme.words(weight.inputs, scheme.scale_bits if scheme.minima else scheme.zero_bits),
+        "block_words": scheme.blocks(weight.inputs),
         "SCHEME": scheme,
     }

@@ -18,10 +18,12 @@ from .unpacking import PANEL, levels_of, scales_of
 @triton.jit
 def multiply(
     x: tl.tensor,  # [tokens, inputs], or its descriptor
-    row_scales: tl.tensor,  # [rows], read if `x` is FP8
+    row_scales: tl.tensor,  # [rows], read if `x` is FP8; or for minima [tokens, groups], the sums of `x`
     weight: tl.tensor,  # or its descriptor
     scales: tl.tensor,
-    zeros: tl.tensor,
+    zeros: tl.tensor,  # or minima
+    block_scales: tl.tensor,
+    block_minima: tl.tensor,
     bias: tl.tensor,  # [experts, MATRICES, outputs]
     starts: tl.tensor,
     row_tokens: tl.tensor,
@@ -37,6 +39,7 @@ def multiply(
     inputs: tl.tensor,
     scale_words: tl.tensor,
     zero_words: tl.tensor,
+    block_words: tl.tensor,
     segment: tl.tensor,  # steps in a segment
     scale: tl.tensor,
     has_bias: tl.tensor,
@@ -58,7 +61,9 @@ def multiply(
 ) -> None:
     height = tl.cdiv(outputs * MATRICES, PANEL) * PANEL
     tile, across = tl.program_id(0), tl.cdiv(height, LINES)
-    operands = (x, weight, (scales, scale_words), (zeros, zero_words), height, inputs, segment, count)
+    scaling = ((scales, scale_words), (block_scales, block_words))
+    shifting = ((zeros, zero_words), (block_minima, block_words))
+    operands = (x, row_scales, weight, scaling, shifting, height, inputs, segment, count)
     epilogue = (out, outputs, row_scales, row_weights, bias, has_bias, relu, scale, accumulate, gelu, clamp)
     if PERSISTENT:
         end = tl.maximum(live_rows(count, skip, limit), 0)
@@ -113,7 +118,7 @@ def _sums(
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """[LINES, rows] of weight · xᵀ, over this program's segments."""
-    x, weight, scales, zeros, height, inputs, segment, count = operands
+    x, group_sums, weight, scales, zeros, height, inputs, segment, count = operands
     RUNS: tl.constexpr = SCHEME.step // SCHEME.run
     lines, steps = expert * height + indices(line, height, LINES), tl.cdiv(inputs, SCHEME.step)
     first = tl.program_id(1) * segment if APART else 0
@@ -131,9 +136,14 @@ def _sums(
             if isinstance(weight, tl.tensor_descriptor):
                 levels = weight.load([expert * height + line, done])
             else:
-                levels = levels_of(weight, zeros, lines, step, steps, place, RUNS, SCHEME).to(values.dtype)
+                levels = levels_of(weight, zeros[0], lines, step, steps, place, RUNS, SCHEME).to(values.dtype)
             products = tl.dot(levels, values.T, input_precision="ieee")
             sums = tl.fma(products, scales_of(scales, lines, step, place, RUNS, SCHEME), sums)
+            if SCHEME.minima:
+                own = group_sums + tokens.to(tl.int64) * (steps * RUNS) + step * RUNS + place
+                sums = tl.fma(
+                    -tl.load(own, live, 0.0)[None, :], scales_of(zeros, lines, step, place, RUNS, SCHEME), sums
+                )
         if FOLDS:
             left -= 1
             if left == 0:

@@ -51,10 +51,33 @@ def arrange(
 
 
 @triton.jit
+def sum_groups(
+    x: tl.tensor,
+    out: tl.tensor,  # [rows, groups]
+    count: tl.tensor,
+    skip: tl.tensor,
+    limit: tl.tensor,
+    inputs: tl.tensor,
+    groups: tl.tensor,  # of whole steps, so the last may be empty
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """The sums that minima multiply. Within the product, their order would depend on its tile."""
+    row, own = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    if row >= live_rows(count, skip, limit):
+        return
+    columns = own[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    values = tl.load(x + row * inputs + columns, columns < inputs, 0.0).to(tl.float32)
+    tl.store(out + row * groups + own, tl.sum(values, 1), own < groups)
+
+
+@triton.jit
 def embed(
     weight: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
+    zeros: tl.tensor,  # or minima
+    block_scales: tl.tensor,
+    block_minima: tl.tensor,
     orders: tl.tensor,
     index: tl.tensor,  # a line every `index_stride` words
     index_stride: tl.tensor,
@@ -65,22 +88,27 @@ def embed(
     inputs: tl.tensor,
     scale_words: tl.tensor,
     zero_words: tl.tensor,
+    block_words: tl.tensor,
     scale: tl.tensor,
     SCHEME: tl.constexpr,
     ORDERED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """A program dequantizes one run of inputs for `ROWS` tokens."""
+    """A program dequantizes one step of inputs for `ROWS` tokens."""
     first, end = tl.program_id(0) * ROWS, live_rows(count, skip, limit)
     if first >= end:
         return
-    rows, run = first + tl.arange(0, ROWS), tl.program_id(1)
-    runs = tl.cdiv(inputs, SCHEME.step) * (SCHEME.step // SCHEME.run)
+    RUNS: tl.constexpr = SCHEME.step // SCHEME.run
+    rows, step, steps = first + tl.arange(0, ROWS), tl.program_id(1), tl.cdiv(inputs, SCHEME.step)
     lines = tl.load(index + rows * index_stride, rows < end, 0)
-    weights = levels_of(weight, (zeros, zero_words), lines, run, runs, 0, 1, SCHEME)
-    weights = weights.to(tl.float32) * scales_of((scales, scale_words), lines, run, 0, 1, SCHEME)
-    each = run * SCHEME.run + tl.arange(0, SCHEME.run)[None, :]
-    columns = tl.load(orders + each, each < inputs, 0) if ORDERED else each
-    tl.store(
-        out + rows.to(tl.int64)[:, None] * inputs + columns, weights * scale, (rows < end)[:, None] & (each < inputs)
-    )
+    scaling = ((scales, scale_words), (block_scales, block_words))
+    shifting = ((zeros, zero_words), (block_minima, block_words))
+    for place in tl.static_range(RUNS):
+        weights = levels_of(weight, shifting[0], lines, step, steps, place, RUNS, SCHEME).to(tl.float32)
+        weights *= scales_of(scaling, lines, step, place, RUNS, SCHEME)
+        if SCHEME.minima:
+            weights -= scales_of(shifting, lines, step, place, RUNS, SCHEME)
+        each = (step * RUNS + place) * SCHEME.run + tl.arange(0, SCHEME.run)[None, :]
+        columns = tl.load(orders + each, each < inputs, 0) if ORDERED else each
+        stored = (rows < end)[:, None] & (each < inputs)
+        tl.store(out + rows.to(tl.int64)[:, None] * inputs + columns, weights * scale, stored)

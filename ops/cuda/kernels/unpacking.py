@@ -27,6 +27,24 @@ def levels_of(
     SCHEME: tl.constexpr,
 ) -> tl.tensor:
     """[lines, run] of level − zero: in FP8 if they are stored for its tensor cores, and otherwise in bfloat16."""
+    if SCHEME.plain:
+        levels = _levels_of_run(weight, zeros, lines, step, steps, PLACE, RUNS, SCHEME)
+    else:
+        levels = _levels_of_unit(weight, lines, step, steps, PLACE * SCHEME.run, SCHEME)
+    return levels
+
+
+@triton.jit
+def _levels_of_run(
+    weight: tl.tensor,
+    zeros: tl.tuple,
+    lines: tl.tensor,
+    step: tl.tensor,
+    steps: tl.tensor,
+    PLACE: tl.constexpr,
+    RUNS: tl.constexpr,
+    SCHEME: tl.constexpr,
+) -> tl.tensor:
     WIDTH: tl.constexpr = SCHEME.run if SCHEME.native else SCHEME.run * SCHEME.bits // 32
     run, runs, each = step * RUNS + PLACE, steps * RUNS, tl.arange(0, WIDTH)[None, :]
     if SCHEME.native:
@@ -48,16 +66,68 @@ def levels_of(
 
 
 @triton.jit
-def scales_of(
-    scales: tl.tuple, lines: tl.tensor, step: tl.tensor, PLACE: tl.constexpr, RUNS: tl.constexpr, SCHEME: tl.constexpr
+def _levels_of_unit(
+    weight: tl.tensor, lines: tl.tensor, step: tl.tensor, steps: tl.tensor, FIRST: tl.constexpr, SCHEME: tl.constexpr
 ) -> tl.tensor:
-    """[lines, 1] in float32."""
-    word = _of_group(scales, lines, step, PLACE, RUNS, SCHEME.runs_per_group, SCHEME.scale_bits)
+    """`levels_of` a matrix that is not plain. The run starts at input `FIRST` of its step, and is a unit or half."""
+    UNIT: tl.constexpr = FIRST // 32
+    SHIFT: tl.constexpr = FIRST % 32 // 2
+    MORE: tl.constexpr = SCHEME.bits - 4
+    WORDS: tl.constexpr = SCHEME.step * SCHEME.bits // 32
+    firsts = (lines // PANEL).to(tl.int64) * steps * WORDS * PANEL + lines % PANEL * 4
+    units = weight + step * WORDS * PANEL + (firsts[:, None] + tl.arange(0, 4)[None, :])
+    low = tl.load(units + UNIT * 4 * PANEL) >> SHIFT
+    high = tl.load(units + (WORDS - 4) * PANEL) >> SHIFT + UNIT * MORE if MORE else low
+    if SCHEME.run == 16:
+        pairs = tl.join(_pair_of_unit(low, high, 0, SCHEME), _pair_of_unit(low, high, 4, SCHEME))
+    else:
+        pairs = tl.join(_pair_of_unit(low, high, 0, SCHEME), _pair_of_unit(low, high, 8, SCHEME))
+        pairs = tl.join(pairs, tl.join(_pair_of_unit(low, high, 4, SCHEME), _pair_of_unit(low, high, 12, SCHEME)))
+    pairs = pairs.reshape(lines.shape[0], 4, 2, SCHEME.run // 8)  # [line, thread, odd, c]
+    return pairs.permute(0, 3, 1, 2).reshape(lines.shape[0], SCHEME.run)
+
+
+@triton.jit
+def _pair_of_unit(low: tl.tensor, high: tl.tensor, SHIFT: tl.constexpr, SCHEME: tl.constexpr) -> tl.tensor:
+    low >>= SHIFT
+    if SCHEME.encoding == "fp4":
+        pair = _pair(low, None, SCHEME.encoding)
+    elif SCHEME.encoding == "table":
+        pair = tl.join(_looked_up(low, SCHEME), _looked_up(low >> 16, SCHEME))
+    else:  # as for int4 in `_pair`
+        ZERO: tl.constexpr = 0 if SCHEME.minima else 1 << SCHEME.bits - 1
+        codes = low & 0x000F000F | (high >> SHIFT & ((1 << SCHEME.bits - 4) - 1) * 0x10001) << 4
+        pair = _twice_fma(codes | 0x43004300, 0x3F803F80, ZERO * 0x10001 | ~0x3CFF3CFF)
+    return pair
+
+
+@triton.jit
+def _looked_up(codes: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    """The level of the code in the low four bits."""
+    lower = tl.where(codes & 4 != 0, SCHEME.table[1], SCHEME.table[0])
+    upper = tl.where(codes & 4 != 0, SCHEME.table[3], SCHEME.table[2])
+    word = tl.where(codes & 8 != 0, upper, lower)
+    return (word >> (codes & 3) * 8).to(tl.int8).to(tl.float32).to(tl.bfloat16)
+
+
+@triton.jit
+def scales_of(
+    tables: tl.tuple, lines: tl.tensor, step: tl.tensor, PLACE: tl.constexpr, RUNS: tl.constexpr, SCHEME: tl.constexpr
+) -> tl.tensor:
+    """[lines, 1] in float32: the scales or the minima of groups, times those of their blocks."""
+    word = _of_group(tables[0], lines, step, PLACE, RUNS, SCHEME.runs_per_group, SCHEME.scale_bits)
     if SCHEME.scales == "float32":
         scale = word.to(tl.float32, bitcast=True)
+    elif SCHEME.scales == "int8":
+        scale = word.to(tl.int8).to(tl.float32)
+    elif SCHEME.scales == "float8_e4m3fn":  # sign, exponent and fraction in a float16's places, × 2⁸
+        scale = (word << 7 & 0x3F80 | word << 8 & 0x8000).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     else:
-        scale = word.to(tl.int16).to(tl.float16 if SCHEME.scales == "float16" else tl.bfloat16, bitcast=True)
-    return scale.to(tl.float32)[:, None]
+        half = word.to(tl.int16).to(tl.float16 if SCHEME.scales == "float16" else tl.bfloat16, bitcast=True)
+        scale = half.to(tl.float32)
+    if SCHEME.steps_per_block is not None:
+        scale *= _of_group(tables[1], lines, step, 0, 1, SCHEME.steps_per_block, 32).to(tl.float32, bitcast=True)
+    return scale[:, None]
 
 
 @triton.jit

@@ -161,7 +161,9 @@ def test_a_call_and_its_reply_get_the_text_that_transformers_gives_for_the_form_
         if whole:
             assert ours in whole
         elif not isinstance(ours, ValueError):  # a few expect a past call as the turn's text
-            assert name.startswith(("HuggingFaceTB", "ibm-granite", "Liquid")) and "Bern" in ours and "21 degrees" in ours
+            assert (
+                name.startswith(("HuggingFaceTB", "ibm-granite", "Liquid")) and "Bern" in ours and "21 degrees" in ours
+            )
 
 
 def test_our_own_answer_comes_back_as_a_turn(it):
