@@ -95,7 +95,7 @@ def test_a_config_saved_with_a_byte_order_mark_is_read(tmp_path):
 
 
 def test_a_file_in_place_of_a_folder_is_explained(tmp_path):
-    with pytest.raises(SetupError, match=r"is a file. Name the folder"):
+    with pytest.raises(SetupError, match=r"is a file, and not a GGUF one. Name a GGUF file, or the folder"):
         Checkpoint.open(tiny_checkpoint(tmp_path) / "model.safetensors")
 
 
