@@ -19,12 +19,13 @@ from paddlewheel.ops import (
     Attention,
     Batch,
     Capacity,
-    DeltaShape,
     Entropy,
     Precision,
     Recurrence,
     Routing,
     Sampler,
+    ScanShape,
+    ScanWeights,
     Span,
 )
 from paddlewheel.ops.check.quantized import Scheme
@@ -177,20 +178,29 @@ def attention(backend, sequences, new, length, layers, shared=0, precision=PRECI
 
 
 def scan(backend: CpuBackend) -> Iterator[Work]:
-    """Qwen3.5-0.8B's layer. A number of state is read and written once, and takes four instructions for each token."""
-    shape = DeltaShape(16, 128, 16, 128, 4)
-    heads, cells = shape.value_heads, shape.value_heads * shape.key_dim * shape.value_dim
-    delta = backend.load_delta(shape, normal(shape.channels, shape.taps), np.ones(heads), np.zeros(heads))
+    """The layers of Qwen3.5-0.8B, Granite-4.0-H-1B and LFM2-1.2B. A number of state is read and written once.
+
+    For each token it takes four instructions under the delta rule, and three under Mamba's.
+    """
+    yield from _scan(backend, ScanShape(16, 128, 16, 128, 4), 4)
+    yield from _scan(backend, ScanShape(1, 128, 48, 64, 4, "mamba"), 3)
+    yield from _scan(backend, ScanShape(16, 0, 16, 128, 3, "convolution"), 0)
+
+
+def _scan(backend: CpuBackend, shape: ScanShape, instructions: int) -> Iterator[Work]:
+    layer = backend.load_scan(shape, ScanWeights.of(shape, normal(shape.channels, shape.taps), rate=1))
+    each = instructions * shape.state_widths[0] + shape.taps * shape.channels
     for sequences, new, layers in ((1, 1, 128), (32, 1, 4), (32, 4, 4), (1, 512, 1)):
-        x = backend.put(normal(sequences * new, shape.channels + 2 * heads))
+        x = backend.put(normal(sequences * new, shape.inputs))
         states = [backend.new_state(1 + sequences, shape) for _ in range(layers)]
         slots = range(1, 1 + sequences)
         spans = [Span([0] * new, 0, new, [1] * new, recurrence=Recurrence(0, slot, new)) for slot in slots]
-        step, batch = captured(backend, spans, lambda b, x=x, ss=states: [backend.scan(x, delta, s, b) for s in ss])
+        step, batch = captured(backend, spans, lambda b, x=x, ss=states: [backend.scan(x, layer, s, b) for s in ss])
         step()
         batch.spans["state_from"] = slots
-        size, operations = 2 * layers * sequences * shape.state_bytes, 8 * layers * sequences * new * cells
-        yield Work(f"scan, {sequences} × {new} tokens", step, size, operations, "float32")
+        size = layers * sequences * (2 * shape.state_bytes + 4 * new * (shape.inputs + shape.outputs))
+        name = f"scan, {shape.rule}, {sequences} × {new} tokens"
+        yield Work(name, step, size, 2 * layers * sequences * new * each, "float32")
 
 
 def experts(backend: CpuBackend) -> Iterator[Work]:

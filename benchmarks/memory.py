@@ -40,7 +40,7 @@ def main() -> None:
     peak = peak_bytes()
 
     tokens = sum(map(len, workload.prompts)) + sum(len(result["token_ids"]) for result in results)
-    shapes = [block.mixer.cache for block in llm.checkpoint.architecture.blocks]
+    shapes = [block.cache for block in llm.checkpoint.architecture.blocks]
     cache = tokens * Caches(backend, Precision(), shapes, llm.context_length).groups.paged
     sizes = {"Imports": imports, "Weights": backend.weight_bytes, f"Cache of {tokens:,} tokens": cache}
     for name, size in (sizes | {"Peak while loading": loading, "Peak": peak}).items():

@@ -30,15 +30,17 @@ class Decoder:
     attention: GroupedAttention
     rotary: Rotary
     windows: tuple[int | None, ...]  # one for each layer
-    mlps: tuple[Mlp, ...]  # likewise
+    mlps: tuple[Mlp | None, ...]  # likewise
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     unused: str = r"\.rotary_emb\.inv_freq$"  # this and `advice` and `skipped` are as in `Architecture`
     advice: str = "Check that config.json and the weights belong to one text-generation checkpoint."
-    mixers: tuple[Mixer, ...] = ()  # one for each layer; if given, they replace `attention`, `rotary` and `windows`
+    mixers: tuple[Mixer | None, ...] = ()  # one for each layer, in place of `attention`, `rotary` and `windows`
     mixer_norms: Norms = MIXER_NORMS
     mlp_norms: Norms = MLP_NORMS
+    embedding_name: str = "model.embed_tokens"
+    norm_name: str = "model.norm"  # of the final norm
     norm_offset: float = 0.0  # added to the norms' stored weights
     layer_inputs: LayerInputs | None = None
     scaled_blocks: bool = False  # see `Block.scaled`
@@ -78,7 +80,7 @@ class DecoderModel:
         width, epsilon, blocks = decoder.width, decoder.epsilon, decoder.blocks
         self._decoder = decoder
         self.backend = loader.backend
-        caches = Caches(loader.backend, loader.precision, [block.mixer.cache for block in blocks], max_length)
+        caches = Caches(loader.backend, loader.precision, [block.cache for block in blocks], max_length)
         self.max_length = max_length
         self.vocab_size = decoder.vocab_size
         self.cache_groups = caches.groups
@@ -90,11 +92,11 @@ class DecoderModel:
         loader.weights.ignore(decoder.unused)
         self._layer_inputs = decoder.layer_inputs.load(loader, width, epsilon) if decoder.layer_inputs else None
         self.embedding, self.head = loader.embedding_and_head(
-            ["model.embed_tokens"], decoder.vocab_size, width, decoder.tied or decoder.headless
+            [decoder.embedding_name], decoder.vocab_size, width, decoder.tied or decoder.headless
         )
         tables = RotaryTables(loader.backend, max_length)
         self._blocks = [block.load(loader, number, width, epsilon, tables) for number, block in enumerate(blocks)]
-        self.norm = (loader.in_float32() if decoder.headless else loader).norm("model.norm", width, epsilon)
+        self.norm = (loader.in_float32() if decoder.headless else loader).norm(decoder.norm_name, width, epsilon)
         self.tower: VisionTower | None = None
         if vision := decoder.vision:
             self.tower = VisionTower(vision.transformer, loader, width, min(vision.most_tokens, max_length))

@@ -4,7 +4,6 @@ from .backend import (
     ARITHMETIC,
     Attention,
     Backend,
-    DeltaShape,
     Gating,
     Heads,
     Loading,
@@ -19,6 +18,7 @@ from .batch import NULL_BLOCK, NULL_SLOT, Batch, Capacity, Recurrence, Seat, Spa
 from .device_info import Appetite, DeviceInfo
 from .errors import SetupError
 from .sampling import MAX_BIASES, MAX_HELD_TOKENS, MAX_TOP_LOGPROBS, NO_TOKEN, Entropy, Picks, Sampler
+from .scan import ScanShape, ScanWeights
 
 __all__ = [
     "ARITHMETIC",
@@ -33,7 +33,6 @@ __all__ = [
     "Backend",
     "Batch",
     "Capacity",
-    "DeltaShape",
     "DeviceInfo",
     "Entropy",
     "Gating",
@@ -47,6 +46,8 @@ __all__ = [
     "Routes",
     "Routing",
     "Sampler",
+    "ScanShape",
+    "ScanWeights",
     "Seat",
     "SetupError",
     "Span",

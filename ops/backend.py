@@ -11,6 +11,7 @@ from .batch import Batch
 from .device_info import DeviceInfo
 from .matrix import Weight
 from .sampling import Picks
+from .scan import ScanShape, ScanWeights
 
 ARITHMETIC = 2  # raised whenever a change to an exact backend changes a bit of what it computes
 
@@ -26,8 +27,8 @@ LowRank: TypeAlias = Any  # the two thin matrices of each LoRA adapter
 Table: TypeAlias = Any  # float32 constants
 Cache: TypeAlias = Any  # one layer's KV cache
 ByHead: TypeAlias = Any  # a matrix for each head
-Delta: TypeAlias = Any  # a gated delta layer's convolution and decay
-State: TypeAlias = Any  # one gated delta layer's recurrent state, in slots
+Scan: TypeAlias = Any  # a recurrent layer's convolution and decay
+State: TypeAlias = Any  # one recurrent layer's state, in slots
 RowStore: TypeAlias = Any  # rows that outlive a step, by slot, such as a draft head's hidden states
 # An MoE router's choice of experts and weights for each token. "Unzipping" copies each token's row once for each of its
 # `top` experts, grouped by expert, and "zipping" adds the results back. `routes.ranks[k]` is the Index that zips every
@@ -35,7 +36,7 @@ RowStore: TypeAlias = Any  # rows that outlive a step, by slot, such as a draft 
 Routes: TypeAlias = Any
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
-Gate: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid"]
+Gate: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid", "relu"]
 Pooling: TypeAlias = Literal["first", "max", "mean", "root_mean", "weighted_mean"]
 CacheRounding: TypeAlias = Literal["int8", "fp8"]
 Step: TypeAlias = Callable[[], Rows | None]
@@ -101,31 +102,6 @@ class Gating:
     limit: float | None = None
 
 
-@dataclass(frozen=True)
-class DeltaShape:
-    """The sizes of a gated delta layer. Value head h reads key head h // (value_heads / key_heads)."""
-
-    key_heads: int
-    key_dim: int
-    value_heads: int
-    value_dim: int
-    taps: int  # of the convolution
-
-    @property
-    def channels(self) -> int:
-        """The width of the convolution: queries, then keys, then values."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-    @property
-    def state_widths(self) -> tuple[int, int]:
-        """The float32 values in one slot: of the value heads' matrices, and of the convolution's last inputs."""
-        return self.value_heads * self.key_dim * self.value_dim, (self.taps - 1) * self.channels
-
-    @property
-    def state_bytes(self) -> int:
-        return 4 * sum(self.state_widths)
-
-
 class Heads(NamedTuple):
     """How a projection's outputs divide into heads, so that tensor parallelism can give each rank whole heads.
 
@@ -142,10 +118,10 @@ class Heads(NamedTuple):
         return cls(kv_heads, ((heads, head_dim), *[(kv_heads, head_dim)] * stored))
 
     @classmethod
-    def of_delta(cls, shape: DeltaShape) -> "Heads":
-        """The input of `scan`: queries, keys, values, and two gates."""
-        keys, gates = (shape.key_heads, shape.key_dim), (shape.value_heads, 1)
-        return cls(shape.key_heads, (keys, keys, (shape.value_heads, shape.value_dim), gates, gates))
+    def of_scan(cls, shape: ScanShape) -> "Heads":
+        """The input of `scan`: queries, keys, values, and each gate."""
+        keys, gates = (shape.key_heads, shape.key_dim), ((shape.value_heads, dim) for dim in shape.gate_dims)
+        return cls(shape.key_heads, (keys, keys, (shape.value_heads, shape.value_dim), *gates))
 
 
 class Loading(Protocol):
@@ -195,8 +171,8 @@ class Loading(Protocol):
         For `adapt_by_expert`, both have an axis of experts after that of adapters.
         """
 
-    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
-        """Keep a [channels, taps] convolution, the newest input's tap last, and two [value_heads] decay vectors."""
+    def load_scan(self, shape: ScanShape, weights: ScanWeights) -> Scan:
+        """Keep a recurrent layer's constants, as float32."""
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
         """Keep an RMS norm's [width] weight."""
@@ -223,7 +199,7 @@ class Loading(Protocol):
         or over 448 for fp8 (E4M3). Its elements are divided by that and rounded to the nearest byte.
         """
 
-    def new_state(self, slots: int, shape: DeltaShape) -> State:
+    def new_state(self, slots: int, shape: ScanShape) -> State:
         """Allocate one layer's recurrent state. `slots` counts the null slot. Unwritten slots may hold anything."""
 
     def new_store(self, slots: int, width: int, precision: Precision) -> RowStore:
@@ -315,13 +291,17 @@ class Operations(Protocol):
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
         """Grouped-query attention over the cache. A position that a query does not see adds exactly nothing."""
 
-    def scan(self, x: Rows, delta: Delta, state: State, batch: Batch) -> Rows:
-        """The gated delta rule, token by token through each span, in float32: [tokens, value_heads × value_dim].
+    def scan(self, x: Rows, layer: Scan, state: State, batch: Batch) -> Rows:
+        """A recurrent layer, token by token through each span, in float32: [tokens, value_heads × value_dim].
 
-        A row of `x` is the channels, then a `b` and then an `a` for each value head. For each token:
+        A row of `x` is the channels, and then the gates. With conv, each channel's causal convolution and its bias:
 
-            q, k, v = silu(the causal convolution of each channel), with q and k times rsqrt(sum of squares + 1e-6)
-            S ← S × exp(−rate × softplus(a + bias));  S ← S + k ⊗ (v − kᵀS) × sigmoid(b);  out = qᵀS / sqrt(key_dim)
+            delta (gates b, a):        q, k, v = silu(conv(channels)), with q and k times rsqrt(sum of squares + 1e-6)
+                                       S ← S × exp(−rate × softplus(a + step_bias))
+                                       S ← S + k ⊗ (v − kᵀS) × sigmoid(b);  out = qᵀS / sqrt(key_dim)
+            mamba (gate a):            q, k, v = silu(conv(channels));  step = softplus(a + step_bias)
+                                       S ← S × exp(−rate × step) + k ⊗ v × step;  out = qᵀS + skip × v
+            convolution (gates b, c):  out = c × conv(b × channels)
 
         A span starts from slot `state_from`, or from zeros if that is the null slot. The state after its first
         `state_end` positions goes to `state_to`, and that after `snapshot_end` to `snapshot`, unless the slot is null.

@@ -46,6 +46,8 @@ _QWEN3_5 = _LLAMA | {
     "linear_value_head_dim": 16,
     "linear_conv_kernel_dim": 4,
 }
+GROWING_QUERIES = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 32.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+GROWING_QUERIES |= {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4}
 _EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _GROUPED = _EXPERTS | {
     "n_routed_experts": 8,
@@ -55,6 +57,7 @@ _GROUPED = _EXPERTS | {
     "first_k_dense_replace": 1,
     "routed_scaling_factor": 1.5,
 }
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_groups": 1, "mamba_d_conv": 4}
 _CONFIGS = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 24},
@@ -106,6 +109,33 @@ _CONFIGS = {
         "qk_rope_head_dim": 16,
         "v_head_dim": 16,
     },
+    "granitemoehybrid": _LLAMA
+    | _MAMBA
+    | {
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+        "attention_multiplier": 0.25,
+        "residual_multiplier": 0.7,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "shared_intermediate_size": 64,
+    },
+    "nemotron_h": _LLAMA
+    | _EXPERTS
+    | {
+        "num_hidden_layers": 5,
+        "hybrid_override_pattern": "M*E-M",
+        "head_dim": 16,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "conv_kernel": 4,
+        "n_routed_experts": 4,
+        "moe_shared_expert_intermediate_size": 64,
+    },
+    "lfm2": _LLAMA | {"layer_types": ["conv", FULL], "block_auto_adjust_ff_dim": False, "conv_L_cache": 3},
     "t5": _SHARED
     | {
         "d_model": 64,
@@ -118,13 +148,22 @@ _CONFIGS = {
     },
 }
 FAMILIES = list(_CONFIGS)
+# These only recombine the layers of `FAMILIES`, and so are left out of the widest grids of tests.
+_VARIATIONS = {
+    "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "ministral3": _LLAMA | {"head_dim": 16, "rope_parameters": GROWING_QUERIES},
+    "qwen3_next": _CONFIGS["qwen3_5_moe_text"],
+    "glm4_moe_lite": _CONFIGS["deepseek_v3"],
+    "lfm2_moe": _CONFIGS["lfm2"] | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1},
+}
+VARIATIONS = list(_VARIATIONS)
 
 
 def tiny_checkpoint(folder, family="llama", seed=0, **config) -> Path:
-    """Write a checkpoint of one of `FAMILIES`. `config` overrides keys of its config.json."""
+    """Write a checkpoint of one of `FAMILIES` or `VARIATIONS`. `config` overrides keys of its config.json."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"model_type": family} | _CONFIGS[family] | config
+    config = {"model_type": family} | (_CONFIGS | _VARIATIONS)[family] | config
     shapes = t5_shapes(config) if family == "t5" else decoder_shapes(config)
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = next(iter(shapes.values()))

@@ -93,14 +93,15 @@ class LoraLoader(Loader):
         """
         count, width, inner = len(weights.down), weights.width, weights.inner
         order = np.arange(2 * inner).reshape(-1, 2).T.ravel() if weights.transposed else slice(None)
-        both = self._stack_pairs(f"{experts}.{INWARD}", (count, 2 * inner, width), weights.transposed)
+        parts = ("up",) if weights.gate is None else ("gate", "up")
+        both = self._stack_pairs(f"{experts}.{INWARD}", (count, len(parts) * inner, width), weights.transposed)
         last = self._stack_pairs(f"{experts}.{OUTWARD}", (count, width, inner), weights.transposed)
         inward: list[Pairs] = []
         outward: list[Pairs] = []
         for expert in range(count):
-            halves = [self._pairs(f"{experts}.{expert}.{part}_proj", inner, width) for part in ("gate", "up")]
+            halves = [self._pairs(f"{experts}.{expert}.{part}_proj", inner, width) for part in parts]
             whole = {n: Pair(down[expert], up[expert, order]) for n, (down, up) in both.items()}
-            inward.append({**stacked_pairs(halves, [inner, inner]), **whole})
+            inward.append({**stacked_pairs(halves, [inner] * len(parts)), **whole})
             whole = {n: Pair(down[expert], up[expert]) for n, (down, up) in last.items()}
             outward.append({**self._pairs(f"{experts}.{expert}.down_proj", width, inner), **whole})
         return inward, outward

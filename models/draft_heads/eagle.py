@@ -134,7 +134,8 @@ class Eagle:
         names = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         token_norm, state_norm, mlp_norm = (loader.norm(f"layers.0.{name}", width, decoder.epsilon) for name in names)
         attention = self._mixer.load(loader, "layers.0", width, RotaryTables(ops, positions))
-        mlp = decoder.mlps[0].load(loader, "layers.0", width)
+        [described] = filter(None, decoder.mlps)
+        mlp = described.load(loader, "layers.0", width)
         adds_to_normed = self._options.flag("norm_before_residual")
 
         def block(embedded: Rows, states: Rows, cache: Cache, batch: Batch) -> Rows:

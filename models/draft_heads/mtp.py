@@ -39,8 +39,8 @@ _ERNIE = _Layout(
     "model.mtp_block.0", "model.mtp_emb_norm.0", "model.mtp_hidden_norm.0", "model.mtp_linear_proj.0", None, dense=True
 )
 _LAYOUTS = {
-    **dict.fromkeys(("deepseek_v3", "glm4_moe"), _DEEPSEEK),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), _QWEN),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe", "glm4_moe_lite"), _DEEPSEEK),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), _QWEN),
     **dict.fromkeys(("ernie4_5", "ernie4_5_moe"), _ERNIE),
 }
 _COPIES = r"\.(embed_tokens|shared_head\.head)\."  # tensors that repeat the target's, and are not loaded
@@ -74,7 +74,7 @@ class Mtp:
         """Position 0 reads its token like any other, as in training, though vLLM gives it zeros."""
         ops, decoder, layout, loader = target.backend, self.decoder, self.layout, self._loader(precision, target)
         width, epsilon = decoder.width, decoder.epsilon
-        described = next(block for block in reversed(decoder.blocks) if isinstance(block.mixer.cache, Paged))
+        described = next(block for block in reversed(decoder.blocks) if isinstance(block.cache, Paged))
         described = replace(described, mlp=GatedMlp.of(self.target.config)) if layout.dense else described
         layer = described.load(loader, 0, width, epsilon, RotaryTables(ops, target.max_length), self._own(layout.block))
         token_norm = loader.norm(self._own(layout.token_norm), width, epsilon)
@@ -93,7 +93,7 @@ class Mtp:
             x = projection(both, tokens)
             return layer.finish(x, layer.mix(x, cache, batch), None, tokens)
 
-        shape, last = described.mixer.cache, [len(decoder.mlps)]
+        shape, last = described.cache, [len(decoder.mlps)]
         assert isinstance(shape, Paged)
         parts = HeadLayers(last, combine, width, target.embedding, shape, block, norm, True, output)
         return Head(parts, loader, target)

@@ -13,9 +13,10 @@ from ..config import Config
 from .caches import Paged
 from .linear import Layer, Projection, RowLayout
 from .loader import Loader
-from .rotary import Rotary, RotaryTables, reordered
+from .rotary import QueryScales, Rotary, RotaryTables, reordered
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_OLDER_KINDS = {"attention": FULL, "mamba": "linear_attention"}  # as Granite 4 is published
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class SelfAttention:
     adjust: Layer | None = None  # applied to the output of `qkv`, before the head norms and the rotation
     gate: Projection | None = None  # its sigmoid multiplies the heads
     queries_only: bool = False  # `qkv` makes only queries, for a cache that another layer has filled
+    query_scales: Table | None = None  # see `QueryScales`
     axes: Table | None = None  # of RoPE by coordinates, as `Operations.rotate_and_cache` takes them
 
     def heads(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
@@ -40,6 +42,8 @@ class SelfAttention:
         qkv = self.adjust(qkv, layout) if self.adjust else qkv
         queries = ops.rotate_and_cache(qkv, cache, batch, self.rotary, self.head_norms, self.queries_only, self.axes)
         del qkv  # its buffer is free again, and a backend that fuses the rotation need not write it at all
+        if self.query_scales is not None:
+            queries = ops.rotate_and_cache(queries, cache, batch, self.query_scales, queries_only=True)
         heads = ops.attend(queries, cache, batch, self.attention)
         return heads if self.gate is None else ops.gate(self.gate(x, layout), heads, "sigmoid")
 
@@ -60,6 +64,8 @@ class GroupedAttention:
     cap: float | None = None  # soft cap of the attention scores
     sinks: bool = False  # a learned score in each head's softmax, as in gpt-oss
     inputs: int | None = field(default=None, kw_only=True)  # their width, if not the model's, as in an EAGLE-3 head
+    output_name: str = field(default="o_proj", kw_only=True)
+    norm_name: str = field(default="norm", kw_only=True)  # of the head norms, after q_ and k_
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -78,10 +84,10 @@ class GroupedAttention:
             biases = self._projections(lambda part, rows: loader.weights.read(f"{name}.{part}.bias", rows))
         qkv = loader.fused(weights, biases, Heads.of_attention(self.heads, self.kv_heads, self.head_dim))
         del weights
-        output = loader.linear(f"{name}.o_proj", width, self.heads * self.head_dim, self.output_bias)
+        output = loader.linear(f"{name}.{self.output_name}", width, self.heads * self.head_dim, self.output_bias)
         head_norms = None
         if epsilon := self.head_norm_epsilon:
-            q_norm, k_norm = (loader.head_norm(f"{name}.{letter}_norm", self.head_dim, epsilon) for letter in "qk")
+            q_norm, k_norm = (loader.head_norm(f"{name}.{x}_{self.norm_name}", self.head_dim, epsilon) for x in "qk")
             head_norms = (q_norm, k_norm)
         sinks = (
             loader.backend.load_table(loader.weights.read(f"{name}.sinks", self.heads)[None]) if self.sinks else None
@@ -106,6 +112,8 @@ class AttentionMixer:
     attention: GroupedAttention
     rotary: Rotary | None
     window: int | None = None
+    query_scales: QueryScales | None = None
+    name: str = "self_attn"
 
     @property
     def cache(self) -> Paged:
@@ -113,14 +121,16 @@ class AttentionMixer:
 
     def load(self, loader: Loader, layer: str, width: int, tables: RotaryTables) -> SelfAttention:
         rotary = tables.of(self.rotary) if self.rotary else None
-        return self.attention.load(loader, f"{layer}.self_attn", width, self.window, rotary)
+        loaded = self.attention.load(loader, f"{layer}.{self.name}", width, self.window, rotary)
+        return replace(loaded, query_scales=tables.of_scales(self.query_scales)) if self.query_scales else loaded
 
 
 def layer_kinds(config: Config, other: str, is_other: Callable[[int], bool]) -> list[str]:
     """Full attention or the `other` kind, for each layer. Without `layer_types`, the family's own rule decides."""
     layers = config.integer("num_hidden_layers")
     kinds = config.get("layer_types") or [other if is_other(layer) else FULL for layer in range(layers)]
-    if not isinstance(kinds, list) or len(kinds) != layers or any(kind not in (FULL, other) for kind in kinds):
+    kinds = [_OLDER_KINDS.get(str(kind), kind) for kind in kinds] if isinstance(kinds, list) else []
+    if len(kinds) != layers or any(kind not in (FULL, other) for kind in kinds):
         config.refuse("layer_types", f"It must list {FULL} or {other} for each of the {layers} layers.")
     return kinds
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...ops import Attention
-from ...ops.backend import Rows, Table
+from ...ops.backend import Norm, Rows, Table
 from ...ops.matrix import Weight, with_inputs
 from .attention import GroupedAttention, SelfAttention
 from .caches import Paged, SharedKv
@@ -19,6 +19,11 @@ from .rotary import Rotary, RotaryTables, by_heads, reordered
 # An epsilon so large that a mean square of at most 1 vanishes beside it. A norm with it only multiplies by its weight
 # and by an exact power of two.
 _OVERWHELMING = float(1 << 40)
+
+
+def weighing_norm(loader: Loader, weight: np.ndarray) -> Norm:
+    """A norm that only multiplies by `weight`, for rows that have been normed already."""
+    return loader.packed_norm(weight.astype(np.float32) * sqrt(_OVERWHELMING), _OVERWHELMING)
 
 
 @dataclass(frozen=True)
@@ -88,9 +93,8 @@ class NormedValueMixer:
         qkv = loader.fused([projection(letter) for letter in letters])
         output = loader.matrix(f"{name}.o_proj", width, self.heads * self.head_dim)
         # `adjust` norms queries, keys and values in one operation, which leaves the head norms only their weights.
-        epsilon, gain = (self.epsilon, 1.0) if shares_kv else (_OVERWHELMING, sqrt(_OVERWHELMING))
-        weights = (loader.norm_weight(f"{name}.{letter}_norm", self.head_dim) for letter in letters[:2])
-        norms = [loader.packed_norm(weight[order].astype(np.float32) * gain, epsilon) for weight in weights]
+        weights = (loader.norm_weight(f"{name}.{letter}_norm", self.head_dim)[order] for letter in letters[:2])
+        norms = [loader.packed_norm(it, self.epsilon) if shares_kv else weighing_norm(loader, it) for it in weights]
         return SelfAttention(
             ops,
             qkv,

@@ -1,4 +1,7 @@
-"""A decoder's block: a token mixer (attention or a recurrence) and then an MLP, each added to the residual stream."""
+"""A decoder's block: a token mixer (attention or a recurrence) and then an MLP, each added to the residual stream.
+
+In Nemotron-H a block has only one of the two.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -66,20 +69,22 @@ class Residual:
 class LoadedBlock:
     """A block in two halves, so that the last block can drop the rows that need no logits between them."""
 
-    mixer: LoadedMixer
-    output: FeedForward
+    mixer: LoadedMixer | None
+    output: FeedForward | None
     around_mixer: Residual
-    mlp: FeedForward
+    mlp: FeedForward | None
     around_mlp: Residual
     blend: Blend | None = None
 
     def mix(self, x: Rows, cache: Cache, batch: Batch) -> Rows:
-        return self.mixer.heads(self.around_mixer.read(x, RowLayout(batch)), cache, batch)
+        return self.mixer and self.mixer.heads(self.around_mixer.read(x, RowLayout(batch)), cache, batch)
 
     def finish(self, x: Rows, heads: Rows, inputs: Rows | None, layout: RowLayout) -> Rows:
         """The output projection and the MLP, given what `mix` returned. Here no token sees another."""
-        x = self.around_mixer.add(self.output, heads, x, layout)
-        x = self.around_mlp.add(self.mlp, self.around_mlp.read(x, layout), x, layout)
+        if self.output:
+            x = self.around_mixer.add(self.output, heads, x, layout)
+        if self.mlp:
+            x = self.around_mlp.add(self.mlp, self.around_mlp.read(x, layout), x, layout)
         return self.blend(x, inputs, layout) if self.blend else x
 
 
@@ -87,13 +92,17 @@ class LoadedBlock:
 class Block:
     """Describes a block."""
 
-    mixer: Mixer
-    mlp: Mlp
+    mixer: Mixer | None
+    mlp: Mlp | None
     mixer_norms: Norms
     mlp_norms: Norms
     residual_scale: float = 1.0  # of what the mixer and the MLP add
     layer_inputs: LayerInputs | None = None
     scaled: bool = False  # a stored number multiplies the block's result
+
+    @property
+    def cache(self) -> CacheShape:
+        return self.mixer.cache if self.mixer else None
 
     def load(
         self, loader: Loader, number: int, width: int, epsilon: float, tables: RotaryTables, name: str | None = None
@@ -108,14 +117,14 @@ class Block:
             after = loader.in_float32().norm(f"{layer}.{names.after}", width, epsilon) if names.after else None
             return Residual(ops, before, after), inner
 
-        around_mixer, for_mixer = around("self_attn", self.mixer_norms)
-        around_mlp, for_mlp = around("mlp", self.mlp_norms)
-        mixer = self.mixer.load(for_mixer, layer, width, tables)
+        around_mixer, for_mixer = around("self_attn", self.mixer_norms if self.mixer else Norms())
+        around_mlp, for_mlp = around("mlp", self.mlp_norms if self.mlp else Norms())
+        mixer = self.mixer.load(for_mixer, layer, width, tables) if self.mixer else None
         block = LoadedBlock(
             mixer,
-            lambda heads, x, layout: mixer.output(heads, layout, scale=scale, add_to=x),
+            (lambda heads, x, layout: mixer.output(heads, layout, scale=scale, add_to=x)) if mixer else None,
             around_mixer,
-            self.mlp.load(for_mlp, layer, width, scale),
+            self.mlp.load(for_mlp, layer, width, scale) if self.mlp else None,
             around_mlp,
         )
         scalar = float(loader.weights.read(f"{layer}.layer_scalar", 1)[0]) if self.scaled else 1.0

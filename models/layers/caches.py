@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ...ops import Backend, DeltaShape, Precision
+from ...ops import Backend, Precision, ScanShape
 from ...ops.backend import Cache
 from ..model import CacheGroups
 
@@ -26,7 +26,7 @@ class SharedKv:
     layer: int
 
 
-CacheShape: TypeAlias = Paged | DeltaShape | SharedKv
+CacheShape: TypeAlias = Paged | ScanShape | SharedKv | None  # None: the layer keeps nothing
 
 
 class Caches:
@@ -47,7 +47,7 @@ class Caches:
             paged=sum(self._bytes_per_token(shape) for shape in paged if not shape.window),
             windowed=sum(self._bytes_per_token(shape) for shape in paged if shape.window),
             window=max((shape.window or 0 for shape in paged), default=0),
-            recurrent=sum(self._state_bytes(shape) for shape in self._shapes if isinstance(shape, DeltaShape)),
+            recurrent=sum(self._state_bytes(shape) for shape in self._shapes if isinstance(shape, ScanShape)),
         )
 
     def allocate(self, blocks: int, block_size: int, window_blocks: int | None = None, slots: int = 1) -> list[Cache]:
@@ -55,9 +55,11 @@ class Caches:
         ops = self._backend
         caches: list[Cache] = []
         for shape in self._shapes:
-            if isinstance(shape, SharedKv):
+            if shape is None:
+                caches.append(None)
+            elif isinstance(shape, SharedKv):
                 caches.append(caches[shape.layer])
-            elif isinstance(shape, DeltaShape):
+            elif isinstance(shape, ScanShape):
                 caches.append(ops.new_state(slots, shape))
             else:
                 count = window_blocks if shape.window and window_blocks else blocks
@@ -74,5 +76,9 @@ class Caches:
         heads = self._backend.info.kv_heads_held(shape.kv_heads)
         return (1 if shape.latent else 2) * heads * self._precision.head_bytes(shape.head_dim)
 
-    def _state_bytes(self, shape: DeltaShape) -> int:
-        return shape.state_bytes // shape.key_heads * self._backend.info.kv_heads_held(shape.key_heads)
+    def _state_bytes(self, shape: ScanShape) -> int:
+        """Of one slot, in the fullest memory. Ranks that outnumber the key heads share out each one's value heads."""
+        info, group = self._backend.info, shape.value_heads // shape.key_heads
+        sharing = max(info.ranks // shape.key_heads, 1)
+        part = replace(shape, key_heads=1, value_heads=-(-group // sharing))
+        return part.state_bytes * info.kv_heads_held(shape.key_heads)

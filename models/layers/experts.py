@@ -19,9 +19,9 @@ Routed: TypeAlias = Callable[[Rows, Routes, RowLayout, int], Rows]
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """Each expert's gated MLP, from `width` to `inner` and back. See `Loading.load_experts`."""
+    """Each expert's MLP, from `width` to `inner` and back. See `Loading.load_experts`."""
 
-    gate: Sequence[Weight]
+    gate: Sequence[Weight] | None  # None: an expert is down(relu(up(x))²)
     up: Sequence[Weight]
     down: Sequence[Weight]
     width: int
@@ -39,6 +39,8 @@ class ExpertWeights:
 
 
 def fused_experts(backend: Backend, weights: ExpertWeights, precision: Precision) -> Routed:
+    if weights.gate is None:  # no operation fuses these
+        return unfused_experts(backend, *expert_products(backend, weights, precision), weights, precision)
     matrices = weights.gate, weights.up, weights.scaled_down
     experts = backend.load_experts(*matrices, precision, weights.biases, weights.gating)
     return lambda x, routes, layout, first: backend.experts(x, routes, experts)
@@ -46,7 +48,8 @@ def fused_experts(backend: Backend, weights: ExpertWeights, precision: Precision
 
 def expert_products(backend: Backend, weights: ExpertWeights, precision: Precision) -> tuple[Routed, Routed]:
     """The experts' two products as layers of their own: gate and up side by side, and then down."""
-    both = LazyMatrices(range(len(weights.up)), lambda expert: stacked([weights.gate[expert], weights.up[expert]]))
+    gate, up = weights.gate, weights.up
+    both = up if gate is None else LazyMatrices(range(len(up)), lambda expert: stacked([gate[expert], up[expert]]))
     biases = (np.hstack(list(weights.biases[:2])), weights.biases[2]) if weights.biases else (None, None)
     inward = backend.load_by_expert(both, precision, biases[0])
     outward = backend.load_by_expert(weights.scaled_down, precision, biases[1])
@@ -60,10 +63,12 @@ def unfused_experts(
     ops: Operations, inward: Routed, outward: Routed, weights: ExpertWeights, precision: Precision
 ) -> Routed:
     """Experts from their two `expert_products`, with the bits of `fused_experts`."""
-    inner, gating = weights.inner, weights.gating
+    inner, gating, is_gated = weights.inner, weights.gating, weights.gate is not None
 
     def run(x: Rows, routes: Routes, layout: RowLayout, first: int) -> Rows:
         both = inward(x, routes, layout, first)
+        if not is_gated:
+            return outward(ops.gate(both, both, "relu"), routes, layout, first)
         gate, up = (ops.columns([(both, start, start + inner)]) for start in (0, inner))
         return outward(ops.activate(up, precision, gate, gating.activation, gating.limit), routes, layout, first)
 

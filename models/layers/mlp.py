@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -81,12 +82,30 @@ def _feed_forward(gated: Layer, down: Projection, scale: float) -> FeedForward:
 
 @dataclass(frozen=True)
 class ReluMlp:
-    """down(relu(up(x)))."""
+    """down(relu(up(x))), or with the ReLU squared."""
 
     inner: int
     names: tuple[str, str]
+    squared: bool = False
 
     def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
-        up = loader.linear(f"{layer}.{self.names[0]}", self.inner, width)
+        ops, up = loader.backend, loader.linear(f"{layer}.{self.names[0]}", self.inner, width)
         down = loader.linear(f"{layer}.{self.names[1]}", width, self.inner)
-        return lambda x, residual, layout: down(up(x, layout, relu=True), layout, scale=scale, add_to=residual)
+
+        def squared(x: Rows, layout: RowLayout) -> Rows:
+            inner = up(x, layout)
+            return ops.gate(inner, inner, "relu")
+
+        return _feed_forward(squared if self.squared else partial(up, relu=True), down, scale)
+
+
+@dataclass(frozen=True)
+class SummedMlps:
+    """Two feed-forward layers that read the same input, such as a shared MLP and routed experts."""
+
+    first: Mlp
+    second: Mlp
+
+    def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
+        first, second = (mlp.load(loader, layer, width, scale) for mlp in (self.first, self.second))
+        return lambda x, residual, layout: second(x, first(x, residual, layout), layout)

@@ -101,8 +101,9 @@ class Moe:
     def _correction(self, loader: Loader, name: str) -> Table | None:
         if not self.corrected:
             return self.routing.correction
-        weights, flat = loader.weights, f"{name}.gate.e_score_correction_bias"
+        weights = loader.weights
         if self.routing.sigmoid:
+            flat = weights.find(f"{name}.gate.e_score_correction_bias", f"{name}.expert_bias")
             return loader.backend.load_table(weights.read(flat, self.count)[None])
         bias = weights.find(*(f"{owner}.moe_statics.e_score_correction_bias" for owner in (name, f"{name}.gate")))
         return loader.backend.load_table(weights.read(bias, 1, self.count))

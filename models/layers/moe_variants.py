@@ -1,6 +1,6 @@
 """MoE layers that differ from the usual one in their experts, or in what runs beside them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import sqrt
 
 import numpy as np
@@ -59,6 +59,40 @@ class ClampedMoe(Moe):
             for part, size in (("gate", self.inner), ("up", self.inner), ("down", width))
         ]
         return self._matrices(loader, name, width), biases
+
+
+@dataclass(frozen=True)
+class UngatedMoe(Moe):
+    """Nemotron's: an expert is down(relu(up(x))²). The experts may work on a narrower projection of their input."""
+
+    latent: int = 0  # that projection's width
+
+    def load(self, loader: Loader, layer: str, width: int, scale: float = 1.0) -> FeedForward:
+        if not self.latent:
+            return super().load(loader, layer, width, scale)
+        name = f"{layer}.{self.name}"
+        routing = replace(self.routing, correction=self._correction(loader, name))
+        router, experts = (
+            self._router(loader, name, width),
+            loader.experts(name, self._experts(loader, name, self.latent)),
+        )
+        moe = MoeLayer(loader.backend, router, routing, experts, None, loader.moe_subbatch_rows)
+        narrow = loader.linear(f"{name}.fc1_latent_proj", self.latent, width)
+        widen = loader.linear(f"{name}.fc2_latent_proj", width, self.latent)
+
+        def through_latent(x: Rows, residual: Rows | None, layout: RowLayout) -> Rows:
+            return widen(moe(narrow(x, layout), None, layout, routed_by=x), layout, scale=scale, add_to=residual)
+
+        return through_latent
+
+    def _experts(self, loader: Loader, name: str, width: int) -> ExpertWeights:
+        def matrices(part: str, *shape: int) -> LazyMatrices:
+            if loader.weights.holds(stack := f"{name}.experts.{part}"):
+                return loader.stacked_experts(stack, self.count, *shape)
+            return loader.separate_experts([f"{name}.experts.{n}" for n in range(self.count)], [part], *shape)[0]
+
+        up, down = matrices("up_proj", self.inner, width), matrices("down_proj", width, self.inner)
+        return ExpertWeights(None, up, down, width, self.inner)
 
 
 @dataclass(frozen=True, kw_only=True)

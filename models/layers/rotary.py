@@ -65,18 +65,51 @@ class Rotary:
         return table.reshape(positions, -1)
 
 
+@dataclass(frozen=True)
+class QueryScales:
+    """Llama 4's sharper attention far into a context: queries are multiplied by 1 + beta × log(1 + position // period).
+
+    That is a second RoPE of the queries alone, which turns nothing and has the factor for its cosines.
+    """
+
+    beta: float
+    period: int
+    head_dim: int
+
+    @classmethod
+    def of(cls, config: Config, head_dim: int) -> "QueryScales | None":
+        settings = _settings(config)
+        if not settings.get("llama_4_scaling_beta"):
+            return None
+        return cls(
+            settings.number("llama_4_scaling_beta"), settings.integer("original_max_position_embeddings"), head_dim
+        )
+
+    def table(self, positions: int) -> np.ndarray:
+        table = np.zeros((positions, self.head_dim), np.float32)
+        for number, first in enumerate(range(0, positions, self.period), 1):
+            table[first : first + self.period, : self.head_dim // 2] = 1 + self.beta * log(number)
+        return table
+
+
 class RotaryTables:
     """Loads RoPE tables on a backend, once for all the layers that have the same one."""
 
     def __init__(self, backend: Backend, positions: int) -> None:
         self._backend, self._positions = backend, positions
-        self._tables: dict[tuple[bytes, float], Table] = {}
+        self._tables: dict[tuple[bytes, float] | QueryScales, Table] = {}
 
     def of(self, rotary: Rotary) -> Table:
         key = (rotary.frequencies.tobytes(), rotary.amplitude)
         if key not in self._tables:
             self._tables[key] = self._backend.load_table(rotary.table(self._positions))
         return self._tables[key]
+
+    def of_scales(self, scales: QueryScales) -> Table | None:
+        """None if every position's factor is 1."""
+        if self._positions > scales.period and scales not in self._tables:
+            self._tables[scales] = self._backend.load_table(scales.table(self._positions))
+        return self._tables.get(scales)
 
 
 def by_heads(order: np.ndarray, size: int) -> np.ndarray:

@@ -24,6 +24,7 @@ _PREFIXES = {
     "model.text_model.": "model.",
     "language_model.model.": "model.",
     "language_model.lm_head.": "lm_head.",
+    "backbone.": "model.",  # Nemotron-H's
     "model.vision_tower.vision_model.": "model.vision_tower.",
     "vision_tower.vision_model.": "model.vision_tower.",
     "mlp_AR.": "model.projector.",

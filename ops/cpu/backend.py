@@ -15,7 +15,6 @@ from ..backend import (
     Attention,
     Backend,
     BlockCopy,
-    DeltaShape,
     Gate,
     Gating,
     Heads,
@@ -29,6 +28,7 @@ from ..device_info import DeviceInfo
 from ..host import available_memory, usable_cores
 from ..matrix import Weight
 from ..sampling import MAX_TOP_LOGPROBS, Picks
+from ..scan import ScanShape, ScanWeights
 from ..workspace import Workspace
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from .cores import batch_defaults, default_threads, places
@@ -125,9 +125,12 @@ class CpuBackend(Backend):
         matrices = (self._pack(precision, list(each.reshape(-1, *each.shape[-2:]))) for each in (down, up))
         return self._kernels.LowRank(*matrices, list(adapters))
 
-    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Any:
-        tables = map(self.load_table, (convolution.T, rate[None], bias[None]))
-        return self._kernels.Delta(self._kernels.DeltaShape(*astuple(shape)), *tables)
+    def load_scan(self, shape: ScanShape, weights: ScanWeights) -> Any:
+        return self._kernels.ScanWeights(self._scan_shape(shape), *map(self.load_table, weights))
+
+    def _scan_shape(self, shape: ScanShape) -> Any:
+        *sizes, rule = astuple(shape)
+        return self._kernels.ScanShape(*sizes, self._kernels.ScanRule[rule])
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Any:
         return self._kernels.Norm(self.load_table(weight[None]), epsilon)
@@ -149,8 +152,8 @@ class CpuBackend(Backend):
         memory = self._memory.allocate_huge(self._kernels.Cache.bytes(*shape, latent))
         return self._kernels.Cache(self._kernels.Memory(memory), *shape, windowed, latent)
 
-    def new_state(self, slots: int, shape: DeltaShape) -> Any:
-        layout = self._kernels.DeltaShape(*astuple(shape))
+    def new_state(self, slots: int, shape: ScanShape) -> Any:
+        layout = self._scan_shape(shape)
         memory = self._memory.allocate_huge(slots * layout.slot_bytes)
         return self._kernels.State(self._kernels.Memory(memory), slots, layout)
 
@@ -345,9 +348,9 @@ class CpuBackend(Backend):
         self._device.attend(queries.native, cache, self._batches[batch], *settings, out.native)
         return out
 
-    def scan(self, x: _Rows, delta: Any, state: Any, batch: Batch) -> _Rows:
-        out = self._new(x.native.count, delta.outputs)
-        self._device.scan(x.native, delta, state, self._batches[batch], out.native)
+    def scan(self, x: _Rows, layer: Any, state: Any, batch: Batch) -> _Rows:
+        out = self._new(x.native.count, layer.outputs)
+        self._device.scan(x.native, layer, state, self._batches[batch], out.native)
         return out
 
     def store(self, x: _Rows, store: Any, batch: Batch, offset: int = 0) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Activation, Attention, Backend, DeltaShape, Gate, Gating, Heads, Pooling, Precision, Routing
+from ..backend import Activation, Attention, Backend, Gate, Gating, Heads, Pooling, Precision, Routing
 from ..batch import PICK, TOKEN, Batch
 from ..device_info import Appetite, DeviceInfo
 from ..matrix import Weight
+from ..scan import ScanShape, ScanWeights
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import adapters, elementwise, fusions, heads, packing, products, quantized
 from . import attention as paged
@@ -23,7 +24,7 @@ from .packing import Packed
 from .paddle_memory import PaddleMemory
 from .products import Matrices, Product
 from .rows import NORM_WARPS, for_each_row, norm_columns
-from .scan import Delta, State, scan
+from .scan import Scan, State, scan
 from .steps import Steps
 from .tensors import BFLOAT16, FLOAT32, INT8, INT32, Count, Norm, Pointer, Rows, Table, dtype_of
 from .variants import variants_of
@@ -100,8 +101,8 @@ class CudaBackend(Steps, Backend):
     def load_low_rank(self, down: np.ndarray, up: np.ndarray, adapters: Sequence[int], precision: Precision) -> LowRank:
         return LowRank.load(self._memory, down, up, adapters, precision)
 
-    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
-        return Delta(shape, *(stored(self._memory, values, FLOAT32) for values in (convolution.T, rate, bias)))
+    def load_scan(self, shape: ScanShape, weights: ScanWeights) -> Scan:
+        return Scan(shape, *(stored(self._memory, table, FLOAT32) for table in weights))
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
         return Norm(stored(self._memory, weight, FLOAT32), float(epsilon), dtype_of(precision), weight.size)
@@ -126,8 +127,8 @@ class CudaBackend(Steps, Backend):
         rounded = Rounded(precision.cache, empty(self._memory, FLOAT32, heads), dtype) if precision.cache else None
         return Cache(data, blocks * block_size, block_size, kv_heads, head_dim, windowed, latent, rounded)
 
-    def new_state(self, slots: int, shape: DeltaShape) -> State:
-        return State(*(empty(self._memory, FLOAT32, slots * width) for width in shape.state_widths))
+    def new_state(self, slots: int, shape: ScanShape) -> State:
+        return State(*(empty(self._memory, FLOAT32, slots * max(width, 1)) for width in shape.state_widths))
 
     def new_store(self, slots: int, width: int, precision: Precision) -> Table:
         return Table(empty(self._memory, dtype_of(precision), slots * width), width)
@@ -232,8 +233,8 @@ class CudaBackend(Steps, Backend):
     def attend(self, queries: Rows, cache: Cache, batch: Batch, attention: Attention) -> Rows:
         return paged.attend(self._program, queries, cache, self._batches[batch], attention)
 
-    def scan(self, x: Rows, delta: Delta, state: State, batch: Batch) -> Rows:
-        return scan(self._program, x, delta, state, self._batches[batch])
+    def scan(self, x: Rows, layer: Scan, state: State, batch: Batch) -> Rows:
+        return scan(self._program, x, layer, state, self._batches[batch])
 
     def store(self, x: Rows, store: Table, batch: Batch, offset: int = 0) -> None:
         slots = _field(self._batches[batch].tokens, TOKEN, "slot")

@@ -23,7 +23,7 @@ def add(program: Program, x: Rows, other: Rows | None, scale: float) -> Rows:
 def gate(program: Program, gates: Rows, x: Rows, activation: Gate) -> Rows:
     """The result has the type of `x`, which was chosen for the product that reads the result."""
     out = program.rows(x.count, x.width, x.start.dtype)
-    curve = {"gelu": activation == "gelu_tanh", "SIGMOID": activation == "sigmoid"}
+    curve = {"gelu": activation == "gelu_tanh", "SIGMOID": activation == "sigmoid", "RELU": activation == "relu"}
     _over(program, "gate", x, gates=gates.data, out=out.data, **curve)
     return out
 

@@ -174,8 +174,8 @@ class ParallelBackend(ShardedLoading, Backend):
         own = replace(attention, bias=bias, sinks=sinks)
         return Rows(self._call("attend", self._in_layout(queries, layout), cache.held, batch, own), layout)
 
-    def scan(self, x: Rows, delta: Product, state: Sharded, batch: Batch) -> Rows:
-        return Rows(self._call("scan", self._in_layout(x, delta.inputs), delta.held, state.held, batch), delta.outputs)
+    def scan(self, x: Rows, layer: Product, state: Sharded, batch: Batch) -> Rows:
+        return Rows(self._call("scan", self._in_layout(x, layer.inputs), layer.held, state.held, batch), layer.outputs)
 
     def route(self, logits: Rows, routing: Routing) -> Routes:
         held = self._call("route", self._whole(logits), _repeated(routing))

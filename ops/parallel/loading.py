@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import DeltaShape, Gating, Heads, Precision
+from ..backend import Gating, Heads, Precision
 from ..matrix import Weight, stacked
+from ..scan import ScanShape, ScanWeights
 from .layout import Layout, Runs, dealt_heads
 from .mapped_weights import Stack
 from .team import Each, Held, Team
@@ -136,12 +137,12 @@ class ShardedLoading:
         held = self._team.load("load_low_rank", down, ups, adapters, precision)
         return Product(held, Layout.whole(down.shape[3], self.ranks), layout)
 
-    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Product:
-        heads, each = Heads.of_delta(shape), self._heads(shape.key_heads, shape.value_heads, 1)
+    def load_scan(self, shape: ScanShape, weights: ScanWeights) -> Product:
+        heads, each = Heads.of_scan(shape), self._heads(shape.key_heads, shape.value_heads, 1)
         channels = Layout.by_heads(heads._replace(sections=heads.sections[:3]), self.ranks)
-        parts = shares(convolution, channels), shares(rate, each), shares(bias, each)
+        parts = Each(map(ScanWeights, shares(weights.by_channel, channels, 1), shares(weights.by_head, each, 1)))
         outputs = self._heads(shape.key_heads, shape.value_heads, shape.value_dim)
-        held = self._team.load("load_delta", self._shapes(shape), *parts)
+        held = self._team.load("load_scan", self._shapes(shape), parts)
         return Product(held, Layout.by_heads(heads, self.ranks), outputs)
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
@@ -163,7 +164,7 @@ class ShardedLoading:
         shape = blocks, block_size, Each(self._counts(kv_heads, kv_heads)), head_dim
         return Cache(self._team.load("new_cache", *shape, precision, windowed, latent), kv_heads, head_dim, latent)
 
-    def new_state(self, slots: int, shape: DeltaShape) -> Sharded:
+    def new_state(self, slots: int, shape: ScanShape) -> Sharded:
         return Sharded(self._team.load("new_state", slots, self._shapes(shape)))
 
     def new_store(self, slots: int, width: int, precision: Precision) -> RowStore:
@@ -180,7 +181,7 @@ class ShardedLoading:
     def _counts(self, groups: int, heads: int) -> list[int]:
         return [end - start for start, end in dealt_heads(groups, heads, self.ranks)]
 
-    def _shapes(self, shape: DeltaShape) -> Each:
+    def _shapes(self, shape: ScanShape) -> Each:
         counts = (self._counts(shape.key_heads, heads) for heads in (shape.key_heads, shape.value_heads))
         return Each(replace(shape, key_heads=keys, value_heads=values) for keys, values in zip(*counts, strict=True))
 

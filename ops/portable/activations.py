@@ -11,6 +11,8 @@ _GELU_SLOPE = 2 * (2 / math.pi) ** 0.5
 def activated(x: Tensor, activation: Gate) -> Tensor:
     if activation == "sigmoid":
         return paddle.nn.functional.sigmoid(x)
+    if activation == "relu":
+        return paddle.nn.functional.relu(x)
     # Both are x × sigmoid(f(x)), since (1 + tanh(t)) / 2 = sigmoid(2t).
     argument = x if activation == "silu" else x * (x * x * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE)
     return x * paddle.nn.functional.sigmoid(argument)

@@ -16,7 +16,6 @@ from ..backend import (
     Attention,
     Backend,
     BlockCopy,
-    DeltaShape,
     Gate,
     Gating,
     Heads,
@@ -32,6 +31,7 @@ from ..host import usable_cores
 from ..matrix import Weight
 from ..paddle_import import explaining_build
 from ..sampling import Entropy, Picks, Sampler
+from ..scan import ScanShape, ScanWeights
 from ..zipping import as_pieces, checked_index, checked_total, piece_sizes
 from . import attention as paged
 from . import encoders
@@ -42,7 +42,7 @@ from .buckets import Buckets, NoBuckets, Shape
 from .layout import Layout, padded
 from .memory import Memory, Tensor, paddle
 from .sampling import sample
-from .scan import Delta, State, scan
+from .scan import Scan, State, scan
 from .tensors import Rows
 from .weights import Experts, Gated, Matrix, Norm, as_stack, as_type, rounded
 
@@ -158,8 +158,10 @@ class PortableBackend(Backend):
         return LowRank.load(self.memory, down, up, adapters, precision)
 
     @_operation
-    def load_delta(self, shape: DeltaShape, convolution: np.ndarray, rate: np.ndarray, bias: np.ndarray) -> Delta:
-        return Delta(shape, *(self.memory.upload(values.astype(np.float32)) for values in (convolution.T, rate, bias)))
+    def load_scan(self, shape: ScanShape, weights: ScanWeights) -> Scan:
+        return Scan(
+            shape, *map(self.memory.upload, (weights.by_channel[:-1], weights.by_channel[-1], *weights.by_head))
+        )
 
     def load_norm(self, weight: np.ndarray, epsilon: float, precision: Precision) -> Norm:
         return Norm(self.load_table(rounded(weight, precision)), epsilon)
@@ -185,8 +187,8 @@ class PortableBackend(Backend):
         return paged.Cache.allocate(*shape, precision.dtype, windowed, latent)
 
     @_operation
-    def new_state(self, slots: int, shape: DeltaShape) -> State:
-        return State(*(self.memory.full([slots + 1, width], 0) for width in shape.state_widths))
+    def new_state(self, slots: int, shape: ScanShape) -> State:
+        return State([self.memory.full([slots + 1, width], 0) for width in shape.state_widths if width])
 
     @_operation
     def new_store(self, slots: int, width: int, precision: Precision) -> Tensor:
@@ -373,8 +375,8 @@ class PortableBackend(Backend):
         return Rows(paged.attend(queries.tensor, cache, self._layout, attention), queries.live)
 
     @_operation
-    def scan(self, x: Rows, delta: Delta, state: State, batch: Batch) -> Rows:
-        return Rows(scan(self.memory, x.tensor, delta, state, self._layout.lanes), x.live)
+    def scan(self, x: Rows, layer: Scan, state: State, batch: Batch) -> Rows:
+        return Rows(scan(self.memory, x.tensor, layer, state, self._layout.lanes), x.live)
 
     @_operation
     def store(self, x: Rows, store: Tensor, batch: Batch, offset: int = 0) -> None:

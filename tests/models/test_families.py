@@ -8,7 +8,16 @@ import pytest
 
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.ops import Precision
-from tests.checkpoints import FAMILIES, FULL, LINEAR, SLIDING, tiny_checkpoint, write_tokenizer
+from tests.checkpoints import (
+    FAMILIES,
+    FULL,
+    GROWING_QUERIES,
+    LINEAR,
+    SLIDING,
+    VARIATIONS,
+    tiny_checkpoint,
+    write_tokenizer,
+)
 from tests.models.oracle import (
     BACKENDS,
     FLOAT32,
@@ -55,6 +64,12 @@ GROUPED = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_s
 GROUPED |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
 LATENT = GROUPED | {"num_key_value_heads": 6, "kv_lora_rank": 24, "q_lora_rank": 20}
 LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+GRANITE4 = GRANITE | {"layer_types": [LINEAR, FULL, LINEAR], "shared_intermediate_size": 40, "num_local_experts": 5}
+GRANITE4 |= {"mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size": 16, "position_embedding_type": "nope"}
+NEMOTRON = {"hybrid_override_pattern": "M*EM--", "head_dim": 16, "chunk_size": 16, "routed_scaling_factor": 2.5}
+NEMOTRON |= {"mamba_num_heads": 6, "mamba_head_dim": 12, "n_groups": 3, "ssm_state_size": 10, "n_routed_experts": 6}
+NEMOTRON |= {"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 20}
+LFM2 = {"layer_types": ["conv", FULL, "conv"]}
 LONGROPE = {"short_factor": [1.0, 1.3, 2.0], "long_factor": [1.5, 4.0, 9.0], "partial_rotary_factor": 0.75}
 
 
@@ -121,6 +136,17 @@ VARIANTS = {
     "deepseek_v3": LATENT | {"rope_parameters": {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 2.0} | YARN},
     "deepseek_v3 plain queries, halves, unnormalized": LATENT
     | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    "mixtral": {"num_local_experts": 5},
+    "ministral3": {"head_dim": 16, "rope_parameters": GROWING_QUERIES},
+    "qwen3_next": QWEN3_5_MOE,
+    "glm4_moe_lite": LATENT | {"n_group": 1, "topk_group": 1},
+    "lfm2": LFM2 | {"block_multiple_of": 20, "block_ffn_dim_multiplier": 1.3},
+    "lfm2_moe": LFM2 | QWEN_MOE | {"num_dense_layers": 1, "routed_scaling_factor": 1.4},
+    "granitemoehybrid": GRANITE4,
+    "granitemoehybrid dense, rotated, two groups": GRANITE4
+    | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2, "mamba_conv_bias": False},
+    "nemotron_h": NEMOTRON,
+    "nemotron_h latent, stacked": NEMOTRON | {"hybrid_override_pattern": "ME*M", "moe_latent_size": 16},
     "t5": {"feed_forward_proj": "relu", "relative_attention_num_buckets": 8},
     "t5 gated, deeper decoder": {
         "feed_forward_proj": "gated-gelu",
@@ -133,6 +159,7 @@ VARIANTS = {
 _TOWER = {"hidden_size": 16, "intermediate_size": 16}
 VISION = dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48})
 VISION["gemma3"] = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2}
+VISION["mistral3"] = VISION["gemma3"] | {"head_dim": 8}
 VISION["gemma4"] = VISION["gemma3"] | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
 VISION["gemma4_unified"] = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16}
 
@@ -152,7 +179,11 @@ def write_with_transformers(folder, variant, wrapper=None):
         kind = transformers.AutoModelForImageTextToText
     model = kind.from_config(config)
     torch.manual_seed(0)
-    stored = {name: values for name, values in model.named_buffers() if name.endswith(("scalar", "correction_bias"))}
+    stored = {
+        name: values
+        for name, values in model.named_buffers()
+        if name.endswith(("scalar", "correction_bias", "expert_bias"))
+    }
     for name, values in (dict(model.named_parameters()) | stored).items():
         if "norm" in name or "scal" in name:  # as initialized, these change nothing, biases are 0 and attention flat
             values.data += 0.3 * torch.randn_like(values)
@@ -196,6 +227,8 @@ def test_each_family_stays_close_in_lower_precision(written, precision, request)
         ("gemma4_unified", "gemma4_unified_text"),
         ("qwen3_5", "qwen3_5_text attention last, two taps"),
         ("qwen3_5_moe", "qwen3_5_moe_text stacked"),
+        ("mistral3", "ministral3"),
+        ("mistral3", "mistral no window"),
     ],
 )
 def test_a_multimodal_checkpoint_answers_text_as_it_does_in_transformers(tmp_path, wrapper, variant):
@@ -215,7 +248,7 @@ def test_longrope_follows_the_models_context_and_not_the_sequence(tmp_path):
     assert_same_greedy_answers(ours, expected, 2e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + VARIATIONS)
 def test_the_checkpoints_that_other_tests_use_mean_the_same_to_transformers(tmp_path, family):
     expected = transformers_answers(tiny_checkpoint(tmp_path, family), PROMPTS, STEPS)
     ours = our_answers(Checkpoint.open(tmp_path), new_backend("portable"), FLOAT32, PROMPTS, expected.tokens)
@@ -257,6 +290,8 @@ def test_the_checkpoints_that_other_tests_use_mean_the_same_to_transformers(tmp_
         ("qwen3_5_text", "layer_types", {"full_attention_interval": 2}),
         ("gpt_oss", "rope_parameters layer_types swiglu_limit attention_bias", {}),
         ("smollm3", "no_rope_layers rope_parameters layer_types tie_word_embeddings", {}),
+        ("lfm2", "layer_types intermediate_size rope_parameters", {"full_attn_idxs": [1], "block_ff_dim": 72}),
+        ("ministral3", "rope_parameters rms_norm_eps", {}),
         ("t5", "scale_decoder_outputs tie_word_embeddings num_decoder_layers", {}),
     ],
 )

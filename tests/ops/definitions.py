@@ -33,6 +33,7 @@ def sigmoid(x):
 
 
 ACTIVATIONS = {
+    "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
     "silu": lambda g: g * sigmoid(g),
     "gelu_tanh": lambda g: g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))),
@@ -72,8 +73,8 @@ class Definitions:
     def load_by_head(self, weights, precision):
         return stored(weights, precision)
 
-    def load_delta(self, shape, convolution, rate, bias):
-        return shape, self.put(convolution), self.put(rate), self.put(bias)
+    def load_scan(self, shape, weights):
+        return shape, *map(self.put, weights)
 
     def load_norm(self, weight, epsilon, precision):
         return stored(weight, precision), epsilon
@@ -200,27 +201,37 @@ class Definitions:
                 heads[head] = np.exp(log_softmax(scores))[: len(seen)] @ values
         return result.reshape(queries.shape)
 
-    def scan(self, x, delta, state, batch):
-        shape, convolution, rate, bias = delta
-        result = np.zeros((len(x), shape.value_heads, shape.value_dim))
+    def scan(self, x, layer, state, batch):
+        shape, (*convolution, bias), by_head = layer
+        result = np.zeros((len(x), shape.outputs))
         for span in batch.spans[: batch.count("spans")]:
             matrices, earlier = map(np.copy, state[span["state_from"]])
             for token, end in enumerate(range(span["start"] + 1, span["end"] + 1), span["first"]):
-                channels, b, a = np.split(x[token], [shape.channels, -shape.value_heads])
-                inputs = np.vstack([earlier, channels])
-                mixed, earlier = ACTIVATIONS["silu"](np.einsum("tc,ct->c", inputs, convolution)), inputs[1:]
-                queries_and_keys, values = np.split(mixed, [-shape.value_heads * shape.value_dim])
-                pairs = queries_and_keys.reshape(2, shape.key_heads, -1)
-                pairs = pairs / np.sqrt((pairs**2).sum(axis=2, keepdims=True) + 1e-6)
-                for head, (s, v) in enumerate(zip(matrices, np.split(values, shape.value_heads), strict=True)):
-                    q, k = pairs[:, head * shape.key_heads // shape.value_heads]
-                    s *= np.exp(-rate[head] * np.log1p(np.exp(a[head] + bias[head])))
-                    s += np.outer(k, v - k @ s) * sigmoid(b[head])
-                    result[token, head] = q @ s / np.sqrt(shape.key_dim)
+                channels, gates = np.split(x[token], [shape.channels])
+                gates, alone = gates.reshape(len(shape.gate_dims), -1), shape.rule == "convolution"
+                inputs = np.vstack([earlier, channels * gates[0] if alone else channels])
+                mixed, earlier = (inputs * convolution).sum(axis=0) + bias, inputs[1:]
+                result[token] = mixed * gates[1] if alone else self._recur(shape, matrices, mixed, gates, *by_head)
                 for slot, stop in (("state_to", "state_end"), ("snapshot", "snapshot_end")):
                     if span[slot] != NULL_SLOT and span[stop] == end:
                         state[span[slot]] = matrices.copy(), earlier
-        return result.reshape(len(x), -1)
+        return result
+
+    def _recur(self, shape, matrices, mixed, gates, rate, step_bias, skip):
+        queries_and_keys, values = np.split(ACTIVATIONS["silu"](mixed), [-shape.outputs])
+        pairs, steps = queries_and_keys.reshape(2, shape.key_heads, -1), np.log1p(np.exp(gates[-1] + step_bias))
+        answers = []
+        for head, (s, v) in enumerate(zip(matrices, np.split(values, shape.value_heads), strict=True)):
+            q, k = pairs[:, head * shape.key_heads // shape.value_heads]
+            s *= np.exp(-rate[head] * steps[head])
+            if shape.rule == "mamba":
+                s += np.outer(k, v) * steps[head]
+                answers.append(q @ s + skip[head] * v)
+            else:
+                q, k = q / np.sqrt(q @ q + 1e-6), k / np.sqrt(k @ k + 1e-6)
+                s += np.outer(k, v - k @ s) * sigmoid(gates[0, head])
+                answers.append(q @ s / np.sqrt(shape.key_dim))
+        return np.concatenate(answers)
 
     def route(self, logits, routing):
         choices = []

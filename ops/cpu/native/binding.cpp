@@ -104,6 +104,7 @@ void bind_operands(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
       .value("gelu_tanh", Activation::kGeluTanh)
+      .value("relu", Activation::kRelu)
       .value("sigmoid", Activation::kSigmoid);
   nb::class_<Memory>(m, "Memory")
       .def(
@@ -155,13 +156,17 @@ void bind_operands(nb::module_& m) {
       .def_ro("kv_heads", &Cache::kv_heads)
       .def_ro("head_dim", &Cache::head_dim)
       .def_ro("latent", &Cache::latent);
-  nb::class_<DeltaShape>(m, "DeltaShape")
-      .def(nb::init<int, int, int, int, int>())
-      .def_prop_ro("slot_bytes", [](const DeltaShape& self) { return 4 * self.slot_size(); });
-  nb::class_<Delta>(m, "Delta")
-      .def(nb::init<DeltaShape, Rows, Rows, Rows>())
-      .def_prop_ro("outputs", [](const Delta& self) { return self.shape.value_heads * self.shape.value_dim; });
-  nb::class_<State>(m, "State").def(nb::init<Memory, int, DeltaShape>());
+  nb::enum_<ScanRule>(m, "ScanRule")
+      .value("delta", ScanRule::kDelta)
+      .value("mamba", ScanRule::kMamba)
+      .value("convolution", ScanRule::kConvolution);
+  nb::class_<ScanShape>(m, "ScanShape")
+      .def(nb::init<int, int, int, int, int, ScanRule>())
+      .def_prop_ro("slot_bytes", [](const ScanShape& self) { return 4 * self.slot_size(); });
+  nb::class_<ScanWeights>(m, "ScanWeights")
+      .def(nb::init<ScanShape, Rows, Rows>())
+      .def_prop_ro("outputs", [](const ScanWeights& self) { return self.shape.outputs; });
+  nb::class_<State>(m, "State").def(nb::init<Memory, int, ScanShape>());
   nb::class_<RowStore>(m, "RowStore").def(nb::init<Memory, int64_t, int, bool>()).def_ro("width", &RowStore::width);
   nb::class_<Blocks>(m, "Blocks").def(nb::init<const Cache&, int>()).def(nb::init<const RowStore&, int>());
   nb::class_<Batch>(m, "Batch")

@@ -74,11 +74,12 @@ PW_INLINE Floats softplus(Floats x) {
   return larger(x, Floats{}) + (sum == 1.f ? small : log(sum) * (small / (sum - 1.f)));
 }
 
-enum class Activation { kSilu, kGeluTanh, kSigmoid };
+enum class Activation { kSilu, kGeluTanh, kSigmoid, kRelu };
 
 // The first two are x × sigmoid(something), since (1 + tanh(y)) / 2 = sigmoid(2y).
 PW_INLINE Floats activate(Activation activation, Floats x) {
   if (activation == Activation::kSigmoid) return sigmoid(x);
+  if (activation == Activation::kRelu) return x < 0 ? Floats{} : x;
   constexpr float kGeluSlope = 1.5957691216057308f;  // 2 √(2 / π)
   const Floats inner = activation == Activation::kSilu ? x : kGeluSlope * (x + 0.044715f * x * x * x);
   return x / (1.f + exp(-inner));

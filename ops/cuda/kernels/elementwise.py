@@ -38,11 +38,15 @@ def gate(
     width: tl.tensor,
     gelu: tl.tensor,
     SIGMOID: tl.constexpr,
+    RELU: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
     each, live = _share(count, skip, limit, width, VALUES)
     opening, values = tl.load(gates + each, live).to(tl.float32), tl.load(x + each, live).to(tl.float32)
-    values = sigmoid(opening) * values if SIGMOID else activated(opening, values, gelu)
+    if RELU:
+        values *= tl.where(opening < 0, 0.0, opening)
+    else:
+        values = sigmoid(opening) * values if SIGMOID else activated(opening, values, gelu)
     tl.store(out + each, values.to(out.dtype.element_ty), live)
 
 

@@ -1,10 +1,11 @@
-"""The gated delta rule. `prepare` does all that needs no state, for all tokens at once, and `advance` the rest in turn.
+"""Recurrent layers. `prepare` does all that needs no state, for all tokens at once, and `advance` the rest in turn.
 
 Columns of a head's matrix never mix, so a program keeps a strip of them in registers through a whole span. The state is
 float32 there and in its slot, so it does not matter where a span ends.
 
 A slot of `inputs` is [TAPS − 1, CHANNELS], the oldest first. `prepare` only reads it, from many programs. `advance`
-writes it afterwards, and gives each channel to one program, which reads before it writes.
+writes it afterwards, and gives each channel to one program, which reads before it writes. A convolution alone has
+`remember` for that.
 """
 
 import triton
@@ -29,10 +30,9 @@ from .records import (
 
 @triton.jit
 def prepare(
-    x: tl.tensor,  # [tokens, CHANNELS + 2 × VALUE_HEADS]
-    convolution: tl.tensor,  # [TAPS, CHANNELS]
-    rate: tl.tensor,
-    bias: tl.tensor,
+    x: tl.tensor,  # [tokens, WIDTH]: the channels, and then the gates
+    by_channel: tl.tensor,  # [TAPS + 1, CHANNELS]: the convolution, and then its bias
+    by_head: tl.tensor,  # [3, VALUE_HEADS]: the rate, the step's bias, and the skip
     inputs: tl.tensor,
     mixed: tl.tensor,  # [tokens, CHANNELS]: queries, keys and values
     gates: tl.tensor,  # [tokens, VALUE_HEADS, 2]: the decay, and the strength of the update
@@ -45,11 +45,13 @@ def prepare(
     VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DELTA: tl.constexpr,
+    GATED: tl.constexpr,  # the convolution stands alone, between two gates. With neither this nor DELTA, it is Mamba's
     TOKENS: tl.constexpr,
     DIM: tl.constexpr,  # covers both kinds of head
 ) -> None:
     """A program takes one query, key or value head of `TOKENS` tokens."""
-    WIDTH: tl.constexpr = CHANNELS + 2 * VALUE_HEADS
     first, end = tl.program_id(0) * TOKENS, tl.load(token_count)
     if first >= end:
         return
@@ -60,26 +62,30 @@ def prepare(
     exists = dims < tl.where(value_head < 0, KEY_DIM, VALUE_DIM)
     span = spans + tl.load(tokens + rows * TOKEN_WORDS + OWNER, live, 0) * SPAN_WORDS
 
-    sums = tl.zeros((TOKENS, DIM), tl.float32)
+    sums = tl.zeros((TOKENS, DIM), tl.float32) + tl.load(by_channel + TAPS * CHANNELS + channels, exists, 0.0)
     for tap in tl.static_range(TAPS):
-        seen = _input(x, inputs, span, rows + (tap + 1 - TAPS), channels, live & exists, TAPS, CHANNELS, WIDTH)
-        sums += seen * tl.load(convolution + tap * CHANNELS + channels, exists, 0.0)
-    heads = sums * sigmoid(sums)
-    if value_head < 0:
-        heads *= tl.rsqrt(tl.sum(heads * heads, 1) + 1e-6)[:, None]
+        seen = _input(x, inputs, span, rows + (tap + 1 - TAPS), channels, live & exists, TAPS, CHANNELS, WIDTH, GATED)
+        sums += seen * tl.load(by_channel + tap * CHANNELS + channels, exists, 0.0)
+    if GATED:
+        heads = sums * tl.load(x + rows * WIDTH + 2 * CHANNELS + channels, live & exists, 0.0)
     else:
-        b = x + rows * WIDTH + CHANNELS + value_head
-        a = tl.load(b + VALUE_HEADS, live, 0.0) + tl.load(bias + value_head)
-        softplus = tl.maximum(a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a)))
-        pair = gates + (rows * VALUE_HEADS + value_head) * 2
-        tl.store(pair, tl.exp(-tl.load(rate + value_head) * softplus), live)
-        tl.store(pair + 1, sigmoid(tl.load(b, live, 0.0)), live)
+        heads = sums * sigmoid(sums)
+        if value_head >= 0:
+            scalars = x + rows * WIDTH + value_head
+            a = tl.load(scalars + WIDTH - VALUE_HEADS, live, 0.0) + tl.load(by_head + VALUE_HEADS + value_head)
+            step = tl.maximum(a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a)))
+            pair = gates + (rows * VALUE_HEADS + value_head) * 2
+            tl.store(pair, tl.exp(-tl.load(by_head + value_head) * step), live)
+            tl.store(pair + 1, sigmoid(tl.load(scalars + CHANNELS, live, 0.0)) if DELTA else step, live)
+        elif DELTA:
+            heads *= tl.rsqrt(tl.sum(heads * heads, 1) + 1e-6)[:, None]
     tl.store(mixed + rows * CHANNELS + channels, heads, live & exists)
 
 
 @triton.jit
 def advance(
     x: tl.tensor,
+    by_head: tl.tensor,
     mixed: tl.tensor,
     gates: tl.tensor,
     matrices: tl.tensor,  # [slots, VALUE_HEADS, KEY_DIM, VALUE_DIM]
@@ -94,6 +100,8 @@ def advance(
     VALUE_DIM: tl.constexpr,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DELTA: tl.constexpr,
     KEYS: tl.constexpr,  # covers `KEY_DIM`
     COLUMNS: tl.constexpr,
     PAST: tl.constexpr,  # covers `TAPS` − 1
@@ -103,7 +111,7 @@ def advance(
     if tl.program_id(2) >= tl.load(span_count):
         return
     span, head = spans + tl.program_id(2) * SPAN_WORDS, tl.program_id(1)
-    _remember(x, inputs, span, TAPS, CHANNELS, CHANNELS + 2 * VALUE_HEADS, PAST, SHARE)
+    _remember(x, inputs, span, TAPS, CHANNELS, WIDTH, PAST, SHARE, False)
 
     SLOT: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
     keys, columns = tl.arange(0, KEYS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -124,12 +132,34 @@ def advance(
         value = tl.load(mixed + row * CHANNELS + 2 * KEY_HEADS * KEY_DIM + values, has_column, 0.0)
         pair = gates + (row * VALUE_HEADS + head) * 2
         state *= tl.load(pair)
-        state += key * ((value - tl.sum(key * state, 0)[None, :]) * tl.load(pair + 1))
-        tl.store(out + row * VALUE_HEADS * VALUE_DIM + values, tl.sum(query * state, 0)[None, :] * scale, has_column)
+        if DELTA:
+            state += key * ((value - tl.sum(key * state, 0)[None, :]) * tl.load(pair + 1))
+            answer = tl.sum(query * state, 0)[None, :] * scale
+        else:
+            state += key * (value * tl.load(pair + 1))
+            answer = tl.sum(query * state, 0)[None, :] + value * tl.load(by_head + 2 * VALUE_HEADS + head)
+        tl.store(out + row * VALUE_HEADS * VALUE_DIM + values, answer, has_column)
         if (row == target_row) & (target != NO_SLOT):
             tl.store(strip + target * SLOT, state, inside)
         if (row == snapshot_row) & (snapshot != NO_SLOT):
             tl.store(strip + snapshot * SLOT, state, inside)
+
+
+@triton.jit
+def remember(
+    x: tl.tensor,
+    inputs: tl.tensor,
+    spans: tl.tensor,
+    span_count: tl.tensor,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAST: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> None:
+    """A program takes one span, and `SHARE` of its channels."""
+    if tl.program_id(2) < tl.load(span_count):
+        _remember(x, inputs, spans + tl.program_id(2) * SPAN_WORDS, TAPS, CHANNELS, WIDTH, PAST, SHARE, True)
 
 
 @triton.jit
@@ -142,6 +172,7 @@ def _remember(
     WIDTH: tl.constexpr,
     PAST: tl.constexpr,
     SHARE: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     """Store the convolution's last inputs. After a short span, some of them come from the slot that they go to."""
     taps = tl.arange(0, PAST)[:, None]
@@ -150,8 +181,8 @@ def _remember(
     target, target_row = _stop(span, STATE_TO, STATE_END)
     snapshot, snapshot_row = _stop(span, SNAPSHOT, SNAPSHOT_END)
     to_target, to_snapshot, back = inside & (target != NO_SLOT), inside & (snapshot != NO_SLOT), taps + 2 - TAPS
-    for_target = _input(x, inputs, span, target_row + back, channels, to_target, TAPS, CHANNELS, WIDTH)
-    for_snapshot = _input(x, inputs, span, snapshot_row + back, channels, to_snapshot, TAPS, CHANNELS, WIDTH)
+    for_target = _input(x, inputs, span, target_row + back, channels, to_target, TAPS, CHANNELS, WIDTH, GATED)
+    for_snapshot = _input(x, inputs, span, snapshot_row + back, channels, to_snapshot, TAPS, CHANNELS, WIDTH, GATED)
     tl.debug_barrier()
     tl.store(places + target * ((TAPS - 1) * CHANNELS), for_target, to_target)
     tl.store(places + snapshot * ((TAPS - 1) * CHANNELS), for_snapshot, to_snapshot)
@@ -175,9 +206,14 @@ def _input(
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> tl.tensor:
     """The channels of `rows`. One that would lie before the span's first is in the slot that it starts from."""
     offsets, source = rows - tl.load(span + FIRST), tl.load(span + STATE_FROM).to(tl.int64)
     stored = inputs + ((source + 1) * (TAPS - 1) + offsets) * CHANNELS + channels
     before = tl.load(stored, wanted & (offsets < 0) & (source != NO_SLOT), 0.0)
-    return tl.load(x + rows * WIDTH + channels, wanted & (offsets >= 0), before)
+    places, own = x + rows * WIDTH + channels, wanted & (offsets >= 0)
+    values = tl.load(places, own, before)
+    if GATED:
+        values *= tl.load(places + CHANNELS, own, 1.0)
+    return values

@@ -29,7 +29,7 @@ from paddlewheel.ops.cpu.isa import import_kernels
 from paddlewheel.ops.cpu.memory import HostMemory
 from paddlewheel.ops.matrix import Matrix, levels
 from tests.adapters import tiny_adapter
-from tests.checkpoints import FAMILIES, tiny_checkpoint
+from tests.checkpoints import FAMILIES, VARIATIONS, tiny_checkpoint
 from tests.embedders import cross_encoder, embedder
 from tests.runners import make_runner, random_prompt, request, run
 
@@ -135,6 +135,8 @@ def _models():
     pins, llama = {}, partial(_family, "llama")
     for name in sorted([*FAMILIES, *_RELATIVES]):
         pins |= each(name, partial(_family, name))
+    for name in VARIATIONS:
+        pins |= each(name, partial(_family, name), precisions=["float32", "bfloat16"])
     for kind, keys in _ROPES.items():
         rotated = partial(llama, rope_scaling={"rope_type": kind} | keys)
         pins |= each(f"{kind}-rope", rotated, precisions=["float32"], max_length=128)

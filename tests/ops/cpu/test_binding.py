@@ -15,12 +15,13 @@ from paddlewheel.ops import (
     Attention,
     Batch,
     Capacity,
-    DeltaShape,
     Entropy,
     Gating,
     Recurrence,
     Routing,
     Sampler,
+    ScanShape,
+    ScanWeights,
     Span,
 )
 from paddlewheel.ops.batch import PICK
@@ -29,7 +30,7 @@ from paddlewheel.ops.cpu import CpuBackend, instruction_sets
 
 VOCABULARY, WIDTH, DIM, BLOCKS, POSITIONS = 70, 24, 12, 8, 48
 EDGES = [-(2**31), -2, -1, 0, 1, 2, 15, 16, 17, 20, 21, 47, 48, 69, 70, 127, 128, 2**24, 2**24 + 1, 2**31 - 1]
-WINDOW_BLOCKS, SLOTS, SHAPE = 3, 4, DeltaShape(1, 5, 2, 5, 3)  # its scan takes rows of WIDTH
+WINDOW_BLOCKS, SLOTS, SHAPE = 3, 4, ScanShape(1, 5, 2, 5, 3)  # its scan takes rows of WIDTH
 BEST, *OTHERS = instruction_sets()
 STRANGE = [np.nan, np.inf, -np.inf, -1, -0.0, 1e-45, 1e-37, 1 - 2**-24, 2, 3e38]
 
@@ -45,7 +46,10 @@ class Scene:
         self.router = ops.load_linear(matrix(2, 3, WIDTH), FLOAT32)
         self.experts = self.biased(10, 10, WIDTH)
         self.heads, self.sinks = ops.load_by_head(matrix(7, 2, 7, 5), INT8), ops.load_table(normal(8, 1, 2))
-        self.delta, self.state = ops.load_delta(SHAPE, normal(9, 20, 3), *np.ones((2, 2))), ops.new_state(SLOTS, SHAPE)
+        self.delta, self.state = (
+            ops.load_scan(SHAPE, ScanWeights(normal(9, 4, 20), np.ones((3, 2)))),
+            ops.new_state(SLOTS, SHAPE),
+        )
         self.latent = ops.new_cache(WINDOW_BLOCKS, 16, 1, 8, BFLOAT16, windowed=True, latent=True)
         self.rotary, self.bias = ops.load_table(normal(5, POSITIONS, DIM)), ops.load_table(normal(6, 2, 5))
         self.norm = ops.load_norm(np.ones(WIDTH), 1e-5, FLOAT32)
@@ -147,12 +151,13 @@ ops.by_head(rows(2, 3 * WIDTH), experts.inward)
 ops.scan(rows(21, WIDTH - 1), delta, state, batch)
 ops.scan(rows(20, WIDTH), delta, state, batch)
 ops.scan(rows(21, WIDTH), delta, ops.new_state(SLOTS - 1, SHAPE), batch)
-ops.scan(rows(21, WIDTH), delta, ops.new_state(SLOTS, DeltaShape(1, 5, 2, 5, 2)), batch)
-ops.scan(rows(21, WIDTH), ops.load_delta(SHAPE, np.ones((20, 2)), np.ones(2), np.ones(2)), state, batch)
-ops.scan(rows(21, WIDTH), ops.load_delta(SHAPE, np.ones((20, 3)), np.ones(1), np.ones(2)), state, batch)
-ops.scan(rows(21, WIDTH), ops.load_delta(SHAPE, np.ones((20, 3)), np.ones(2), np.ones(1)), state, batch)
-ops.new_state(2, DeltaShape(2, 4, 3, 4, 2))
-ops.new_state(2, DeltaShape(1, 4, 1, 4, 0))
+ops.scan(rows(21, WIDTH), delta, ops.new_state(SLOTS, ScanShape(1, 5, 2, 5, 2)), batch)
+ops.scan(rows(21, WIDTH), ops.load_scan(SHAPE, (np.ones((3, 20)), np.ones((3, 2)))), state, batch)
+ops.scan(rows(21, WIDTH), ops.load_scan(SHAPE, (np.ones((4, 20)), np.ones((3, 1)))), state, batch)
+ops.scan(rows(21, WIDTH), ops.load_scan(SHAPE, (np.ones((4, 20)), np.ones((2, 2)))), state, batch)
+ops.scan(rows(21, WIDTH), delta, ops.new_state(SLOTS, ScanShape(1, 5, 2, 5, 3, "convolution")), batch)
+ops.new_state(2, ScanShape(2, 4, 3, 4, 2))
+ops.new_state(2, ScanShape(1, 4, 1, 4, 0))
 ops.new_state(0, SHAPE)
 ops.select(rows(20, WIDTH), batch)
 ops.rotate_and_cache(rows(21, 4 * DIM + 1), cache, batch)
@@ -216,9 +221,9 @@ kernels.Cache(memory(4095), kernels.CacheFormat.float32, 2, 16, 1, 16, False, Fa
 kernels.Cache(memory(2047), kernels.CacheFormat.float32, 2, 16, 1, 16, False, True)
 kernels.Cache(memory(4096), kernels.CacheFormat.float32, 2**24, 2**24, 2**24, 2**24, False, False)
 kernels.Cache(memory(1279), kernels.CacheFormat.int8, 2, 16, 1, 16, False, False)
-kernels.State(memory(2 * kernels.DeltaShape(1, 5, 2, 5, 3).slot_bytes - 1), 2, kernels.DeltaShape(1, 5, 2, 5, 3))
-kernels.DeltaShape(2**24, 2**24, 2**24, 2**24, 2**24)
-kernels.DeltaShape(1, 2**22, 2**22, 1, 2**24)
+kernels.State(memory(2 * ops._scan_shape(SHAPE).slot_bytes - 1), 2, ops._scan_shape(SHAPE))
+kernels.ScanShape(2**24, 2**24, 2**24, 2**24, 2**24, kernels.ScanRule.delta)
+kernels.ScanShape(1, 2**22, 2**22, 1, 2**24, kernels.ScanRule.mamba)
 kernels.Count.fixed(-1)
 kernels.Count.fixed(2**20).times(2**20)
 kernels.Batch(4, 1, 1, 24, 10)

@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from paddlewheel.ops.cuda import CudaBackend
 from paddlewheel.ops.portable import PortableBackend
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import GROWING_QUERIES, tiny_checkpoint
 from tests.ops.cuda.interpreter import InterpretedMemory
 from tests.runners import make_runner, random_prompt, request, run
 
@@ -24,9 +24,12 @@ def scores(folder, backend, prompts=1, **settings):
     return [result.prompt_logprobs[1:] + result.logprobs for result in run(runner, requests)]
 
 
-@pytest.mark.parametrize("family", [HYBRID, "gemma4_text", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", [HYBRID, "gemma4_text", "gpt_oss", "deepseek_v3", "nemotron_h", "lfm2", "ministral3"]
+)
 def test_a_model_scores_as_on_the_portable_backend(tmp_path, family):
-    folder = tiny_checkpoint(tmp_path, family)
+    early = {"rope_parameters": GROWING_QUERIES | {"original_max_position_embeddings": 3}}  # within the prompt
+    folder = tiny_checkpoint(tmp_path, family, **(early if family == "ministral3" else {}))
     backends = (CudaBackend(InterpretedMemory()), PortableBackend(threads=1))
     np.testing.assert_allclose(*(scores(folder, backend, dtype="float32") for backend in backends), atol=2e-3)
 

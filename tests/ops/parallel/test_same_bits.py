@@ -38,7 +38,7 @@ def test_one_to_four_ranks_give_one_hash_greedy_and_sampled_with_a_draft_model(f
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "ministral3"])
 def test_every_family_has_its_bytes_on_two_ranks_and_on_three(family, tmp_path):
     folder = tiny_checkpoint(tmp_path, family)
     assert len({result_hash(folder, ranks, moe_subbatch_rows=40) for ranks in (1, 2, 3)}) == 1

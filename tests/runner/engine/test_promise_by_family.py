@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from paddlewheel.runner.speculation import SpeculationSettings
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import VARIATIONS, tiny_checkpoint
 from tests.queued import QueuedBackend
 from tests.runner.engine.oracle_drafter import OracleDrafter
 from tests.runner.engine.test_promise import FOR_EVERY_FAMILY, SMALL_POOL, RestingDrafter, lines, shares_only_within
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 
 HYBRID, WINDOWED = "qwen3_5_text", "gemma3_text"
 OTHERS = "smollm3 olmo2 olmo3 phi3 glm4_moe gemma2 gemma4_text gpt_oss qwen3_5_moe_text deepseek_v3 mistral".split()  # noqa: SIM905
+MAMBA, CONVOLUTION = "nemotron_h", "lfm2"
 SINGLE = FOR_EVERY_FAMILY | {
     "overlap": {"queued": True, "max_batch_size": 3},
     "n-grams": {"method": "suffix"},
@@ -32,6 +33,9 @@ MIXED = {
 }
 CASES = [(family, name, None) for family in (HYBRID, WINDOWED) for name in SINGLE | MIXED]
 CASES += [(family, name, None) for family in OTHERS for name in MIXED]
+CASES += [(family, name, None) for family in (MAMBA, CONVOLUTION, "granitemoehybrid", *VARIATIONS) for name in MIXED]
+CASES += [(family, name, None) for family in (MAMBA, CONVOLUTION) for name in ("n-grams", "a cascade")]
+CASES += [(MAMBA, "drafts, overlap and eviction", "int8")]
 CASES += [(family, "drafts, overlap and eviction", "int8") for family in (HYBRID, WINDOWED, *OTHERS)]
 CASES += [(family, name, "int4") for family in (HYBRID, WINDOWED, "gpt_oss", "deepseek_v3") for name in MIXED]
 
