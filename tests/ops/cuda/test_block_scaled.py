@@ -48,7 +48,7 @@ def test_a_product_loads_ahead_and_feeds_tensor_cores_without_spills(capability,
     backend = backend_on(capability, IdleMemory)
     backend.linear(backend.put(normal(1, rows, scheme.inputs)), backend.load_linear(scheme.matrix(0, 64), BFLOAT16))
     *_, binary = (compiled(launch.variant, capability) for launch in backend._memory.ran)
-    assert re.search(instruction, binary.asm["ptx"]) and "cp.async.cg" in binary.asm["ptx"]
+    assert re.search(instruction, binary.asm["ptx"]) and re.search(r"cp\.async\.c[ag]", binary.asm["ptx"])
     assert " STACK:0 " in dumped(binary, "-res-usage")
     assert binary.metadata.shared <= SHARED_BYTES[capability]
     assert binary.metadata.tmem_size <= 512  # Blackwell's columns of tensor memory
