@@ -92,9 +92,9 @@ def randomize(model):
 
 
 def _at_each_level(config, change):
-    if "text_config" not in config:
-        return change(config)
     towers = {key: _replaced(config[key], _TOWER) for key in ("vision_config", "audio_config") if config.get(key)}
+    if "text_config" not in config:
+        return change(config) | towers
     return _replaced(config, _TOKENS) | towers | {"text_config": change(config["text_config"])}
 
 

@@ -43,9 +43,7 @@ REFUSED = {
     "Alibaba-NLP--gte-Qwen2-7B-instruct": "is_causal = false",
     "MiniMaxAI--MiniMax-M2.5": 'model_type = "minimax_m2"',
     "Qwen--Qwen2-VL-AWQ": 'model_type = "qwen2_vl"',
-    "Qwen--Qwen2.5-VL-7B-Instruct": 'model_type = "qwen2_5_vl"',
     "Qwen--Qwen3-Next-80B-A3B-Instruct": 'model_type = "qwen3_next"',
-    "Qwen--Qwen3-VL-8B-Instruct": 'model_type = "qwen3_vl"',
     "RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": 'model_type = "llama4"',
     "SpecForge--qwen3-8b-dflash": 'architectures = ["DFlashDraftModel"]',
     "deepseek-ai--DeepSeek-V3.2": 'model_type = "deepseek_v32"',
@@ -150,7 +148,7 @@ def test_an_answer_ends_where_transformers_ends_it_and_otherwise_only_at_an_end_
 def test_a_shrunk_config_gives_the_answers_of_transformers(tmp_path, name):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    kind = AutoModelForImageTextToText if "text_config" in read(name) else AutoModelForCausalLM
+    kind = AutoModelForImageTextToText if {"text_config", "vision_config"} & set(read(name)) else AutoModelForCausalLM
     with_random_weights(name, tmp_path, kind)
     expected, checkpoint = transformers_answers(tmp_path, PROMPTS, STEPS), Checkpoint.open(tmp_path)
     length = min(ModelSettings(name).context_length(checkpoint), PAST_LONGROPE)

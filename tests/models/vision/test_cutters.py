@@ -57,7 +57,7 @@ def test_tiles_and_their_text_are_those_of_transformers(tmp_path, family, stored
     patches = vision.transformer.patches
     for size in SIZES:
         image = picture(*size)
-        inputs = prepare(text=[vision.marker], images=[[image]], return_tensors="np")
+        inputs = prepare(text=[vision.marker], images=[[image]], padding=False, return_tensors="np")
         expected = inputs["input_ids"][0].tolist()
         tiles, text = vision.cut(image)
         if len(tiles) == 1 and expected.count(PLACEHOLDER) > vision.most_tokens:  # transformers breaks its own limit

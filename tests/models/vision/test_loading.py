@@ -11,14 +11,15 @@ from safetensors.numpy import load_file, save_file
 from paddlewheel.models.checkpoints import hub
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.models.checkpoints.folder import FolderSource
+from paddlewheel.models.load import load_model
 from paddlewheel.models.vision import tower
-from paddlewheel.ops import SetupError
+from paddlewheel.ops import Batch, Capacity, Precision, SetupError, Span
 from paddlewheel.ops.devices import open_device
 from tests.adapters import tiny_adapter
 from tests.checkpoints import tiny_checkpoint
 from tests.embedders import embedder
 from tests.models.vision.oracle import our_answers, our_requests
-from tests.runners import make_runner
+from tests.runners import cpu_backend, make_runner
 from tests.towers import VISION_FAMILIES, image_text, picture, tiny_vision_checkpoint
 
 KINDS = ["idefics3", "qwen3_vl", "qwen2_5_vl", "paddleocr_vl", "gemma3", "gemma4"]  # one for each kind of tower
@@ -142,10 +143,6 @@ def test_a_tile_has_the_same_bits_however_the_towers_steps_are_cut(tmp_path, mon
 @pytest.mark.parametrize("family", KINDS)
 def test_a_tower_in_fewer_bits_stays_close_and_takes_int8_for_int4(tmp_path, family):
     """Only the tower's rows are compared, as a tiny decoder magnifies its own rounding."""
-    from paddlewheel.models.load import load_model
-    from paddlewheel.ops import Batch, Capacity, Precision, Span
-    from tests.runners import cpu_backend
-
     checkpoint = Checkpoint.open(tiny_vision_checkpoint(tmp_path, family)).with_vision()
     tile = checkpoint.vision.cut(picture(70, 40))[0][0]
 

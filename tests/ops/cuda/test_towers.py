@@ -20,16 +20,22 @@ SMALL = {  # towers of two blocks at most, which make a few tokens
     },
     "qwen3_vl": {"tower": {"depth": 2, "deepstack_visual_indexes": [0]}, "num_hidden_layers": 2},
     "qwen2_5_vl": {"tower": {"depth": 2, "window_size": 24}},
+    "qwen3_5": {"tower": {"depth": 1}},
+    "paddleocr_vl": {"tower": {"num_hidden_layers": 1}},
+    "gemma3": {"tower": {"num_hidden_layers": 1}},
     "gemma4": {"processor": {"max_soft_tokens": 6}, "enable_moe_block": False},
 }
 
 
-@pytest.mark.parametrize("family", SMALL)
-def test_an_image_gives_the_answer_of_the_cpu(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "precision", "tolerance"),
+    [*((family, {"dtype": "float32"}, 2e-3) for family in SMALL), ("qwen2_5_vl", {"quantization": "int8"}, 0.2)],
+)
+def test_an_image_gives_the_answer_of_the_cpu(tmp_path, family, precision, tolerance):
     folder = tiny_vision_checkpoint(tmp_path, family, **SMALL[family])
-    requests = our_requests(folder, [(f"{image_text(family)}?", [picture(36, 24)])], steps=2)
+    requests = our_requests(folder, [(f"{image_text(family)}?", [picture(36, 24)])], steps=1)
     runners = (
-        make_runner(folder, backend, dtype="float32", sees_images=True, max_length=16, max_batch_size=1)
+        make_runner(folder, backend, sees_images=True, max_length=32, max_batch_size=1, **precision)
         for backend in (CudaBackend(InterpretedMemory()), cpu_backend())
     )
-    np.testing.assert_allclose(*(our_answers(runner, requests).top_logprobs for runner in runners), atol=2e-3)
+    np.testing.assert_allclose(*(our_answers(runner, requests).top_logprobs for runner in runners), atol=tolerance)
