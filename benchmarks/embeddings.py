@@ -2,7 +2,8 @@
 
     python -m benchmarks.peers.install embeddings
     python -m benchmarks.embeddings                 # the engines take turns on one model
-    python -m benchmarks.embeddings --agreement     # the largest difference, on four models
+    python -m benchmarks.embeddings --model all-mpnet
+    python -m benchmarks.embeddings --agreement     # the largest difference on six models, or on --model
 
 The peers sort the texts by length, so the more texts there are, the less they pad.
 """
@@ -12,7 +13,7 @@ import json
 import random
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
@@ -22,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from paddlewheel import LLM
+from paddlewheel.models.checkpoints.presets import preset
 from paddlewheel.ops.host import usable_cores
 
 from .contest import OURS, lead
@@ -31,6 +33,8 @@ MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "intfloat/e5-small-v2",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "sentence-transformers/all-mpnet-base-v2",
+    "ibm-granite/granite-embedding-small-english-r2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 )
 PEERS = {"sentence-transformers": "torch", "its ONNX back end": "onnx"}
@@ -69,10 +73,10 @@ def ours(model: str, threads: int) -> tuple[Engine, str]:
 
 
 @contextmanager
-def peer(*arguments: object) -> Iterator[Engine]:
-    if not EMBEDDINGS_PYTHON.exists():
+def peer(python: Path, *arguments: object) -> Iterator[Engine]:
+    if not python.exists():
         raise SystemExit("The peers are missing. Run: python -m benchmarks.peers.install embeddings")
-    command = [EMBEDDINGS_PYTHON, "-m", "benchmarks.peers.embedder", *map(str, arguments)]
+    command = [python, "-m", "benchmarks.peers.embedder", *map(str, arguments)]
     with subprocess.Popen(command, cwd=_ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def run(texts: list[Any]) -> tuple[float, np.ndarray]:
@@ -89,13 +93,14 @@ def difference(name: str, found: np.ndarray, expected: np.ndarray) -> float:
     return largest
 
 
-def agreement(threads: int) -> None:
-    for model in MODELS:
+def agreement(models: Sequence[str], threads: int) -> None:
+    """This needs no peers: the tests' own sentence-transformers serves."""
+    for model in models:
         engine, field = ours(model, threads)
         texts = mixed_texts(24, field) + [
             (f"Is it {text}?", text + ".") if field == "score" else text for text in _ODD_TEXTS
         ]
-        with peer(model, "torch", threads, 4, field) as theirs:
+        with peer(Path(sys.executable), model, "torch", threads, 1, field) as theirs:
             print(f"{model}: within {difference(model, engine(texts)[1], theirs(texts)[1]):.1e}", flush=True)
 
 
@@ -103,7 +108,8 @@ def race(model: str, count: int, rounds: int, threads: int, batch: int) -> None:
     with ExitStack() as processes:
         engine, field = ours(model, threads)
         engines = {OURS: engine}
-        engines |= {name: processes.enter_context(peer(model, it, threads, batch, field)) for name, it in PEERS.items()}
+        for name, backend in PEERS.items():
+            engines[name] = processes.enter_context(peer(EMBEDDINGS_PYTHON, model, backend, threads, batch, field))
         texts, speeds, results = mixed_texts(count, field), {name: [] for name in engines}, {}
         for engine in engines.values():
             engine(texts[:16])
@@ -120,16 +126,16 @@ def race(model: str, count: int, rounds: int, threads: int, batch: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--agreement", action="store_true")
-    parser.add_argument("--model", default=MODELS[0])
+    parser.add_argument("--model", type=lambda name: (preset(name) or {"path": name})["path"])
     parser.add_argument("--texts", type=int, default=768)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--batch", type=int, default=32, help="the peers'; the default is theirs")
     options = parser.parse_args()
     if options.agreement:
-        agreement(options.threads)
+        agreement([options.model] if options.model else MODELS, options.threads)
     else:
-        race(options.model, options.texts, options.rounds, options.threads, options.batch)
+        race(options.model or MODELS[0], options.texts, options.rounds, options.threads, options.batch)
 
 
 if __name__ == "__main__":

@@ -9,16 +9,19 @@ from time import perf_counter
 
 
 def main() -> None:
-    import onnxruntime
     import torch
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
     name, backend, threads, batch, field = sys.argv[1:]
     answers, sys.stdout = sys.stdout, sys.stderr  # the libraries print as they export
     torch.set_num_threads(int(threads))
-    session = onnxruntime.SessionOptions()
-    session.intra_op_num_threads = int(threads)
-    options = {"session_options": session, "provider": "CPUExecutionProvider"} if backend == "onnx" else {}
+    options = {"dtype": "float32"}  # otherwise it is that of the checkpoint
+    if backend == "onnx":
+        import onnxruntime
+
+        session = onnxruntime.SessionOptions()
+        session.intra_op_num_threads = int(threads)
+        options = {"session_options": session, "provider": "CPUExecutionProvider"}
     model = (CrossEncoder if field == "score" else SentenceTransformer)(
         name, device="cpu", backend=backend, model_kwargs=options
     )

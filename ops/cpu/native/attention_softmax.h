@@ -134,9 +134,13 @@ class Softmax {
     }
     if (attention.bias) {
       const int reach = attention.bias->width / 2;
-      const float* bias = (*attention.bias)[query.head] + reach;
-      for (int at = query.begin; at < query.end; ++at)
-        scores[at] += kLog2E * bias[std::clamp(at - query.position, -reach, reach)];
+      const float* __restrict bias = (*attention.bias)[query.head];
+      // Keys out of reach share the first or the last bias. So there are three plain loops, which become vector code.
+      const int first = query.position - reach, end = query.end;
+      const int near = std::clamp(first, query.begin, end), far = std::clamp(first + 2 * reach + 1, near, end);
+      for (int at = query.begin; at < near; ++at) scores[at] += kLog2E * bias[0];
+      for (int at = near; at < far; ++at) scores[at] += kLog2E * bias[at - first];
+      for (int at = far; at < end; ++at) scores[at] += kLog2E * bias[2 * reach];
     }
   }
 
