@@ -128,7 +128,7 @@ def _write_copies(job: Job, *forms: str) -> None:
     for form in (it for it in forms if it in folder.copies and folder.copies[it] not in folder.outputs()):
         with folder.files.writing(folder.copies[form]) as file:
             if form == "npy" and pipeline:
-                width = (pipeline.width,) if pipeline.field == "embedding" else ()
+                width = () if pipeline.field == "score" else (pipeline.width,)
                 write_npy(file, folder.results, pipeline.field, (rows.first_slots[-1], *width))
             elif form == "chat":
                 write_conversations(file, job.deriver.conversations(rows, folder.results))

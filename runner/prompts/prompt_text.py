@@ -50,7 +50,7 @@ class PromptWriter:
         self._checkpoint, self._settings, self._today, self._uses_template = checkpoint, settings, today, uses_template
         self._warned_of_switch = False
         self._unfilled: set[str] = set()  # the names in input.system that have had their warning
-        if settings.chat and self._chat is None and settings.system is not None:
+        if uses_template and settings.chat and self._chat is None and settings.system is not None:
             raise SetupError(
                 f"input.system is set, but {checkpoint.name} has no chat template. Put that text in input.template."
             )
@@ -160,10 +160,10 @@ class PromptWriter:
                 raise RowError("continue_final_message leaves no place for a question after the last turn: remove it")
             turns_of = _asking(turns_of, spec.ask)
         if self._settings.system is not None and turns_of(parts)[0]["role"] != "system":
-            return self._with_system(spec, parts, turns_of)
+            return self.with_system(spec, parts, turns_of)
         return parts, turns_of
 
-    def _with_system(self, spec: RowSpec, parts: list[str], turns_of: TurnsOf) -> tuple[list[str], TurnsOf]:
+    def with_system(self, spec: RowSpec, parts: list[str], turns_of: TurnsOf) -> tuple[list[str], TurnsOf]:
         """Put `input.system` before the turns. The fields that it names become further parts."""
         settings, fields, count = self._settings, spec.own if spec.is_batch_line else spec.fields, len(parts)
         texts = {}

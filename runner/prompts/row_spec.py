@@ -88,6 +88,8 @@ class RowParser:
     ) -> None:
         self.checkpoint, self.settings, self.sampling = checkpoint, settings, sampling
         self._adapters = () if checkpoint.pipeline else adapters
+        labels = list(checkpoint.pipeline.labels) if checkpoint.pipeline else []
+        self._row_sampling = replace(sampling, choices=labels) if labels else sampling  # a classifier's are its choices
         self._setting_names = setting_names(sampling)
         named = (name for _, name in settings.pieces if name not in (None, settings.image))
         self._text_fields = list(dict.fromkeys(map(str, named)))
@@ -106,7 +108,7 @@ class RowParser:
             row.is_batch_line,
             own={},
             data={},
-            sampling=self.sampling,
+            sampling=self._row_sampling,
             template_args=self.settings.template_args,
             tools=self._tools,
         )
@@ -201,7 +203,7 @@ class RowParser:
                 if "json_schema" in own:
                     raise RowError("the row has both json_schema and response_format: keep one")
                 own = own | {"json_schema": openai_batch.response_schema(own["response_format"])}
-            spec.sampling = sampling_with(self.sampling, own)
+            spec.sampling = sampling_with(spec.sampling, own)
 
     def _read_tools(self, spec: RowSpec) -> None:
         if not (own := spec.own):

@@ -88,7 +88,9 @@ def _answer(config: JobConfig, checkpoint: Checkpoint, has_own_settings: bool) -
         (config.input.gold, {"correct": False}),
         (output.messages, {"messages": [{"role": "", "content": ""}], "tools": None}),
     ]
-    if pipeline := checkpoint.pipeline:
+    if (pipeline := checkpoint.pipeline) and pipeline.labels:
+        optional.append((True, {"choice_probs": dict.fromkeys(pipeline.labels, 0.5), "confidence": 0.5}))
+    elif pipeline:
         optional.append((True, {pipeline.field: [0.5] if pipeline.field == "embedding" else 0.5}))
     return RESULT_EXAMPLE | {name: value for applies, fields in optional if applies for name, value in fields.items()}
 

@@ -43,6 +43,7 @@ def request_digest(task: Task) -> int:
         "choice_tokens": request.choices,
         "own_seed": request.noise_key is None or None,
         "first_part": request.first_part or None,
+        "dimensions": request.dimensions,
         "adapter": request.adapter,
         "thinking": request.thinking and _marks(request.thinking),
         "truncated": task.truncated or None,

@@ -109,6 +109,14 @@ class ChatTemplate:
         """The variable that turns thinking on and off, if the template has one."""
         return next(filter(self.reads, THINKING_SWITCHES), None)
 
+    def prints(self, *roles: str) -> bool:
+        """Whether the texts of turns with these roles all reach the prompt."""
+        turns = [{"role": role, "content": f"{_MARK}{place}"} for place, role in enumerate(roles)]
+        with suppress(ValueError):
+            text = self._render(turns, {}, date.min)
+            return all(turn["content"] in text for turn in turns)
+        return False
+
     def text_around(self, *roles: str, **variables: Any) -> list[str]:
         """What the template writes before, between and after the texts of turns with these roles.
 

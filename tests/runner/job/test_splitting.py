@@ -248,7 +248,7 @@ def test_a_batch_of_embeddings_requests_gets_openais_responses(jobs):
 
 def test_an_embeddings_request_that_cannot_be_answered_fails_whole_and_by_name(jobs):
     faults = {
-        "body.dimensions is 8": embeddings_request("a", ["a", "b"], dimensions=8),
+        "body.dimensions is 800": embeddings_request("a", ["a", "b"], dimensions=800),
         "body.encoding_format": embeddings_request("b", "a", encoding_format="int8"),
         "body.truncate_prompt_tokens": embeddings_request("c", "a", truncate_prompt_tokens=4),
         "body.input has []": embeddings_request("d", []),
