@@ -27,7 +27,8 @@ from .tokenizer_files import DEFINITION, NAMED_TEMPLATES, PROCESSOR_TEMPLATE, To
 class Checkpoint:
     """A `Source`, and the model that it describes. `Architecture` explains the attributes that come from that."""
 
-    def __init__(self, source: Source, tokenizer: OtherTokenizer | None = None) -> None:
+    def __init__(self, source: Source, tokenizer: OtherTokenizer | None = None, needs_tokenizer: bool = True) -> None:
+        """One that is only hashed or copied needs no tokenizer."""
         self.source = source
         self.name, self.folder, self.config, self.stamps = source.name, source.folder, source.config, source.stamps
         self._adapter_stamps: Sequence[Stamps] = ()
@@ -40,19 +41,16 @@ class Checkpoint:
         self.family_tokens = architecture.family_tokens
         self.vision: Vision | None = None  # see `with_vision`
         self.other_tokenizer = tokenizer
-        self._stored_tokenizer = stored = source.tokenizer_files(bool(tokenizer and DEFINITION in tokenizer.files))
+        is_replaced = tokenizer is not None and DEFINITION in tokenizer.files
+        self._stored_tokenizer = stored = source.tokenizer_files(replaced=is_replaced or not needs_tokenizer)
         self.own_tokenizer_files = tokenizer.over(stored, self.vocab_size) if tokenizer else stored
         self.tokenizer_files = self.own_tokenizer_files  # under adapters, it may become theirs
 
     @classmethod
     def open(cls, path: str | Path, revision: str | None = None, tokenizer: str | None = None) -> "Checkpoint":
         """Read the configuration, downloading it and the tokenizer if need be."""
-        name, place = str(path), Path(path).expanduser()
-        if revision is not None and place.exists():
-            kind = "folder" if place.is_dir() else "file"
-            raise SetupError(f"model.revision is {revision!r}, but {name} is a {kind}, which has none. Leave it null.")
         other = OtherTokenizer(tokenizer) if tokenizer else None
-        return cls(GgufSource(name, revision) if is_gguf(name) else FolderSource.open(name, revision), other)
+        return cls(open_source(str(path), revision), other)
 
     def with_vision(self, image_tokens: int | None = None) -> "Checkpoint":
         """A copy that takes images. Only its files, fingerprint and loaded model include the vision tower."""
@@ -179,6 +177,13 @@ class Checkpoint:
 
     def _is_needed(self, tensor: str) -> bool:
         return not any(re.search(pattern, tensor) for pattern in self.architecture.skipped)
+
+
+def open_source(name: str, revision: str | None = None) -> Source:
+    if revision is not None and (path := Path(name).expanduser()).exists():
+        kind = "folder" if path.is_dir() else "file"
+        raise SetupError(f"model.revision is {revision!r}, but {name} is a {kind}, which has none. Leave it null.")
+    return GgufSource(name, revision) if is_gguf(name) else FolderSource.open(name, revision)
 
 
 def _token_id(tokenizer: Config, text: str) -> int | None:

@@ -1,5 +1,6 @@
 """The files of a tokenizer and its chat templates. They are read once, so that saving over them changes nothing."""
 
+import json
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -69,6 +70,12 @@ class TokenizerFiles:
     def has_tokenizer_template(self) -> bool:
         """Whether there is a chat template elsewhere than in the processor's file, which is then never read."""
         return bool(self.contents.keys() & {TEMPLATE, NAMED_TEMPLATES["default"]} or self.settings.get("chat_template"))
+
+    def save(self, folder: Path) -> None:
+        """Write what transformers needs to load this tokenizer, wherever its parts came from."""
+        templates = [{"name": name, "template": text} for name, text in self.templates.items()]
+        (folder / DEFINITION).write_bytes(self.definition)
+        (folder / SETTINGS).write_text(json.dumps(self.special_tokens | {"chat_template": templates or None}))
 
     def _holder(self, name: str) -> "TokenizerFiles":
         return self._base._holder(name) if self._base and name not in self.contents else self

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..models.checkpoints.checkpoint import Checkpoint
+from ..models.checkpoints.checkpoint import open_source
 from ..ops.devices import count_accelerators
 from .refusal import Refusal, refuse_unless_off
 
@@ -30,7 +30,7 @@ _OFF: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("disable_sliding_window", "enable_prompt_embeds", "enable_return_routed_experts"), (False,)),
     "convert": ("auto", "classify"),
     "tokenizer_mode": ("auto", "hf", "slow"),
-    "load_format": ("auto", "hf", "safetensors"),
+    "load_format": ("auto", "hf", "safetensors", "gguf"),
     "logprobs_mode": ("raw_logprobs",),
     "hf_token": (True,),  # the one that is saved, or in HF_TOKEN
 }
@@ -51,8 +51,10 @@ def our_keywords(model: str, options: dict[str, Any]) -> dict[str, Any]:
     """The keywords of `paddlewheel.LLM` that give the same answers."""
     rest = {name: value for name, value in options.items() if name not in _TUNING and value is not None}
     revision, length = rest.pop("revision", None), rest.pop("max_model_len", None)
+    tokenizer = rest.pop("tokenizer", model)
     ours = {
         "revision": revision,
+        "tokenizer": None if tokenizer == model else tokenizer,
         "image_tokens": rest.pop("image_tokens", None),
         "parallel": _parallel(rest.pop("tensor_parallel_size", 1)),
         "max_length": None if length in (-1, "auto") else length,
@@ -61,7 +63,7 @@ def our_keywords(model: str, options: dict[str, Any]) -> dict[str, Any]:
         "reranker": _reranker(rest.pop("hf_overrides", {})),
         "quantization": _quantization(rest.pop("quantization", None), model, revision),
     }
-    refuse_unless_off(rest, _OFF | {"tokenizer": (model,), "tokenizer_revision": (revision,)})
+    refuse_unless_off(rest, _OFF | {"tokenizer_revision": (revision,) if tokenizer == model else (None,)})
     return {name: value for name, value in ours.items() if value not in (None, "auto")}
 
 
@@ -104,7 +106,7 @@ def _parallel(count: Any) -> int | None:
 
 def _quantization(method: str | None, model: str, revision: str | None) -> str | None:
     """What to quantize to at load. For a checkpoint that is quantized already, vLLM's keyword only picks kernels."""
-    if method is None or Checkpoint.open(model, revision).source.is_quantized:
+    if method is None or open_source(model, revision).is_quantized:
         return None
     if method not in ("fp8", "int8", "int4"):
         raise Refusal.of("quantization", method, f"{model} is not quantized: use fp8, int8 or int4, or remove it.")

@@ -6,11 +6,13 @@ from datetime import date
 from functools import cache, cached_property, partial
 from numbers import Integral
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
 from ..models.checkpoints.checkpoint import Checkpoint
+from ..models.checkpoints.gguf.files import is_gguf
 from ..models.config import Config
 from ..runner import api
 from ..runner.text.chat_format import ChatFormat
@@ -57,8 +59,9 @@ class LLM:
         self._model = AdaptedModel(partial(api.LLM, model, **our_keywords(model, options)))
         self._seed, self._chat_template, self._requests = seed or 0, chat_template, 0
         self._translator = cache(Translator)  # one for each tokenizer
-        folder = self._model.base.folder if generation_config == "auto" else Path(generation_config)
-        stored = {} if generation_config == "vllm" else Config.read(folder / "generation_config.json")
+        if generation_config == "auto":  # a GGUF file has none, whatever lies beside it
+            generation_config = "vllm" if is_gguf(str(model)) else str(self._model.base.folder)
+        stored = {} if generation_config == "vllm" else Config.read(Path(generation_config, "generation_config.json"))
         self._defaults = sampling_defaults({**stored, **(override_generation_config or {})})
 
     def generate(
@@ -152,9 +155,14 @@ class LLM:
 
     @cached_property
     def _transformers_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-        return AutoTokenizer.from_pretrained(self._model.base.folder)
+        base = self._model.base
+        if base.own_tokenizer_files.folder == base.folder:
+            return AutoTokenizer.from_pretrained(base.folder)
+        with TemporaryDirectory() as folder:  # it is in a GGUF file, or in part another's
+            base.own_tokenizer_files.save(Path(folder))
+            return PreTrainedTokenizerFast.from_pretrained(folder)
 
     def _prepared(
         self, given: list[Any], write: WritePrompt, asked: Params, lora_request: Loras, tokenizing: Mapping[str, Any]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...models.checkpoints.checkpoint import Checkpoint
+from ...models.checkpoints.gguf.files import is_gguf
 from ...models.checkpoints.presets import DRAFT_MODELS
 from ...models.decoder import DecoderModel
 from ...models.draft_heads.eagle import Eagle
@@ -113,7 +114,7 @@ class SpeculationSettings(SpeculationKeys):
         drafts: list[Checkpoint | Eagle | Mtp] = []
         try:
             for path in paths:
-                head = Mtp.of(target) if path == MTP else Eagle.open(path, target)
+                head = Mtp.of(target) if path == MTP else None if is_gguf(path) else Eagle.open(path, target)
                 if head or self.method != "heads":
                     drafts.append(head or Checkpoint.open(path))
         except SetupError as error:

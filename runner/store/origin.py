@@ -36,6 +36,7 @@ def origin_of(config: JobConfig, folder: Path) -> Origin:
         from_steps = Path(path).parent == parent and Path(path).is_dir() and (parent / "steps.json").exists()
     return {
         "model.path": _place(model.path),
+        "model.tokenizer": model.tokenizer and _place(model.tokenizer),
         "model.adapter": model.adapter and _place(model.adapter),
         "model.adapters": {name: _place(path) for name, path in model.adapters.items()},
         **{key: value for key, value in rows.items() if value is not None},
@@ -56,8 +57,8 @@ def located(path: str, origin: Origin, folder: Path) -> str | None:
 
 
 def _place(name: str) -> str:
-    """A folder's absolute path, or a hub name as it is."""
-    return absolute(name) if Path(name).expanduser().is_dir() else name
+    """A folder's or a file's absolute path, or a hub name as it is."""
+    return absolute(name) if Path(name).expanduser().exists() else name
 
 
 def _is_lasting(path: str) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...models.checkpoints.checkpoint import Checkpoint
+from ...models.checkpoints.fingerprint import commit_of
 from ...ops import ARITHMETIC, SetupError
 from ..job.engine import LazyEngine
 from ..readers.rows import Rows
@@ -34,7 +35,7 @@ def require_same_model(manifest: Manifest, config: JobConfig, checkpoint: Checkp
     stored, doubt = manifest.settings, None
     if (then := stored["model.revision"]) != (now := checkpoint.fingerprint):
         doubt = f"The model was {manifest.model} ({then}), and is now {checkpoint.name} ({now})."
-        if len(then) == len(now):
+        if bool(commit_of(then)) == bool(commit_of(now)):
             one_by_one = " For steps with several models, verify each step's folder by itself." * is_step
             raise SetupError(f"{doubt}\nGive model.path= with the files that it had.{one_by_one}")
     pinned: Mapping[str, Any] = config.model.open_adapters(checkpoint).pinned
@@ -46,7 +47,8 @@ def require_same_model(manifest: Manifest, config: JobConfig, checkpoint: Checkp
         if then != now:
             raise SetupError(f"{key} was {then or 'null'}, and is now {now}.\nGive {key}= with the files that it had.")
     if stored["model.tokenizer"] != checkpoint.tokenizer_fingerprint:
-        raise SetupError("The tokenizer or a chat template has changed.\nGive model.path= with the files that it had.")
+        key = "model.tokenizer" if manifest.origin.get("model.tokenizer") else "model.path"
+        raise SetupError(f"The tokenizer or a chat template has changed.\nGive {key}= with the files that it had.")
     return doubt
 
 

@@ -14,7 +14,7 @@ from ..settings.keys import Affects, alternatives
 Overrides = dict[str, Any]  # by dotted key
 
 ADAPTERS = "model.adapters."  # and then a name
-_PLACES = ("model.path", "model.revision", "model.adapter")
+_PLACES = ("model.path", "model.revision", "model.tokenizer", "model.adapter")
 _FREE = (Affects.ROWS, Affects.ROUNDING, Affects.SPEED)
 
 

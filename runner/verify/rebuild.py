@@ -15,6 +15,7 @@ from typing import IO, Any
 from loguru import logger
 
 from ...models.checkpoints.checkpoint import Checkpoint
+from ...models.checkpoints.fingerprint import commit_of
 from ...ops import SetupError
 from ..cluster.launch import Launch
 from ..engine.load import load_runner
@@ -52,7 +53,6 @@ from .obstacles import (
 )
 from .overrides import ADAPTERS, Overrides
 
-_COMMIT_LENGTH = 40  # a folder's fingerprint is longer
 _DERIVING = ("input.gold", "output.extract", "output.messages")
 
 
@@ -172,14 +172,14 @@ def _places(manifest: Manifest, folder: Folder, overrides: Overrides) -> dict[st
         if key in overrides or then is None or not Path(then).is_absolute():
             return overrides.get(key, then)
         if (now := located(then, origin, folder.path)) is None:
-            raise SetupError(f"{key} was {then}, which is not here. Give {key}=FOLDER.")
+            raise SetupError(f"{key} was {then}, which is not here. Give {key}=PATH.")
         return now
 
-    model, commit = place("model.path", origin["model.path"]), manifest.settings["model.revision"]
-    is_on_hub = len(commit) == _COMMIT_LENGTH and not Path(model).expanduser().is_dir()
+    model = place("model.path", origin["model.path"])
     places = {
         "model.path": model,
-        "model.revision": commit if is_on_hub else None,
+        "model.revision": None if Path(model).expanduser().exists() else commit_of(manifest.settings["model.revision"]),
+        "model.tokenizer": place("model.tokenizer", origin.get("model.tokenizer")),
         "model.adapter": place("model.adapter", origin["model.adapter"]),
         "model.adapters": {name: place(ADAPTERS + name, then) for name, then in origin["model.adapters"].items()},
     }
