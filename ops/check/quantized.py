@@ -107,11 +107,11 @@ Run = Callable[..., tuple[np.ndarray, np.ndarray]]  # (backend, precision, schem
 
 def cases() -> Iterator[Case]:
     for precision in (FLOAT32, BFLOAT16):
-        for scheme in SCHEMES:
+        for scheme in (*SCHEMES, *BLOCK_SCHEMES):
             yield _defined("embed", "scaled", _embed, precision, scheme)
             yield _defined("linear", "1 row and 19, bias, scale and sum", _linear, precision, scheme)
             yield promise("linear", f"alone and in company, {scheme}", partial(_in_company, scheme=scheme), precision)
-        for scheme in (INT4, GPTQ, MXFP4, BLOCK_FP8):
+        for scheme in (INT4, GPTQ, MXFP4, BLOCK_FP8, Q4_K, NVFP4):
             yield _defined("gated", "interleaved rows", _gated, precision, scheme)
             yield _defined("experts", "19 tokens, top 2", _experts, precision, scheme)
         yield promise("experts", f"alone and in company, {GPTQ}", _experts_in_company, precision)

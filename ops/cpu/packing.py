@@ -23,7 +23,8 @@ def pack(kernels: Any, device: Any, memory: HostMemory, precision: Precision, *p
         packed = packed or _allocate(kernels, memory, precision, weights, copies)
         if quantized:
             order = quantized[0].input_order
-            device.pack_codes(packed, copy, list(map(_as_bytes, quantized)), [] if order is None else order.tolist())
+            pack_codes = device.pack_codes if quantized[0].plain else device.pack_superblocks
+            pack_codes(packed, copy, list(map(_as_bytes, quantized)), [] if order is None else order.tolist())
         else:
             device.pack(packed, copy, list(map(as_source, weights)))
     return packed
@@ -33,15 +34,27 @@ def _allocate(kernels: Any, memory: HostMemory, precision: Precision, weights: l
     (outputs, inputs), scheme = weights[0].shape, None
     stored = precision.quantization or precision.dtype
     if isinstance(first := weights[0], Matrix):
-        types = kernels.Encoding[first.encoding], kernels.ScaleType[first.scales.dtype.name]
-        scheme, stored = kernels.Scheme(*types, first.zeros is not None, first.group, inputs), precision.dtype
+        scheme, stored = _scheme(kernels, first), precision.dtype
     shape = (kernels.Format[stored], outputs, inputs, len(weights) == 2)
     buffer = memory.allocate_weights(copies * kernels.Matrix.bytes(*shape, scheme))
     return kernels.Matrix(kernels.Memory(buffer), *shape, copies, scheme)
 
 
+def _scheme(kernels: Any, matrix: Matrix) -> Any:
+    encoding, inputs, blocks = kernels.Encoding[matrix.encoding], matrix.shape[1], matrix.block_scales
+    scale_type = kernels.ScaleType[matrix.scales.dtype.name]
+    if matrix.plain:
+        return kernels.Scheme(encoding, scale_type, matrix.zeros is not None, matrix.group, inputs)
+    if matrix.zeros is not None:
+        raise ValueError("only a plain matrix has zeros")
+    of_blocks = (None, 0) if blocks is None else (kernels.ScaleType[blocks.dtype.name], blocks.shape[1])
+    has_minima = matrix.minima is not None
+    return kernels.SuperScheme(encoding, matrix.group, inputs, has_minima, scale_type, *of_blocks, matrix.table)
+
+
 def _as_bytes(matrix: Matrix) -> tuple[np.ndarray | None, ...]:
-    arrays = matrix.values, matrix.scales, matrix.zeros
+    others = [matrix.zeros] if matrix.plain else [matrix.minima, matrix.block_scales, matrix.block_minima]
+    arrays = matrix.values, matrix.scales, *others
     return tuple(None if array is None else np.ascontiguousarray(array).view(np.uint8) for array in arrays)
 
 

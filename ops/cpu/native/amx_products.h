@@ -58,6 +58,7 @@ void share_out(Pool& pool, const Matrix& matrix, const int* starts, const RowSou
 // differently.
 inline bool multiplies(Pool& pool, const Matrix& matrix, const int* starts, const RowSource& input,
                        const PanelSink& finish, const Sequel* sequel) {
+  if (matrix.super_scheme) return false;  // its sums are too short to pay for leaving the tiles
   const bool floats = matrix.scheme ? matrix.scheme->encoding == Encoding::kFp8 : matrix.format == Format::kBfloat16;
   int most = 0;
   for (int copy = 0; copy < matrix.copies; ++copy) most = std::max(most, starts[copy + 1] - starts[copy]);

@@ -1,12 +1,14 @@
 // The Python module of one instruction set. Types are checked here; shapes and indices, by each kernel as it starts.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "adapters.h"
@@ -50,6 +52,10 @@ Source source_of(const Array<nb::ro, nb::ndim<2>>& array) {
 
 ByteRows byte_rows(const Array<const uint8_t, nb::ndim<2>>& array) {
   return {array.data(), int64_t(array.shape(0)), int64_t(array.shape(1))};
+}
+
+optional<ByteRows> byte_rows(const optional<Array<const uint8_t, nb::ndim<2>>>& array) {
+  return array ? optional(byte_rows(*array)) : std::nullopt;
 }
 
 void submit(Device& device, const char* name, std::function<void(Pool&)> run) {
@@ -125,8 +131,8 @@ void bind_operands(nb::module_& m) {
       .def_ro("count", &Rows::count)
       .def_ro("width", &Rows::width);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<Memory, Format, int, int, bool, int, optional<Scheme>>(), "memory"_a, "format"_a, "outputs"_a,
-           "inputs"_a, "gated"_a, "copies"_a, "scheme"_a = nb::none())
+      .def(nb::init<Memory, Format, int, int, bool, int, Layout>(), "memory"_a, "format"_a, "outputs"_a, "inputs"_a,
+           "gated"_a, "copies"_a, "scheme"_a = nb::none())
       .def_static("bytes", &Matrix::bytes, "format"_a, "outputs"_a, "inputs"_a, "gated"_a, "scheme"_a = nb::none())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs)
@@ -235,27 +241,40 @@ void bind_control(nb::class_<Device>& device) {
           WithoutGil());
 }
 
+// Each part has the arrays of one `Source`.
+template <class Source, class... Arrays>
+void pack_codes(Device& self, const Matrix& matrix, int copy, const std::vector<std::tuple<Arrays...>>& parts,
+                const Index& order) {
+  std::vector<Source> sources;
+  for (const auto& part : parts) {
+    sources.push_back(std::apply([](const auto&... arrays) { return Source{byte_rows(arrays)...}; }, part));
+  }
+  const nb::gil_scoped_release released;
+  self.exclusively([&](Pool& pool) { matrix.pack_codes(pool, copy, sources, order); });
+}
+
 void bind_codes(nb::module_& m, nb::class_<Device>& device) {
   nb::enum_<Encoding>(m, "Encoding")
       .value("int4", Encoding::kInt4)
       .value("int8", Encoding::kInt8)
       .value("fp4", Encoding::kFp4)
-      .value("fp8", Encoding::kFp8);
+      .value("fp8", Encoding::kFp8)
+      .value("int5", Encoding::kInt5)
+      .value("int6", Encoding::kInt6)
+      .value("table", Encoding::kTable);
   nb::enum_<ScaleType>(m, "ScaleType")
       .value("float16", ScaleType::kFloat16)
       .value("bfloat16", ScaleType::kBfloat16)
-      .value("float32", ScaleType::kFloat32);
+      .value("float32", ScaleType::kFloat32)
+      .value("int8", ScaleType::kInt8)
+      .value("float8_e4m3fn", ScaleType::kFp8);
   nb::class_<Scheme>(m, "Scheme").def(nb::init<Encoding, ScaleType, bool, int, int>());
+  nb::class_<SuperScheme>(m, "SuperScheme")
+      .def(nb::init<Encoding, int, int, bool, ScaleType, optional<ScaleType>, int, optional<Levels>>(), "encoding"_a,
+           "group"_a, "inputs"_a, "has_minima"_a, "scale_type"_a, "block_type"_a.none(), "blocks"_a, "levels"_a.none());
   using Bytes = Array<const uint8_t, nb::ndim<2>>;
-  device.def("pack_codes", [](Device& self, const Matrix& matrix, int copy,
-                              const std::vector<std::tuple<Bytes, Bytes, optional<Bytes>>>& parts, const Index& order) {
-    std::vector<Codes> sources;
-    for (const auto& [values, scales, zeros] : parts) {
-      sources.push_back({byte_rows(values), byte_rows(scales), zeros ? optional(byte_rows(*zeros)) : std::nullopt});
-    }
-    const nb::gil_scoped_release released;
-    self.exclusively([&](Pool& pool) { matrix.pack_codes(pool, copy, sources, order); });
-  });
+  device.def("pack_codes", pack_codes<Codes, Bytes, Bytes, optional<Bytes>>)
+      .def("pack_superblocks", pack_codes<SuperCodes, Bytes, Bytes, optional<Bytes>, optional<Bytes>, optional<Bytes>>);
 }
 
 // Quantizing on the host. The results go into the arrays that are passed after the weights.

@@ -19,8 +19,8 @@ namespace PW_ISA {
 
 using Index = std::vector<int32_t>;
 
-enum class Encoding { kInt4, kInt8, kFp4, kFp8 };
-enum class ScaleType { kFloat16, kBfloat16, kFloat32 };
+enum class Encoding { kInt4, kInt8, kFp4, kFp8, kInt5, kInt6, kTable };  // the last three: see superblocks.h
+enum class ScaleType { kFloat16, kBfloat16, kFloat32, kInt8, kFp8 };     // likewise the last two
 
 constexpr int kPiece = 32;
 constexpr int kLongestRun = 2 * kPiece;
@@ -33,7 +33,12 @@ constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 
 template <Encoding E>
 constexpr int kCenter = E == Encoding::kFp4 ? kFp4Levels[0] : 15;
 
-constexpr int bits_of(Encoding encoding) { return encoding == Encoding::kInt4 || encoding == Encoding::kFp4 ? 4 : 8; }
+constexpr int bits_of(Encoding encoding) {
+  constexpr int kBits[] = {4, 8, 4, 8, 5, 6, 4};
+  return kBits[int(encoding)];
+}
+
+constexpr int bytes_of(ScaleType type) { return type < ScaleType::kFloat32 ? 2 : type == ScaleType::kFloat32 ? 4 : 1; }
 
 // Calls body(encoding), as a constant.
 template <class Body>
@@ -51,9 +56,10 @@ struct Scheme {
         run(groups == 1 || group % kLongestRun == 0 ? kLongestRun : kPiece),
         runs(ceil_div(inputs, run)),
         group_runs(ceil_div(std::min(group, inputs), run)),
-        scale_bytes(scale_type == ScaleType::kFloat32 ? 4 : 2),
+        scale_bytes(bytes_of(scale_type)),
         header_bytes(kPanel * scale_bytes + has_zeros * kPanel * bits_of(encoding) / 8),
         run_bytes(run * kPanel * bits_of(encoding) / 8) {
+    require(encoding <= Encoding::kFp8 && scale_bytes > 1, "no such plain matrix");
     require(groups == 1 || group % kPiece == 0, "a group must be all of the inputs, or a multiple of 32");
     require(!has_zeros || encoding == Encoding::kInt4 || encoding == Encoding::kInt8, "only integers have zeros");
   }
@@ -192,6 +198,14 @@ class PackedReader {
     for (int p = 0; p < P; ++p) codes_[p] = panel + p * apart;
   }
 
+  // Moves a new reader to the start of a run.
+  void skip(int runs) {
+    const int64_t groups = runs / scheme.group_runs, within = runs % scheme.group_runs;
+    for (auto& codes : codes_) codes += groups * scheme.header_bytes + (runs - within) * scheme.run_bytes;
+    if (within) open_run(), runs_left_ -= within - 1;
+    for (auto& codes : codes_) codes += within * scheme.run_bytes;
+  }
+
   PW_INLINE void open_run() {
     if (runs_left_-- > 0) return;
     header_ = codes_[0], runs_left_ = scheme.group_runs - 1;
@@ -211,7 +225,6 @@ class PackedReader {
   PW_INLINE void open_step() { PW_UNROLL for (auto& codes : codes_) codes = afresh(codes); }
   PW_INLINE void close_piece() { PW_UNROLL for (auto& codes : codes_) codes += kPieceBytes; }
   PW_INLINE Header header(int p) const { return read_header<E>(scheme, header_ + p * apart_); }
-  const uint8_t* position() const { return codes_[0]; }
 
   PW_INLINE Words levels(int step, int v) const {
     const uint8_t* from = codes_[v / kPanelVectors];
@@ -239,26 +252,31 @@ class PackedReader {
   int runs_left_ = 0;  // in this group
 };
 
-// A reader like `PackedReader`, of runs that `unpack_runs` has written out:   | header | the steps of one piece or two
-// | next run ... For each piece it fetches `share` more bytes from `ahead`, so that memory works while the tiles
-// compute.
+// Fetches weights that come later, a share at a time, so that memory works while the tiles compute.
+struct Lookahead {
+  const uint8_t* next;
+  int64_t share;
+
+  PW_INLINE void fetch_share() {
+    __builtin_prefetch(next);
+    for (int line = kCacheLine; __builtin_expect(line < share, false); line += kCacheLine)
+      __builtin_prefetch(next + line);
+    next += share;
+  }
+};
+
+// A reader like `PackedReader`, of runs that `unpack_runs` has written out:
+//
+//   | header | the steps of one piece or two | next run ...
 template <class F>
 struct UnpackedReader {
   static constexpr int kPanels = 1, kHeaderVectors = 2 * kPanelVectors,
                        kPieceVectors = kPiece / F::kPack * kPanelVectors;
   const Floats* steps;
-  const uint8_t* ahead;
-  int64_t share;
+  Lookahead ahead;
   const Header* run = nullptr;
 
-  PW_INLINE void prefetch(int part, int) {
-    if (part) return;
-    __builtin_prefetch(ahead);
-    for (int line = kCacheLine; __builtin_expect(line < share, false); line += kCacheLine)
-      __builtin_prefetch(ahead + line);
-    ahead += share;
-  }
-
+  PW_INLINE void prefetch(int part, int) { part ? void() : ahead.fetch_share(); }
   PW_INLINE void open_run() { run = reinterpret_cast<const Header*>(steps), steps += kHeaderVectors; }
   PW_INLINE void open_step() {}
   PW_INLINE void close_piece() { steps += kPieceVectors; }

@@ -12,10 +12,12 @@
 //   | row 0, group 0 | row 1, group 0 | ... | row 0, group 1 | ...
 #pragma once
 
-#include "codes.h"
+#include <variant>
+
 #include "pool.h"
 #include "rotation.h"
 #include "rows.h"
+#include "superblocks.h"
 
 namespace PW_ISA {
 
@@ -49,27 +51,32 @@ struct Source {
   }
 };
 
-// One or more packed matrices (copies) of one shape, such as one for each expert. With a scheme they hold quantized
-// codes (see codes.h), and the format only says whether products may round their inputs.
+// How a matrix's codes are laid out, if it has any: see codes.h and superblocks.h.
+using Layout = std::variant<std::monostate, Scheme, SuperScheme>;
+
+// One or more packed matrices (copies) of one shape, such as one for each expert. If they hold quantized codes,
+// the format only says whether products may round their inputs.
 class Matrix {
  public:
-  static size_t bytes(Format format, int outputs, int inputs, bool gated, std::optional<Scheme> scheme = {}) {
-    return panels_of(outputs, gated) * panel_bytes_of(format, inputs, scheme);
+  static size_t bytes(Format format, int outputs, int inputs, bool gated, const Layout& layout = {}) {
+    return panels_of(outputs, gated) * panel_bytes_of(format, inputs, layout);
   }
 
-  Matrix(Memory memory, Format format, int outputs, int inputs, bool gated, int copies,
-         std::optional<Scheme> scheme = {})
+  Matrix(Memory memory, Format format, int outputs, int inputs, bool gated, int copies, const Layout& layout = {})
       : format(format),
-        scheme(scheme),
+        scheme(held<Scheme>(layout)),
+        super_scheme(held<SuperScheme>(layout)),
         outputs(outputs),
         inputs(inputs),
         gated(gated),
         copies(dimension(copies)),
         panels(panels_of(outputs, gated)),
-        panel_bytes(panel_bytes_of(format, inputs, scheme)),
+        panel_bytes(panel_bytes_of(format, inputs, layout)),
         memory_(memory),
         data_(memory.holding(copies, panels * panel_bytes)),
         orders_(std::make_shared<std::vector<Index>>(copies)) {}
+
+  bool has_codes() const { return scheme || super_scheme; }
 
   uint8_t* panel(int copy, int index) const { return data_ + (int64_t{copy} * panels + index) * panel_bytes; }
 
@@ -78,7 +85,7 @@ class Matrix {
 
   // `sources` is the matrix, or the gate and the up matrix.
   void pack(Pool& pool, int copy, const std::vector<Source>& sources) const {
-    require(!scheme && 0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
+    require(!has_codes() && 0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
     for (const Source& source : sources) require(source.outputs == outputs && source.inputs == inputs, "wrong shape");
     const int each = kPanel / sources.size();
     pool.reserve(4 * round_up(inputs, kGroup));
@@ -94,32 +101,49 @@ class Matrix {
   }
 
   void pack_codes(Pool& pool, int copy, const std::vector<Codes>& sources, const Index& order) const {
-    require(scheme && 0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
-    for (const Codes& source : sources) source.expect(*scheme, outputs);
-    require(order.empty() || int(order.size()) == inputs, "the input order has the wrong length");
-    for (const int input : order) require(0 <= input && input < inputs, "the input order is out of range");
-    (*orders_)[copy] = order;
-    const int each = kPanel / sources.size();
-    for_fresh_panels(pool, [&](int begin, int end, Worker&) {
-      for (int index = begin; index < end; ++index) pack_panel(*scheme, sources, index * each, panel(copy, index));
-    });
+    pack_by(scheme, pool, copy, sources, order);
+  }
+
+  void pack_codes(Pool& pool, int copy, const std::vector<SuperCodes>& sources, const Index& order) const {
+    pack_by(super_scheme, pool, copy, sources, order);
   }
 
   // to = scale × one output's weights. This is how a tied head serves as the embedding.
   void unpack(int output, float scale, float* to) const {
     const uint8_t* from = panel(0, output / kPanel);
     if (scheme) return unpack_column(*scheme, from, output % kPanel, input_order(0), scale, to);
+    if (super_scheme) return unpack_column(*super_scheme, from, output % kPanel, input_order(0), scale, to);
     with_format(format, [&](auto f) { read_column(f, from, output % kPanel, scale, to); });
   }
 
   const Format format;
   const std::optional<Scheme> scheme;
+  const std::optional<SuperScheme> super_scheme;
   const int outputs, inputs;
   const bool gated;
   const int copies, panels;
   const size_t panel_bytes;
 
  private:
+  template <class S>
+  static std::optional<S> held(const Layout& layout) {
+    return std::holds_alternative<S>(layout) ? std::optional(std::get<S>(layout)) : std::nullopt;
+  }
+
+  template <class S, class C>
+  void pack_by(const std::optional<S>& layout, Pool& pool, int copy, const std::vector<C>& sources,
+               const Index& order) const {
+    require(layout && 0 <= copy && copy < copies && sources.size() == (gated ? 2 : 1), "no such matrix");
+    for (const C& source : sources) source.expect(*layout, outputs);
+    require(order.empty() || int(order.size()) == inputs, "the input order has the wrong length");
+    for (const int input : order) require(0 <= input && input < inputs, "the input order is out of range");
+    (*orders_)[copy] = order;
+    const int each = kPanel / sources.size();
+    for_fresh_panels(pool, [&](int begin, int end, Worker&) {
+      for (int index = begin; index < end; ++index) pack_panel(*layout, sources, index * each, panel(copy, index));
+    });
+  }
+
   // A panel is first written by the thread that will read it, for NUMA. For experts that depends on the routing.
   template <class Body>
   void for_fresh_panels(Pool& pool, const Body& body) const {
@@ -128,9 +152,13 @@ class Matrix {
 
   static int panels_of(int outputs, bool gated) { return ceil_div(dimension(outputs), gated ? kPanel / 2 : kPanel); }
 
-  static size_t panel_bytes_of(Format format, int inputs, const std::optional<Scheme>& scheme) {
-    require(!scheme || scheme->inputs == inputs, "the scheme is for another number of inputs");
-    if (scheme) return scheme->panel_bytes();
+  static size_t panel_bytes_of(Format format, int inputs, const Layout& layout) {
+    const auto bytes_in = [&](const auto& scheme) {
+      require(scheme.inputs == inputs, "the scheme is for another number of inputs");
+      return scheme.panel_bytes();
+    };
+    if (const auto* plain = std::get_if<Scheme>(&layout)) return bytes_in(*plain);
+    if (const auto* super = std::get_if<SuperScheme>(&layout)) return bytes_in(*super);
     const size_t terms = dimension(inputs);
     if (format == Format::kInt8)
       return ceil_div(terms, kRotatedRun) * kScaleBytes + ceil_div(terms, kGroup) * kGroupBytes;

@@ -91,7 +91,7 @@ void multiply(Pool& pool, const Matrix& matrix, const int* starts, const Input& 
 #if defined(PW_ISA_amx)
   if (tmul::multiplies(pool, matrix, starts, std::cref(input), std::cref(finish), sequel)) return;
 #endif
-  if (matrix.scheme) return multiply_codes(pool, matrix, starts, std::cref(input), std::cref(finish), sequel);
+  if (matrix.has_codes()) return multiply_codes(pool, matrix, starts, std::cref(input), std::cref(finish), sequel);
   with_format(matrix.format, [&](auto format) {
     using F = decltype(format);
     const std::vector<Block> blocks = blocks_of<F>(matrix, starts, pool.size());

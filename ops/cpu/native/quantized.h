@@ -1,11 +1,11 @@
 // Rows times quantized matrices. A tile or two decode the weights as they pass. More rows decode a stretch of a panel
-// once, into the first-level cache, and every tile reads that. Both go through the one chain of runs.h.
+// once, into the first-level cache, and every tile reads that. Both go through the same chain.
 #pragma once
 
 #include <functional>
 
 #include "blocks.h"
-#include "runs.h"
+#include "superblock_runs.h"
 
 namespace PW_ISA {
 
@@ -14,109 +14,115 @@ using RowSource = std::function<const float*(int row)>;
 using PanelSink = std::function<void(int row, int panel, const Floats* sums)>;
 
 constexpr int kMostBlockRows = 96;
-constexpr int kMostDecodingRows = std::max(6, kMachine.paired_sums / kPanelVectors);  // in a tile
-constexpr int kStretchBytes = (kLanes == 16 ? 20 : 12) << 10;                         // of unpacked weights
-
-// Memory is fastest in several streams. fp8 is bound by its decoding instead.
-constexpr int panels_decoded_at_once(Encoding encoding, int rows) {
-  return rows == 1 && encoding != Encoding::kFp8 ? kStreams : rows <= 2 ? 2 : 1;
-}
+constexpr int kStretchBytes = (kLanes == 16 ? 20 : 12) << 10;  // of unpacked weights
 
 // Consecutive rows that go through one of a matrix's copies.
 struct RowBlock {
   int copy, first, rows;
-  int tile_rows = kTileRows;  // at most
+  int tile_rows;  // at most
 
   int tiles() const { return ceil_div(rows, tile_rows); }
   int start_of(int tile) const { return cut(rows, tiles(), tile); }
+};
 
-  // Whether to decode the weights as they pass, or to unpack them first. Only fp8 is too slow to decode twice.
-  bool decodes(Encoding encoding) const {
-    return tiles() <= (encoding == Encoding::kFp8 ? 1 : 2) && rows <= tiles() * kMostDecodingRows;
+// A block's staged rows, and where its totals go.
+struct BlockProduct {
+  const CodesKernel& kernel;
+  const Matrix& matrix;
+  RowBlock block;
+  const uint8_t* staged;
+  const float* units;  // of all rows
+  const PanelSink& sink;
+
+  bool decodes() const {
+    return block.tiles() <= kernel.decoding_tiles && block.rows <= block.tiles() * kernel.decoding_rows;
+  }
+
+  // The pieces of the tile that has `rows` from `first` on, starting at a run.
+  const uint8_t* inputs(int64_t first, int rows, int64_t run = 0) const {
+    return staged + (first * kernel.runs + run * rows) * kernel.run_pieces * kernel.piece_bytes;
+  }
+
+  PW_INLINE void finish(int row, int panel, Floats* totals) const {
+    PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) totals[v] *= units[block.first + row];
+    sink(block.first + row, panel, totals);
+  }
+
+  // Each tile by a panel of each stream. Streams lie `apart` panels from one another: 0 if one panel stands for all.
+  void decode_panels(int panel, int apart) const {
+    Floats totals[kMachine.sums];
+    for (int tile = 0, first = 0; first < block.rows; first = block.start_of(++tile)) {
+      const int rows = block.start_of(tile + 1) - first, panels = kernel.panels_at_once(rows);
+      std::fill_n(totals, rows * panels * kPanelVectors, Floats{});
+      kernel.decode(rows, matrix.panel(block.copy, panel), apart * matrix.panel_bytes, inputs(first, rows), totals);
+      for (int r = 0; r < rows; ++r) {
+        for (int p = 0; p < (apart ? panels : 1); ++p)
+          finish(first + r, panel + p * apart, totals + (r * panels + p) * kPanelVectors);
+      }
+    }
+  }
+
+  // The panels are dealt into streams, each of which runs straight through memory. The few that are left over go one at
+  // a time.
+  void multiply_decoding(int begin, int end) const {
+    const int streams = kernel.panels_at_once(block.rows), each = (end - begin) / streams;
+    start_streams(matrix.panel(block.copy, begin), streams, each * matrix.panel_bytes, kStreamAhead / streams);
+    for (int panel = begin; panel < begin + each; ++panel) decode_panels(panel, each);
+    for (int panel = begin + streams * each; panel < end; ++panel) decode_panels(panel, 0);
+  }
+
+  // While the tiles go through one stretch, they share the fetching of the next.
+  void multiply_unpacking(int begin, int end) const {
+    Floats stretch[kStretchBytes / sizeof(Floats)], totals[kMostBlockRows * kPanelVectors];
+    const int tiles = block.tiles(), most = std::size(stretch) / kernel.run_vectors;
+    const int64_t share = ceil_div(matrix.panel_bytes, kernel.runs * kernel.run_pieces * tiles);
+    int starts[kMostBlockRows + 1];
+    for (int tile = 0; tile <= tiles; ++tile) starts[tile] = block.start_of(tile);
+    for (int panel = begin; panel < end; ++panel) {
+      const uint8_t* weights = matrix.panel(block.copy, panel);
+      std::fill_n(totals, block.rows * kPanelVectors, Floats{});
+      for (int done = 0; done < kernel.runs; done += most) {
+        const int runs = std::min(most, kernel.runs - done);
+        Lookahead ahead{weights + matrix.panel_bytes * (done + most) / kernel.runs, share};
+        kernel.unpack(weights, done, runs, stretch);
+        for (int tile = 0; tile < tiles; ++tile, ahead.next += runs * kernel.run_pieces * share) {
+          const int first = starts[tile], rows = starts[tile + 1] - first;
+          kernel.multiply(rows, stretch, runs, ahead, inputs(first, rows, done), totals + first * kPanelVectors);
+        }
+      }
+      for (int r = 0; r < block.rows; ++r) finish(r, panel, totals + r * kPanelVectors);
+    }
   }
 };
 
-// One tile by a panel of each stream. Streams lie `apart` panels from one another: 0 if one panel stands for all.
-template <Encoding E, class F, int R, class Finish>
-void decode_tile(const Matrix& matrix, RowBlock tile, const typename F::Piece* staged, int panel, int apart,
-                 const Finish& finish) {
-  constexpr int P = panels_decoded_at_once(E, R);
-  const Scheme& scheme = *matrix.scheme;
-  const PackedReader<E, F, P> reader(scheme, matrix.panel(tile.copy, panel), apart * matrix.panel_bytes);
-  Floats totals[R * P * kPanelVectors] = {};
-  multiply_runs<F, R>(reader, staged, scheme.runs, scheme.run, totals);
-  for (int r = 0; r < R; ++r) {
-    for (int p = 0; p < (apart ? P : 1); ++p)
-      finish(tile.first + r, panel + p * apart, totals + (r * P + p) * kPanelVectors);
-  }
-}
-
-// The panels are dealt into streams, each of which runs straight through memory. The few that are left over go one at a
-// time.
-template <Encoding E, class F, class Finish>
-void multiply_decoding(const Matrix& matrix, RowBlock block, const typename F::Piece* staged, int begin, int end,
-                       const Finish& finish) {
-  const int64_t pieces = matrix.scheme->runs * matrix.scheme->run / kPiece;
-  const int streams = panels_decoded_at_once(E, block.rows), each = (end - begin) / streams;
-  const auto multiply_panels = [&](int panel, int apart) {
-    for (int index = 0, first = 0; first < block.rows; first = block.start_of(++index)) {
-      const RowBlock tile{block.copy, block.first + first, block.start_of(index + 1) - first};
-      with_constant<kMostDecodingRows>(tile.rows, [&](auto r) {
-        decode_tile<E, F, r>(matrix, tile, staged + first * pieces, panel, apart, finish);
-      });
+// Rows starts[c] to starts[c + 1] go through copy c.
+inline std::vector<RowBlock> row_blocks(const Matrix& matrix, const int* starts, int threads, int tile_rows) {
+  const auto count_of = block_counter(matrix, starts, threads, kTileRows, kMostBlockRows);
+  std::vector<RowBlock> blocks;
+  for (int copy = 0; copy < matrix.copies; ++copy) {
+    const int rows = starts[copy + 1] - starts[copy], parts = count_of(rows);
+    for (int part = 0; part < parts; ++part) {
+      const int first = cut(rows, parts, part);
+      blocks.push_back({copy, starts[copy] + first, cut(rows, parts, part + 1) - first, tile_rows});
     }
-  };
-  start_streams(matrix.panel(block.copy, begin), streams, each * matrix.panel_bytes, kStreamAhead / streams);
-  for (int panel = begin; panel < begin + each; ++panel) multiply_panels(panel, each);
-  for (int panel = begin + streams * each; panel < end; ++panel) multiply_panels(panel, 0);
-}
-
-template <Encoding E, class F, class Finish>
-void multiply_unpacking(const Matrix& matrix, RowBlock block, const typename F::Piece* staged, int begin, int end,
-                        const Finish& finish) {
-  using Reader = UnpackedReader<F>;
-  constexpr bool kCenters = std::is_same_v<F, NibbleRuns>;
-  using Unpacked = std::conditional_t<kCenters, CenteredRuns, F>;
-  const Scheme& scheme = *matrix.scheme;
-  const int64_t pieces = scheme.run / kPiece;
-  const int tiles = block.tiles(), share = ceil_div(matrix.panel_bytes, scheme.runs * pieces * tiles);
-  Floats stretch[kStretchBytes / sizeof(Floats)], totals[kMostBlockRows * kPanelVectors];
-  const int most = std::size(stretch) / (Reader::kHeaderVectors + pieces * Reader::kPieceVectors);
-  for (int panel = begin; panel < end; ++panel) {
-    PackedReader<E, F> packed{scheme, matrix.panel(block.copy, panel)};
-    std::fill_n(totals, block.rows * kPanelVectors, Floats{});
-    for (int done = 0; done < scheme.runs; done += most) {
-      const int runs = std::min(most, scheme.runs - done);
-      const uint8_t* next = packed.position() + most * pieces * tiles * share;
-      unpack_runs<kCenters>(packed, runs, stretch);
-      for (int tile = 0; tile < tiles; ++tile) {
-        const int first = block.start_of(tile), rows = block.start_of(tile + 1) - first;
-        const auto* inputs = staged + pieces * (first * scheme.runs + done * rows);
-        const Reader reader{stretch, next + tile * runs * pieces * share, share};
-        with_constant<F::kPack == 4 ? kIntegerTileRows : kTileRows>(rows, [&](auto r) {
-          multiply_runs<Unpacked, r>(reader, inputs, runs, scheme.run, totals + first * kPanelVectors);
-        });
-      }
-    }
-    for (int r = 0; r < block.rows; ++r) finish(block.first + r, panel, totals + r * kPanelVectors);
   }
+  return blocks;
 }
 
-template <class Piece>
 struct Staged {
-  Piece* pieces;  // a block starts at its first row × the pieces of a row
+  uint8_t* rows;  // a block starts at its first row × the bytes of a row
+  size_t row_bytes;
   float* units;
 };
 
 // Stages every row, in its matrix's order of inputs.
-template <Encoding E, class F, class Piece = typename F::Piece>
-Staged<Piece> stage_blocks(Pool& pool, const Matrix& matrix, const std::vector<RowBlock>& blocks,
-                           const RowSource& input) {
-  const Scheme& scheme = *matrix.scheme;
-  const int64_t rows = blocks.back().first + blocks.back().rows, pieces = scheme.runs * scheme.run / kPiece;
-  Piece* staged = reinterpret_cast<Piece*>(pool.common(rows * (pieces * sizeof(Piece) + sizeof(float))));
-  float* units = reinterpret_cast<float*>(staged + rows * pieces);
-  pool.reserve(Rows::row_bytes(scheme.inputs, false));
+inline Staged stage_blocks(const CodesKernel& kernel, Pool& pool, const Matrix& matrix,
+                           const std::vector<RowBlock>& blocks, const RowSource& input) {
+  const size_t rows = blocks.back().first + blocks.back().rows;
+  const size_t row_bytes = size_t{1} * kernel.runs * kernel.run_pieces * kernel.piece_bytes;
+  uint8_t* staged = pool.common(rows * (row_bytes + sizeof(float)));
+  float* units = reinterpret_cast<float*>(staged + rows * row_bytes);
+  pool.reserve(Rows::row_bytes(matrix.inputs, false));
   pool.for_inputs(rows, kTileRows, [&](int begin, int end, Worker& worker) {
     const RowBlock* block = blocks.data();
     for (int row = begin; row < end; ++row) {
@@ -128,53 +134,41 @@ Staged<Piece> stage_blocks(Pool& pool, const Matrix& matrix, const std::vector<R
       const float* x = input(row);
       float* ordered = reinterpret_cast<float*>(worker.scratch());
       for (size_t k = 0; k < order.size(); ++k) ordered[k] = x[order[k]];
-      units[row] =
-          stage_runs<E>(F{}, scheme, order.empty() ? x : ordered, staged + first * pieces + row - first, last - first);
+      uint8_t* to = staged + first * row_bytes + (row - first) * kernel.piece_bytes;
+      units[row] = kernel.stage(order.empty() ? x : ordered, to, last - first);
     }
   });
-  return {staged, units};
+  return {staged, row_bytes, units};
 }
 
-template <Encoding E, class F>
-void multiply_blocks(Pool& pool, const Matrix& matrix, const std::vector<RowBlock>& blocks, const RowSource& input,
-                     const PanelSink& sink, const Sequel* sequel) {
-  const auto staged = stage_blocks<E, F>(pool, matrix, blocks, input);
-  const auto finish = [&](int row, int panel, Floats* totals) {
-    PW_UNROLL for (int v = 0; v < kPanelVectors; ++v) totals[v] *= staged.units[row];
-    sink(row, panel, totals);
-  };
-  const int64_t pieces = matrix.scheme->runs * matrix.scheme->run / kPiece;
-  const int grain = panels_decoded_at_once(E, blocks.back().rows);
-  for_panels(pool, matrix, blocks, grain, sequel, [&](int64_t index, int from, int to, Worker&) {
+inline void multiply_with(const CodesKernel& kernel, Pool& pool, const Matrix& matrix, const int* starts,
+                          const RowSource& input, const PanelSink& sink, const Sequel* sequel) {
+  const std::vector<RowBlock> blocks = row_blocks(matrix, starts, pool.size(), kernel.tile_rows);
+  if (blocks.empty()) return;
+  const Staged staged = stage_blocks(kernel, pool, matrix, blocks, input);
+  const int grain = kernel.panels_at_once(blocks.back().rows);
+  for_panels(pool, matrix, blocks, grain, sequel, [&](int64_t index, int begin, int end, Worker&) {
     const RowBlock block = blocks[index];
-    const auto* inputs = staged.pieces + block.first * pieces;
-    if constexpr (std::is_same_v<F, FastestRuns<E>>) {
-      if (block.decodes(E)) return multiply_decoding<E, F>(matrix, block, inputs, from, to, finish);
-    }
-    multiply_unpacking<E, F>(matrix, block, inputs, from, to, finish);
+    const BlockProduct product{kernel, matrix, block, staged.rows + block.first * staged.row_bytes, staged.units, sink};
+    product.decodes() ? product.multiply_decoding(begin, end) : product.multiply_unpacking(begin, end);
   });
 }
 
-// `multiply` for a matrix with a scheme.
+// `multiply` for a quantized matrix.
 inline void multiply_codes(Pool& pool, const Matrix& matrix, const int* starts, const RowSource& input,
                            const PanelSink& finish, const Sequel* sequel) {
-  const auto count_of = block_counter(matrix, starts, pool.size(), kTileRows, kMostBlockRows);
-  const bool integers = matrix.format != Format::kFloat32 && matrix.scheme->encoding != Encoding::kFp8;
-  const int tile_rows = integers ? kIntegerTileRows : kTileRows;
-  std::vector<RowBlock> blocks;
-  for (int copy = 0; copy < matrix.copies; ++copy) {
-    const int rows = starts[copy + 1] - starts[copy], parts = count_of(rows);
-    for (int part = 0; part < parts; ++part) {
-      const int first = cut(rows, parts, part);
-      blocks.push_back({copy, starts[copy] + first, cut(rows, parts, part + 1) - first, tile_rows});
-    }
+  const auto run = [&](const CodesKernel& kernel) {
+    multiply_with(kernel, pool, matrix, starts, input, finish, sequel);
+  };
+  const bool rounds = matrix.format != Format::kFloat32;
+  if (const auto& scheme = matrix.super_scheme) {
+    if (!rounds) return run(FloatGroupKernel(*scheme));
+    return with_form(*scheme, [&](auto form) { run(RoundedGroupKernel<decltype(form)>(*scheme)); });
   }
-  if (blocks.empty()) return;
   with_encoding(matrix.scheme->encoding, [&](auto encoding) {
     constexpr Encoding E = encoding();
-    if (matrix.format == Format::kFloat32)
-      return multiply_blocks<E, FloatRuns<Float32>>(pool, matrix, blocks, input, finish, sequel);
-    multiply_blocks<E, FastestRuns<E>>(pool, matrix, blocks, input, finish, sequel);
+    rounds ? run(PlainKernel<E, FastestRuns<E>>(*matrix.scheme))
+           : run(PlainKernel<E, FloatRuns<Float32>>(*matrix.scheme));
   });
 }
 

@@ -3,13 +3,10 @@
 //   total += (the run's levels · its inputs − zero × the sum of its inputs) × scale
 //
 // Where inputs are rounded to int8, what is in brackets is exact, so every machine may reach it in its own way.
-//
-// The rows of a tile are staged together, in pieces of 32 inputs, as one stream:
-//
-//   | row 0, piece 0 | row 1, piece 0 | ... | row 0, piece 1 | ...
+// Rows are staged in pieces of 32 inputs.
 #pragma once
 
-#include "packing.h"
+#include "codes_kernel.h"
 
 namespace PW_ISA {
 
@@ -225,5 +222,58 @@ __attribute__((noinline)) void multiply_runs(const Reader& start, const typename
   }
   PW_UNROLL for (int i = 0; kHolds && i < R * V; ++i) totals[i] = held[i];
 }
+
+template <Encoding E, class F>
+class PlainKernel final : public CodesKernel {
+  using Piece = typename F::Piece;
+  using Unpacked = UnpackedReader<F>;
+  static constexpr bool kCenters = std::is_same_v<F, NibbleRuns>, kDecodes = std::is_same_v<F, FastestRuns<E>>;
+  static constexpr int kRows = F::kPack == 4 ? kIntegerTileRows : kTileRows;
+  static constexpr int kDecodingRows = std::max(6, kMachine.paired_sums / kPanelVectors);
+
+  // fp8 is bound by its decoding, and not by memory.
+  static constexpr int panels_for(int rows) { return rows == 1 && E != Encoding::kFp8 ? kStreams : rows <= 2 ? 2 : 1; }
+
+ public:
+  explicit PlainKernel(const Scheme& scheme) : scheme_(scheme) {
+    runs = scheme.runs, run_pieces = scheme.run / kPiece, piece_bytes = sizeof(Piece);
+    run_vectors = Unpacked::kHeaderVectors + run_pieces * Unpacked::kPieceVectors;
+    tile_rows = kRows, decoding_rows = kDecodingRows;
+    decoding_tiles = !kDecodes ? 0 : E == Encoding::kFp8 ? 1 : 2;  // only fp8 is too slow to decode twice
+  }
+
+  int panels_at_once(int rows) const override { return panels_for(rows); }
+
+  float stage(const float* row, uint8_t* to, int apart) const override {
+    return stage_runs<E>(F{}, scheme_, row, reinterpret_cast<Piece*>(to), apart);
+  }
+
+  void decode(int rows, const uint8_t* panel, size_t apart, const uint8_t* inputs, Floats* totals) const override {
+    if constexpr (kDecodes) {
+      with_constant<kDecodingRows>(rows, [&](auto r) {
+        const PackedReader<E, F, panels_for(r)> reader(scheme_, panel, apart);
+        multiply_runs<F, r>(reader, reinterpret_cast<const Piece*>(inputs), runs, scheme_.run, totals);
+      });
+    }
+  }
+
+  void unpack(const uint8_t* panel, int first, int count, Floats* to) const override {
+    PackedReader<E, F> reader(scheme_, panel);
+    reader.skip(first);
+    unpack_runs<kCenters>(reader, count, to);
+  }
+
+  void multiply(int rows, const Floats* stretch, int count, Lookahead ahead, const uint8_t* inputs,
+                Floats* totals) const override {
+    using Sums = std::conditional_t<kCenters, CenteredRuns, F>;
+    with_constant<kRows>(rows, [&](auto r) {
+      multiply_runs<Sums, r>(Unpacked{stretch, ahead}, reinterpret_cast<const Piece*>(inputs), count, scheme_.run,
+                             totals);
+    });
+  }
+
+ private:
+  const Scheme& scheme_;
+};
 
 }  // namespace PW_ISA

@@ -202,6 +202,21 @@ PW_INLINE Vector swapped(Vector x) {
   return swapped<Distance>(x, std::make_integer_sequence<int, kLanes>{});
 }
 
+template <int First, int... Lane>
+PW_INLINE Ints every_other(Ints a, Ints b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * Lane + First)...});
+#endif
+}
+
+// The even lanes of a and then of b, or the odd ones.
+template <int First>
+PW_INLINE Ints every_other(Ints a, Ints b) {
+  return every_other<First>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
 // Each lane becomes the largest of the lanes that are a multiple of `Apart` away from it.
 template <int Apart, class Vector>
 PW_INLINE Vector largest_of_every(Vector x) {

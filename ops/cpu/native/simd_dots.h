@@ -56,6 +56,15 @@ PW_INLINE Words look_up(const uint8_t (&table)[16], Words x) {
 #endif
 }
 
+// The upper four bits of each byte, moved down.
+PW_INLINE Words upper_nibbles(Words x) {
+#if defined(PW_ARM)
+  return (Words)vshrq_n_u8((uint8x16_t)x, 4);
+#else
+  return x >> 4 & 0x0F0F0F0Fu;
+#endif
+}
+
 // The upper bfloat16 of each word, as a float32's bits.
 PW_INLINE Words upper_halves(Words x) {
   static constexpr Words kMask = Words{} + 0xFFFF0000u;
@@ -130,6 +139,18 @@ PW_INLINE Ints dot_int8(Words inputs, Words weights, Ints sum) {
     sum += weight_byte(weights, byte) * ((Ints)(inputs << (24 - 8 * byte)) >> 24);
   }
   return sum;
+#endif
+}
+
+// `dot_int8` with one of the first four words of `inputs` in every lane. Arm needs no broadcast for that.
+PW_INLINE Ints dot_int8_by_lane(Words inputs, int lane, Words weights, Ints sum) {
+#if defined(PW_ARM)
+  const int8x16_t x = (int8x16_t)inputs, w = (int8x16_t)weights;
+  if (lane < 2)
+    return (Ints)(lane ? vdotq_laneq_s32((int32x4_t)sum, w, x, 1) : vdotq_laneq_s32((int32x4_t)sum, w, x, 0));
+  return (Ints)(lane == 2 ? vdotq_laneq_s32((int32x4_t)sum, w, x, 2) : vdotq_laneq_s32((int32x4_t)sum, w, x, 3));
+#else
+  return dot_int8(Words{} + inputs[lane], weights, sum);
 #endif
 }
 

@@ -4,16 +4,19 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
+import gguf
 import numpy as np
 import pytest
 
+from paddlewheel.models.tensors.ggml import TYPES, from_blocks
 from paddlewheel.ops import Attention, Batch, Capacity, Precision, Routing, Sampler, Span
 from paddlewheel.ops.check import cases
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8, expect_same, matrix, normal
-from paddlewheel.ops.check.quantized import GPTQ, INT4, SCHEMES, Scheme
+from paddlewheel.ops.check.quantized import BLOCK_SCHEMES, GPTQ, INT4, NVFP4, Q4_K, Q6_K, SCHEMES, Scheme
 from paddlewheel.ops.cpu import instruction_sets
-from paddlewheel.ops.matrix import Matrix, levels
+from paddlewheel.ops.matrix import Matrix, levels, scaled
 from paddlewheel.ops.portable import PortableBackend
+from tests.models.formats.test_ggml import random_blocks
 from tests.ops.cpu.emulation import backend_on
 
 EMULATED = [isa for isa in ("amx", "avx512_bf16") if isa not in instruction_sets()]
@@ -251,6 +254,90 @@ def test_codes_scales_and_zeros_stay_at_their_width(open_backend, scheme, bits):
 def test_a_matrix_whose_parts_do_not_fit_is_refused(backend, change, message):
     with pytest.raises(ValueError, match=message):
         backend.load_linear(replace(GPTQ.matrix(0, 8), **change), BFLOAT16)
+
+
+each_block_scheme = pytest.mark.parametrize("scheme", BLOCK_SCHEMES, ids=str)
+
+
+@each_block_scheme
+@each_dtype
+def test_a_long_row_times_superblocks_has_the_same_bits_in_any_tile_and_thread(open_backend, scheme, precision):
+    inputs = 1632 if scheme.inputs % 256 else 1792  # several stretches, which need not end with a superblock
+    weight, x = scheme.matrix(0, 300, inputs), normal(1, 100, inputs)
+    whole = product(open_backend(1), x, weight, precision)
+    np.testing.assert_allclose(whole, x @ weight.dequantized().T, atol=1e-4 if precision is FLOAT32 else 0.12)
+    backend = open_backend(3)
+    linear = backend.load_linear(weight, precision)
+    for rows in range(1, 17):
+        expect_same(backend.get(backend.linear(backend.put(x[-rows:]), linear)), whole[-rows:])
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_ggml_blocks_keep_their_exact_weights(backend, name):
+    blocks, identity = random_blocks(name, 37, 512), np.eye(512, dtype=np.float32)
+    weight, expected = from_blocks(name, blocks), gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
+    tiny = 2.0**-120  # denormals are flushed
+    np.testing.assert_allclose(product(backend, identity, weight, FLOAT32).T, expected, rtol=0, atol=tiny)
+    np.testing.assert_allclose(product(backend, identity, scaled(weight, 4), FLOAT32).T, 4 * expected, rtol=0, atol=tiny)
+    largest = np.abs(expected).reshape(37, -1, 32).max(axis=2).repeat(32, axis=1)  # a minimum cancels to within this
+    assert (np.abs(product(backend, identity, weight, BFLOAT16).T - expected) <= 1e-4 * largest + tiny).all()
+
+
+@each_block_scheme
+def test_the_largest_levels_of_superblocks_overflow_no_sum_whatever_the_inputs(backend, scheme):
+    weight = scheme.matrix(0, 2, 256)
+    ends = np.uint8([[weight.levels().argmax()], [weight.levels().argmin()]])
+    weight.values[:], weight.scales[:] = ends * np.uint8(17 if weight.bits == 4 else 1), 1
+    if weight.minima is not None:
+        weight.minima[:] = 1
+    weight = replace(weight, input_order=None)
+    x = np.float32([sign * (np.arange(256) < count) for count in range(1, 65) for sign in (1, -1)])
+    np.testing.assert_allclose(product(backend, x, weight, BFLOAT16), x @ weight.dequantized().T, rtol=0.02)
+
+
+def test_an_outlier_leaves_the_other_groups_of_its_superblock_their_precision(backend):
+    weight, x = Q4_K.matrix(0, 40), normal(1, 9, 512)
+    weight.scales[:, 0], weight.minima[:, 0], x[:, 7] = 0, 0, 3e4
+    np.testing.assert_allclose(product(backend, x, weight, BFLOAT16), x @ weight.dequantized().T, atol=0.06)
+
+
+@each_block_scheme
+@each_dtype
+def test_a_nan_or_an_infinity_beside_superblocks_reaches_its_own_outputs_and_no_others(backend, scheme, precision):
+    weight, x = scheme.matrix(0, 19), normal(1, 8, scheme.inputs)
+    clean, touched = product(backend, x, weight, precision), np.zeros((8, 19), bool)
+    x[2, 0], x[7, -1] = np.nan, -np.inf
+    (weight.scales if weight.block_scales is None else weight.block_scales)[11, -1] = np.nan
+    touched[[2, 7]] = touched[:, 11] = True
+    result = product(backend, x, weight, precision)
+    np.testing.assert_array_equal(~np.isfinite(result), touched)
+    expect_same(result[~touched], clean[~touched])
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "NVFP4"])
+def test_ggml_blocks_take_the_bytes_that_they_take_in_a_file(open_backend, name):
+    backend, blocks = open_backend(1), random_blocks(name, 64, 512)
+    backend.load_linear(from_blocks(name, blocks), BFLOAT16)
+    assert backend.weight_bytes == blocks.nbytes
+
+
+@pytest.mark.parametrize(
+    ("scheme", "change", "message"),
+    [
+        (Q4_K, {"scales": np.ones((8, 15), np.int8)}, "scales have the wrong shape"),
+        (Q4_K, {"block_minima": None}, "minima have the wrong shape"),
+        (Q4_K, {"minima": np.full((8, 16), 64, np.int8)}, "does not fit six bits"),
+        (Q4_K, {"block_scales": np.ones((8, 4), np.float16)}, "a block must be 256"),
+        (Q4_K, {"zeros": np.ones((8, 16), np.uint8)}, "only a plain matrix"),
+        (Q6_K, {"group": 32}, "no such encoding"),
+        (Q6_K, {"values": np.ones((8, 240), np.uint8)}, "multiple of 32"),
+        (NVFP4, {"encoding": "table"}, "levels do not fit"),
+        (NVFP4, {"scales": np.full((8, 18), np.nan, NVFP4.scales)}, "a scale is NaN"),
+    ],
+)
+def test_superblocks_whose_parts_do_not_fit_are_refused(backend, scheme, change, message):
+    with pytest.raises(ValueError, match=message):
+        backend.load_linear(replace(scheme.matrix(0, 8), **change), BFLOAT16)
 
 
 def branching_spans(random, size):
