@@ -36,7 +36,7 @@ RowStore: TypeAlias = Any  # rows that outlive a step, by slot, such as a draft 
 Routes: TypeAlias = Any
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
-Gate: TypeAlias = Literal["silu", "gelu_tanh", "sigmoid", "relu"]
+Gate: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "sigmoid", "relu"]
 Pooling: TypeAlias = Literal["first", "max", "mean", "root_mean", "weighted_mean"]
 CacheRounding: TypeAlias = Literal["int8", "fp8"]
 Step: TypeAlias = Callable[[], Rows | None]

@@ -24,7 +24,7 @@ def gate(program: Program, gates: Rows, x: Rows, activation: Gate) -> Rows:
     """The result has the type of `x`, which was chosen for the product that reads the result."""
     out = program.rows(x.count, x.width, x.start.dtype)
     curve = {"gelu": activation == "gelu_tanh", "SIGMOID": activation == "sigmoid", "RELU": activation == "relu"}
-    _over(program, "gate", x, gates=gates.data, out=out.data, **curve)
+    _over(program, "gate", x, gates=gates.data, out=out.data, ERF=activation == "gelu", **curve)
     return out
 
 

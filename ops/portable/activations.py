@@ -3,6 +3,7 @@
 import math
 
 from ..backend import Gate
+from .encoders import gelu
 from .memory import Tensor, paddle
 
 _GELU_SLOPE = 2 * (2 / math.pi) ** 0.5
@@ -11,6 +12,8 @@ _GELU_SLOPE = 2 * (2 / math.pi) ** 0.5
 def activated(x: Tensor, activation: Gate) -> Tensor:
     if activation == "sigmoid":
         return paddle.nn.functional.sigmoid(x)
+    if activation == "gelu":
+        return gelu(x)
     if activation == "relu":
         return paddle.nn.functional.relu(x)
     # Both are x × sigmoid(f(x)), since (1 + tanh(t)) / 2 = sigmoid(2t).

@@ -36,6 +36,7 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "sigmoid": sigmoid,
     "silu": lambda g: g * sigmoid(g),
+    "gelu": lambda g: g / 2 * (1 + np.vectorize(erf)(g / np.sqrt(2))),
     "gelu_tanh": lambda g: g / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))),
 }
 
@@ -119,7 +120,7 @@ class Definitions:
         return centred / np.sqrt(x.var(axis=1, keepdims=True) + epsilon) * weights[0] + weights[1]
 
     def gelu(self, x, tanh=False):
-        return ACTIVATIONS["gelu_tanh"](x) if tanh else x / 2 * (1 + np.vectorize(erf)(x / np.sqrt(2)))
+        return ACTIVATIONS["gelu_tanh" if tanh else "gelu"](x)
 
     def clip(self, x, low, high):
         return x.clip(low, high)

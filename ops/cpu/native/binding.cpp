@@ -109,6 +109,7 @@ void bind_operands(nb::module_& m) {
       .value("int8", Format::kInt8);
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("relu", Activation::kRelu)
       .value("sigmoid", Activation::kSigmoid);

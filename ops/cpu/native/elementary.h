@@ -74,7 +74,17 @@ PW_INLINE Floats softplus(Floats x) {
   return larger(x, Floats{}) + (sum == 1.f ? small : log(sum) * (small / (sum - 1.f)));
 }
 
-enum class Activation { kSilu, kGeluTanh, kSigmoid, kRelu };
+// x × Φ(x), with Φ's tail from Abramowitz and Stegun's 7.1.26, which is within 1e-7 of it.
+PW_INLINE Floats gelu(Floats x) {
+  const Floats size = magnitude(x), t = 1.f / multiply_add(size, splat(0.2316419f), splat(1));
+  constexpr float kTerms[] = {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f};
+  Floats series = splat(0.5307027145f);
+  PW_UNROLL for (float term : kTerms) series = multiply_add(series, t, splat(term));
+  return larger(x, Floats{}) - size * t * series * exp(-0.5f * x * x);
+}
+
+// kGelu is for `gate` alone, so that the products' inner loops need not carry it.
+enum class Activation { kSilu, kGeluTanh, kSigmoid, kRelu, kGelu };
 
 // The first two are x × sigmoid(something), since (1 + tanh(y)) / 2 = sigmoid(2y).
 PW_INLINE Floats activate(Activation activation, Floats x) {

@@ -38,15 +38,6 @@ inline void layer_norm(Pool& pool, const Rows& x, const Rows& weights, float eps
   });
 }
 
-// x × Φ(x), with Φ's tail from Abramowitz and Stegun's 7.1.26, which is within 1e-7 of it.
-PW_INLINE Floats gelu(Floats x) {
-  const Floats size = magnitude(x), t = 1.f / multiply_add(size, splat(0.2316419f), splat(1));
-  constexpr float kTerms[] = {-0.7265760135f, 0.7107068705f, -0.142248368f, 0.127414796f};
-  Floats series = splat(0.5307027145f);
-  PW_UNROLL for (float term : kTerms) series = multiply_add(series, t, splat(term));
-  return larger(x, Floats{}) - size * t * series * exp(-0.5f * x * x);
-}
-
 inline void gelu(Pool& pool, const Rows& x, bool with_tanh) {
   if (with_tanh) return map_elements(pool, x, [](Floats a) PW_LAMBDA { return activate(Activation::kGeluTanh, a); }, x);
   map_elements(pool, x, [](Floats a) PW_LAMBDA { return gelu(a); }, x);

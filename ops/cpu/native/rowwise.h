@@ -84,6 +84,8 @@ inline void add(Pool& pool, const Rows& x, const std::optional<Rows>& other, flo
 }
 
 inline void gate(Pool& pool, const Rows& gates, const Rows& x, Activation activation, const Rows& out) {
+  if (activation == Activation::kGelu)
+    return map_elements(pool, out, [](Floats a, Floats b) PW_LAMBDA { return gelu(a) * b; }, gates, x);
   map_elements(pool, out, [=](Floats a, Floats b) { return activate(activation, a) * b; }, gates, x);
 }
 

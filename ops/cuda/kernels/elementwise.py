@@ -39,12 +39,15 @@ def gate(
     gelu: tl.tensor,
     SIGMOID: tl.constexpr,
     RELU: tl.constexpr,
+    ERF: tl.constexpr,  # the exact GELU
     VALUES: tl.constexpr,
 ) -> None:
     each, live = _share(count, skip, limit, width, VALUES)
     opening, values = tl.load(gates + each, live).to(tl.float32), tl.load(x + each, live).to(tl.float32)
     if RELU:
         values *= tl.where(opening < 0, 0.0, opening)
+    elif ERF:
+        values *= 0.5 * opening * (1.0 + tl.erf(opening * 0.7071067811865476))
     else:
         values = sigmoid(opening) * values if SIGMOID else activated(opening, values, gelu)
     tl.store(out + each, values.to(out.dtype.element_ty), live)
