@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 
 from ...ops import Backend, Gating, Operations, Precision
 from ...ops.backend import Routes, Rows
-from ...ops.matrix import Weight, scaled, stacked
+from ...ops.matrix import Weight, alike, scaled, stacked
 from ..tensors.weights import LazyMatrices
 from .linear import RowLayout
 
@@ -31,6 +32,11 @@ class ExpertWeights:
     scales: np.ndarray | None = None  # of each expert's output, which go into its last matrix
     transposed: bool = False  # transformers holds them with the inputs first, and with gate and up interleaved
 
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether gate and up are quantized differently, and so cannot share a product."""
+        return self.gate is not None and not alike(self.gate[0], self.up[0])
+
     @property
     def scaled_down(self) -> Sequence[Weight]:
         if (scales := self.scales) is None:
@@ -39,7 +45,7 @@ class ExpertWeights:
 
 
 def fused_experts(backend: Backend, weights: ExpertWeights, precision: Precision) -> Routed:
-    if weights.gate is None:  # no operation fuses these
+    if weights.gate is None or weights.is_mixed:  # no operation fuses these
         return unfused_experts(backend, *expert_products(backend, weights, precision), weights, precision)
     matrices = weights.gate, weights.up, weights.scaled_down
     experts = backend.load_experts(*matrices, precision, weights.biases, weights.gating)
@@ -49,14 +55,18 @@ def fused_experts(backend: Backend, weights: ExpertWeights, precision: Precision
 def expert_products(backend: Backend, weights: ExpertWeights, precision: Precision) -> tuple[Routed, Routed]:
     """The experts' two products as layers of their own: gate and up side by side, and then down."""
     gate, up = weights.gate, weights.up
+
+    def product(matrices: Sequence[Weight], biases: slice, outward: bool = False) -> Routed:
+        bias = np.hstack(list(weights.biases[biases])) if weights.biases else None
+        packed = backend.load_by_expert(matrices, precision, bias)
+        return lambda x, routes, layout, first: backend.by_expert(x, routes, packed, outward=outward)
+
+    down = product(weights.scaled_down, np.s_[2:], outward=True)
+    if gate is not None and weights.is_mixed:
+        halves = product(gate, np.s_[:1]), product(up, np.s_[1:2])
+        return lambda *inputs: backend.columns([(half(*inputs), 0, weights.inner) for half in halves]), down
     both = up if gate is None else LazyMatrices(range(len(up)), lambda expert: stacked([gate[expert], up[expert]]))
-    biases = (np.hstack(list(weights.biases[:2])), weights.biases[2]) if weights.biases else (None, None)
-    inward = backend.load_by_expert(both, precision, biases[0])
-    outward = backend.load_by_expert(weights.scaled_down, precision, biases[1])
-    return (
-        lambda x, routes, layout, first: backend.by_expert(x, routes, inward, outward=False),
-        lambda x, routes, layout, first: backend.by_expert(x, routes, outward, outward=True),
-    )
+    return product(both, np.s_[:2]), down
 
 
 def unfused_experts(

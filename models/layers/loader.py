@@ -94,9 +94,13 @@ class Loader:
     def separate_experts(
         self, experts: Sequence[str], parts: Sequence[str], outputs: int, inputs: int
     ) -> list[LazyMatrices]:
-        """For each part, such as `up_proj`, every expert's matrix. Any mix of quantizations is expanded to floats."""
-        forms = [{self.weights.form(f"{expert}.{part}") for part in parts} for expert in experts]
-        uniform = all(len(own) == 1 for own in forms) and len({scheme for own in forms for scheme, _ in own}) == 1
+        """For each part, such as `up_proj`, every expert's matrix.
+
+        They are expanded to floats if the experts differ in quantization, or an expert's parts in their input order.
+        """
+        forms = [[self.weights.form(f"{expert}.{part}") for part in parts] for expert in experts]
+        schemes = {tuple(scheme for scheme, _ in own) for own in forms}
+        uniform = len(schemes) == 1 and all(len({order for _, order in own}) == 1 for own in forms)
 
         def read(part: str, expert: int) -> Weight:
             weight = self.weights.matrix(name := f"{experts[expert]}.{part}", outputs, inputs)

@@ -163,6 +163,7 @@ def _qwen3_5(file: _Metadata) -> Keys:
     value_heads = file.integer("ssm.time_step_rank")
     return {
         "model_type": "qwen3_5_text",
+        "value_heads_reordered": True,  # see layout.py
         "layer_types": file.layer_types("attention.recurrent_layers", "linear_attention"),
         "full_attention_interval": file.get("full_attention_interval"),
         "linear_conv_kernel_dim": file.integer("ssm.conv_kernel"),
@@ -171,6 +172,15 @@ def _qwen3_5(file: _Metadata) -> Keys:
         "linear_num_value_heads": value_heads,
         "linear_value_head_dim": file.integer("ssm.inner_size") // value_heads,
     }
+
+
+def _qwen3_5_moe(file: _Metadata) -> Keys:
+    return _qwen3_5(file) | {"model_type": "qwen3_5_moe_text"} | _experts(file)
+
+
+def _qwen3_next(file: _Metadata) -> Keys:
+    """The converter takes its DeltaNet's projections apart, which leaves the tensors of Qwen3.5."""
+    return _qwen3_5_moe(file) | {"value_heads_reordered": False}
 
 
 def _gemma(file: _Metadata, model_type: str, layers_of_27b: int) -> Keys:
@@ -246,8 +256,9 @@ ARCHITECTURES: dict[str, Callable[[_Metadata], Keys]] = {
     "qwen2": lambda file: {"model_type": "qwen2"},
     "qwen3": lambda file: {"model_type": "qwen3"},
     "qwen3moe": lambda file: {"model_type": "qwen3_moe"} | _experts(file),
+    "qwen3next": _qwen3_next,
     "qwen35": _qwen3_5,
-    "qwen35moe": lambda file: _qwen3_5(file) | {"model_type": "qwen3_5_moe_text"} | _experts(file),
+    "qwen35moe": _qwen3_5_moe,
     "gemma2": lambda file: _gemma(file, "gemma2", layers_of_27b=46) | _windows(file, 4096),
     "gemma3": lambda file: _gemma(file, "gemma3_text", layers_of_27b=62) | _windows(file),
     "gemma4": _gemma4,

@@ -130,6 +130,11 @@ def _unfused(views: Mapping[str, View], config: Config) -> Iterator[tuple[str, V
     for tensor, view in views.items():
         layer, _, module = tensor.rpartition(".")[0].rpartition(".")
         ending, rows = tensor.rpartition(".")[2], view.outputs
+        if module == "ssm_ba":  # for each key head, the rows of b and then those of a
+            by_head = np.arange(rows).reshape(config.integer("linear_num_key_heads"), 2, -1)
+            for half, part in enumerate(("ssm_beta", "ssm_alpha")):
+                yield f"{layer}.{part}.{ending}", view.picked(by_head[:, half].ravel())
+            continue
         if module == "ffn_gate_up_exps":
             sizes = dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), rows // 2)
         elif module == "attn_qkv_gate":
@@ -153,7 +158,7 @@ def _restored(tensor: str, view: View, config: Config) -> View:
     family = config["model_type"]
     if family in _PAIRS_NEIGHBOURS and re.search(r"\.[qk]_proj\.", tensor):  # transformers pairs a head's halves
         half = config.integer("head_dim") // 2
-        return view.reordered(_transposed(view.outputs // (2 * half), half, 2))
+        return view.picked(_transposed(view.outputs // (2 * half), half, 2))
     if family in _ADDS_1_TO_NORMS and _NORM.search(tensor):  # the family adds it again, which gives the stored bits
         return replace(view, restore=lambda weight: weight.astype(np.float32) - 1)
     if ".linear_attn." in tensor:
@@ -162,18 +167,18 @@ def _restored(tensor: str, view: View, config: Config) -> View:
 
 
 def _restored_delta(module: str, view: View, config: Config) -> View:
-    """In transformers, the value heads that share a key head are neighbours. In the file, the key heads alternate."""
+    """In transformers, the value heads of one key head are neighbours. In Qwen3.5's files, key heads alternate."""
     key_heads, heads = config.integer("linear_num_key_heads"), config.integer("linear_num_value_heads")
     size = 1 if module in ("in_proj_a", "in_proj_b", "A_log", "dt_bias") else config.integer("linear_value_head_dim")
     order = (_transposed(1, heads // key_heads, key_heads)[:, None] * size + np.arange(size)).ravel()
     if module == "A_log":  # it is stored as −exp(A_log), whose bits a logarithm in float64 keeps
         view = replace(view, restore=lambda rates: np.array([log(max(-rate, 1e-45)) for rate in rates.tolist()]))
-    if module == "norm" or heads == key_heads:
+    if module == "norm" or heads == key_heads or not config["value_heads_reordered"]:
         return view
     if module == "out_proj":
         return replace(view, input_order=order) if view.shape[-1] == len(order) else view  # or loading refuses it
     before = view.outputs - len(order)  # the rows of queries and keys
-    return view.reordered(np.r_[:before, before + order])
+    return view.picked(np.r_[:before, before + order]) if before >= 0 else view
 
 
 def _transposed(count: int, rows: int, columns: int) -> np.ndarray:

@@ -45,11 +45,13 @@ class View:
     def cut(self, start: int, end: int) -> "View":
         """Only these outputs."""
         if len(self.shape) == 1:
-            return replace(self, shape=(end - start,), order=np.arange(start, end))
+            return self.picked(np.arange(start, end))
         return replace(self, shape=(*self.shape[:-2], end - start, self.shape[-1]), first_row=self.first_row + start)
 
-    def reordered(self, order: np.ndarray) -> "View":
-        return replace(self, order=order if self.order is None else self.order[order])
+    def picked(self, outputs: np.ndarray) -> "View":
+        """These outputs of a single matrix or vector, in this order."""
+        order = outputs if self.order is None else self.order[outputs]
+        return replace(self, shape=(len(order), *self.shape[1:]), order=order)
 
     def weight(self) -> Weight:
         """As a matrix, in its stored type."""
@@ -73,7 +75,8 @@ class View:
         """Mapped only until the array is dropped, so that the file never counts as our memory."""
         stored = self.stored
         offset = stored.offset + self.first_row * stored.row_bytes
-        return np.asarray(np.memmap(stored.file, np.uint8, "c", offset, (self.rows, stored.row_bytes)))
+        rows = self.rows if self.order is None or len(self.shape) == 1 else int(self.order.max()) + 1
+        return np.asarray(np.memmap(stored.file, np.uint8, "c", offset, (rows, stored.row_bytes)))
 
 
 class GgufWeights(Weights):
