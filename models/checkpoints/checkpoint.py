@@ -52,10 +52,16 @@ class Checkpoint:
         other = OtherTokenizer(tokenizer) if tokenizer else None
         return cls(open_source(str(path), revision), other)
 
+    @property
+    def has_vision_tower(self) -> bool:
+        """Whether it has one that is supported."""
+        sees = self.config.get("vision_config") and families.sees_images(self.config.get("model_type"))
+        return bool(sees) and isinstance(self.architecture, Decoder)
+
     def with_vision(self, image_tokens: int | None = None) -> "Checkpoint":
         """A copy that takes images. Only its files, fingerprint and loaded model include the vision tower."""
         family, decoder = self.config.get("model_type"), self.architecture
-        if not (isinstance(decoder, Decoder) and self.config.get("vision_config") and families.sees_images(family)):
+        if not (self.has_vision_tower and isinstance(decoder, Decoder)):
             cause = "is an embedding model, which takes text only" if self.embedder else "has no vision tower"
             if isinstance(self.source, GgufSource):
                 cause = "is a GGUF model, whose vision tower (mmproj) is not supported"

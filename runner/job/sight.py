@@ -28,6 +28,8 @@ class Sight:
             try:
                 self._open()
             except SetupError as error:
+                if self.checkpoint.has_vision_tower:
+                    raise
                 self._has_refused = True
                 logger.warning("Rows with images fail. {}", error)
         return self.checkpoint.vision is not None

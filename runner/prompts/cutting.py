@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 AHEAD_BYTES = 64 << 20  # of tiles that no row has taken yet
+_AHEAD_IMAGES = 32  # however small they have been so far, as the next ones may be large
 _AHEAD_ROWS = 256
 _MOST_THREADS = 8
 
@@ -40,7 +41,7 @@ class ImageCutter:
         self._files = ImageFiles(settings)
         self._threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "cut-images")
         self._latest: dict[RowImage, Future[Cut]] = {}  # the last row's. The plan puts rows with one image together
-        self._largest = 0  # bytes of an image's tiles, which are taken for those of any that is not cut yet
+        self._largest = 0  # the most bytes that an image has held, as tiles or as a file. Each is taken to hold so many
         self._paged_file = lru_cache(2)(self._file)  # is read and checked once for a run of its pages
 
     @property
@@ -78,7 +79,8 @@ class ImageCutter:
 
     def _is_full(self, images: int) -> bool:
         """Two always fit, so that one is cut while another is computed."""
-        return images > max(AHEAD_BYTES // self._largest if self._largest else 0, 2)
+        fitting = min(AHEAD_BYTES // self._largest, _AHEAD_IMAGES) if self._largest else 0
+        return images > max(fitting, 2)
 
     def _start(self, spec: RowSpec) -> "list[Future[Cut]]":
         vision, earlier = self.vision, self._latest
@@ -90,7 +92,7 @@ class ImageCutter:
 
     def _cut(self, image: RowImage, content: bytes | None, vision: Vision) -> Cut:
         cut = vision.cut(self._decoded(image, content, lambda *size: self._dpi or vision.page_dpi(*size)))
-        self._largest = max(self._largest, sum(tile.pixels.nbytes for tile in cut[0]))
+        self._largest = max(self._largest, len(content or b""), sum(tile.pixels.nbytes for tile in cut[0]))
         return cut
 
     def _decoded(self, image: RowImage, content: bytes | None, page_dpi: Callable[[float, float], float]) -> "Image":

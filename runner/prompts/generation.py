@@ -1,11 +1,14 @@
 """Tokenizes a row into a request for a model that generates, and decides whether that model thinks first."""
 
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from enum import Enum, auto
 from functools import cached_property
+
+from loguru import logger
 
 from ...models.special_tokens import Thinking
 from ...models.vision.tile import Tile
@@ -19,13 +22,14 @@ from ..text.tokenizer import Tokenizer
 from .cutting import ImageCutter, ImageUnavailable
 from .near_misses import NearMisses
 from .overlong import ContextLimit, Tokenized
-from .placeholders import check_placeholders, with_placeholders
+from .placeholders import check_placeholders, count_tokens, with_placeholders
 from .prompt_text import PromptText, PromptWriter
 from .row_spec import RowParser, RowSpec
 from .task import ParseContext, Task
 
 # The characters at a prompt's end that parsing its answer looks at. They hold its last marks and its last tokens.
 _ENDING = 256
+_NAMES_IMAGES = re.compile(r"(image|img|photo|picture)s?([ _](path|file|url)s?)?", re.I)
 
 Prompt = PromptText | list[int]
 
@@ -60,7 +64,8 @@ class GenerationPrompter:
         self.writer = PromptWriter(checkpoint, settings, today)
         limit = ContextLimit(tokenizer, checkpoint, context, truncates=settings.overlong == "truncate")
         self._prompt_tokenizer = PromptTokenizer(tokenizer, limit)
-        self._near_misses = NearMisses()
+        self._near_misses, self._context = NearMisses(), context
+        self._may_overlook_images = settings.image is None and checkpoint.has_vision_tower
         if parser.sampling.reasoning_tokens is not None and self.thinking is None:
             raise SetupError(self._cannot_think(parser.sampling))
 
@@ -71,6 +76,8 @@ class GenerationPrompter:
     def task(self, spec: RowSpec, samples: Sequence[int]) -> Task:
         if spec.data and not self.parser.settings.prompt_columns:
             self._near_misses.notice(spec)
+        if self._may_overlook_images and not spec.images:
+            self._warn_of_unnamed_images(spec)
         try:
             prompt, sampling = self.writer.write(spec), _sampling_of(spec)
             tokens, thinking, tiles = self._with_images(spec, prompt, sampling)
@@ -146,9 +153,18 @@ class GenerationPrompter:
         if self._cutter is None:
             raise RowError("the row has an image, and only text is read here")
         vision, cuts = self._cutter.vision, self._cutter.cuts(spec)
+        if (count := count_tokens(cuts)) >= self._context:
+            raise RowError(
+                f"its images take {count:,} tokens, and the context has {self._context:,}: lower model.image_tokens"
+            )
         tokens, thinking = self._tokenized(spec, with_placeholders(prompt, cuts, vision, self.tokenizer), sampling)
         check_placeholders(tokens, cuts, vision, self.tokenizer)
         return tokens, thinking, tuple(tile for tiles, _ in cuts for tile in tiles)
+
+    def _warn_of_unnamed_images(self, spec: RowSpec) -> None:
+        if name := next(filter(_NAMES_IMAGES.fullmatch, map(str, spec.data)), None):
+            self._may_overlook_images = False
+            logger.warning("The rows' field {0} is only data. For the model to see it, set input.image={0}.", name)
 
     def _tokenized(self, spec: RowSpec, prompt: Prompt, sampling: SamplingParams) -> tuple[Tokenized, Thinking | None]:
         """The row's tokens, and the marks of the thinking that the engine must wait for, if any."""

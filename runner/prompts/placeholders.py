@@ -19,7 +19,7 @@ def with_placeholders(
 ) -> PromptText | list[int]:
     if isinstance(prompt, PromptText):
         return _in_text(prompt, [text for _, text in cuts], vision.marker)
-    if prompt.count(vision.placeholder) == _count(cuts):  # a processor has been over them already
+    if prompt.count(vision.placeholder) == count_tokens(cuts):  # a processor has been over them already
         return prompt
     marker = tokenizer.encode(vision.marker, False)
     if (found := sum([token] == marker for token in prompt)) != len(cuts):
@@ -30,9 +30,9 @@ def with_placeholders(
 
 def check_placeholders(tokens: Tokenized, cuts: list[Cut], vision: Vision, tokenizer: Tokenizer) -> None:
     """Refuse a prompt whose placeholders are not just those of its images."""
-    if (found := tokens.prompt.count(vision.placeholder)) > _count(cuts):
+    if (found := tokens.prompt.count(vision.placeholder)) > count_tokens(cuts):
         raise _spelled(tokenizer.decode([vision.placeholder], False))
-    if found < _count(cuts):
+    if found < count_tokens(cuts):
         raise RowError("the prompt fits the context only with an image cut short: lower model.image_tokens")
 
 
@@ -59,7 +59,7 @@ def _interleaved(outer: list[str], between: list[str]) -> str:
     return "".join(chain.from_iterable(zip(outer, [*between, ""], strict=True)))
 
 
-def _count(cuts: list[Cut]) -> int:
+def count_tokens(cuts: list[Cut]) -> int:
     return sum(tile.tokens for tiles, _ in cuts for tile in tiles)
 
 

@@ -176,13 +176,13 @@ class RowParser:
         settings = self.settings
         given = spec.own if spec.is_batch_line else spec.fields
         is_bare = not settings.prompt_columns and all(given.get(name) is None for name in PROMPT_FIELDS)
-        if settings.image is not None and not images.own and (is_bare or settings.template is not None):
+        is_placed = any(name is not None and name == settings.image for _, name in settings.pieces)
+        if settings.image is not None and not images.own and (is_bare or is_placed or settings.template is not None):
             raise RowError(f"the row has no image in {shown(settings.image)}")
         if is_bare and images.own:
             prompt: Text | Conversation | list[int] = Text([self._instruction], "".join, settings.chat)
         else:
             prompt = self._prompt(spec, IMAGE * len(images.own))
-        is_placed = any(name is not None and name == settings.image for _, name in settings.pieces)
         if isinstance(prompt, Conversation):
             new_from = len(earlier_turns(spec.fields, settings.history)) if settings.history else 0
             return Conversation(images.in_turns(prompt.messages, new_from))

@@ -138,10 +138,13 @@ class Survey(NamedTuple):
 
 def with_default_column(settings: InputSettings) -> InputSettings:
     """A picture is its row's image. Where nothing else makes the prompt, a document's text is its prompt."""
-    listing, _, are_pictures = _survey(settings)
-    if are_pictures:
-        return replace(settings, format="images", image=settings.image or IMAGE_FIELD)
-    return settings if listing is None or settings.prompt_columns or settings.sql else replace(settings, column="text")
+    kind = settings.format
+    if kind == "auto" and (survey := _survey(settings)).listing is not None:
+        kind = "images" if survey.are_pictures else "files"
+    if kind == "images":
+        return replace(settings, format=kind, image=settings.image or IMAGE_FIELD)
+    lacks_prompt = kind == "files" and settings.path is not None and not (settings.prompt_columns or settings.sql)
+    return replace(settings, column="text") if lacks_prompt else settings
 
 
 def folder_of(settings: InputSettings) -> str:
@@ -230,10 +233,9 @@ def _are_pictures(shards: list[str], documents: list[str], names: list[str]) -> 
     pictures = {name for name in names if suffix_of(name) in _PICTURES}
     if not pictures or not pictures.issuperset(documents) or (shards and pictures.isdisjoint(shards)):
         return False
-    has_prose = any(
-        suffix_of(it) in _PROSE and not _NOTE.fullmatch(PurePosixPath(it).name) for it in {*names} - pictures
-    )
-    return not (documents and has_prose)  # text files beside PDFs are documents, and beside images their captions
+    captions = {f"{name.rpartition('.')[0]}.txt" for name in pictures.difference(documents)}
+    texts = (name for name in {*names} - pictures - captions if not _NOTE.fullmatch(PurePosixPath(name).name))
+    return not (documents and any(suffix_of(name) in _PROSE for name in texts))  # beside text, a PDF is a document
 
 
 def _may_be_rows(shards: list[str], documents: list[str], names: list[str], settings: InputSettings) -> bool:

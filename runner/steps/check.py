@@ -29,8 +29,6 @@ from .config import INPUT, OF_CHUNKS, OF_THE_FILE, Source, Step, naming_step
 from .query import ANSWER_COLUMNS
 from .tables import file_table
 
-_ONE_PIXEL = "data:image/gif;base64,R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="
-
 
 @dataclass(frozen=True)
 class Checked:
@@ -144,8 +142,7 @@ def _rehearsed(step: Step, row: Example, reads: list[str]) -> tuple[Example, lis
         wanted.append(config.input.history)
         _require(row, "input.history", config.input.history)
     with TemporaryDirectory() as folder:
-        image = {config.input.image: _ONE_PIXEL} if config.input.image else {}
-        (file := Path(folder, "row.jsonl")).write_bytes(json_line(stand_in(row, wanted) | image))
+        (file := Path(folder, "row.jsonl")).write_bytes(json_line(stand_in(row, wanted, config.input.image)))
         defaults = {key: getattr(InputSettings, key) for key in (*OF_THE_FILE, *OF_CHUNKS) if key != "path"}
         settings = replace(config.input, path=str(file), **defaults)
         output = replace(config.output, reuse=None, columns=config.output.columns if row else None)

@@ -9,7 +9,7 @@ from typing import Any
 from ...models.checkpoints.checkpoint import Checkpoint
 from ..questions.join import expected_value
 from ..readers.field_names import folded
-from ..readers.field_paths import ABSENT, field_at, outer_names
+from ..readers.field_paths import ABSENT, field_at, outer_names, own_path
 from ..readers.images.pinning import DIGESTS
 from ..readers.query import RESULT_EXAMPLE
 from ..readers.splitting import LIST_INDEX, SOURCE_ID
@@ -21,6 +21,7 @@ from ..settings.row_keys import SETTING_NAMES
 
 Example = dict[str, Any] | None  # None if nothing is known
 
+_ONE_PIXEL = "data:image/gif;base64,R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="
 _OF_THE_ROW = ("id", "sample", "input")
 _OF_ROWS_OWN_SETTINGS = (
     *("parsed", "logprobs", "top_logprobs", "prompt_logprobs", "logprob", "is_greedy"),
@@ -57,15 +58,22 @@ def may_have(row: Example, path: str) -> bool:
     return any(isinstance(field_at(row, outer), list | None) for outer in outer_names(path))
 
 
-def stand_in(row: Example, wanted: Iterable[str]) -> dict[str, Any]:
-    """A row whose values are their own names, as in `<body>`. It has those of `wanted` that such rows may have."""
-    named = {name: _named(value, name) for name, value in (row or {}).items() if name != "error"}
-    return named | {path: f"<{path}>" for path in wanted if field_at(named, path) is ABSENT and may_have(row, path)}
+def stand_in(row: Example, wanted: Iterable[str], image: str | None) -> dict[str, Any]:
+    """A row whose values are their own names, as in `<body>`. It has those of `wanted` that such rows may have.
+
+    The field `image` holds a real one.
+    """
+    fixed = {own_path(row or {}, image): _ONE_PIXEL} if image else {}
+    named = {name: _named(value, name, fixed) for name, value in (row or {}).items() if name != "error"}
+    lacking = (path for path in (*wanted, *fixed) if field_at(named, path) is ABSENT and may_have(row, path))
+    return named | {path: fixed.get(path, f"<{path}>") for path in lacking}
 
 
-def _named(value: Any, path: str) -> Any:
+def _named(value: Any, path: str, fixed: dict[str, str]) -> Any:
+    if path in fixed:
+        return fixed[path]
     if isinstance(value, dict):
-        return {name: _named(item, f"{path}.{name}") for name, item in value.items()}
+        return {name: _named(item, f"{path}.{name}", fixed) for name, item in value.items()}
     if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
         return [{"role": role, "content": f"<{path}>"} for role in ("user", "assistant")]
     return [f"<{path}>"] if isinstance(value, list) else f"<{path}>"

@@ -143,7 +143,7 @@ class Reuse:
         Under a template no row has a `max_tokens` of its own, so an equal digest then means an equal request.
         """
         settings = self._config.input
-        return settings.format == "images" or (
+        return (settings.format == "images" and settings.sql is None) or (
             bool(settings.prompt_columns) and ("#" in str(row.id) or DIGESTS in row.fields)
         )
 

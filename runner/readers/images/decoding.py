@@ -25,6 +25,12 @@ PageDpi = Callable[[float, float], float]  # the resolution for a page of this w
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP", "AVIF", "JPEG2000", "PPM")
 _POINTS_PER_INCH = 72
 _SUBFILE_TYPE, _IS_PREVIEW = 254, 1  # a TIFF tag, and its bit for a smaller copy of another page
+_ORIENTATION = 0x0112  # an EXIF tag
+_UPRIGHTING = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 _PDFIUM = threading.Lock()  # it is not thread-safe, even for different documents
 
 
@@ -89,10 +95,13 @@ def _page_index(page: int | None, count: int) -> int:
 
 
 def _as_seen(image: "Image") -> "Image":
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     _refuse_size(image.width, image.height, "shrink it")
-    image = ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF by itself
+    # Pillow's own `exif_transpose` writes all the EXIF data again, and fails on a flaw in any other tag.
+    if (orientation := image.getexif().get(_ORIENTATION)) in _UPRIGHTING:
+        image = image.transpose(Image.Transpose[_UPRIGHTING[orientation]])
     if image.mode.startswith(("I", "F")):  # Pillow would clip such levels to 255, and leave a white picture
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:

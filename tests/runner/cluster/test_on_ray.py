@@ -27,6 +27,7 @@ from tests.clusters import TwoNodes
 from tests.heads import with_head
 from tests.jobs import MAIN, Jobs, prompts, read_lines
 from tests.thinkers import thinker
+from tests.towers import picture, tiny_vision_checkpoint
 
 pytestmark = pytest.mark.slow
 
@@ -205,6 +206,19 @@ def test_a_worker_without_the_model_drafts_with_its_mtp_layer_and_gives_the_same
 
     assert jobs.bytes(driver.out) == jobs.bytes(tmp_path / "alone")
     assert "Sending target" in driver.log and driver.summary["acceptance_by_drafter"]["mtp"]
+
+
+def test_a_worker_without_the_model_or_the_files_sees_images_and_gives_the_same_bytes(driver, two_nodes, tmp_path):
+    jobs = driver.alone = Jobs(tmp_path)
+    jobs.model, jobs.input = tiny_vision_checkpoint(tmp_path / "seeing"), tmp_path / "pictures"
+    jobs.input.mkdir()
+    for seed in range(4):
+        picture(50, 20, seed).save(jobs.input / f"{seed}.png")
+    jobs.run(None, tmp_path / "alone", **{key.replace(".", "__"): value for key, value in SETTINGS.items()})
+    driver.start(two_nodes.override, "cluster.workers=1", "model.path=seeing").ends_with(0)
+
+    assert jobs.bytes(driver.out) == jobs.bytes(tmp_path / "alone")
+    assert "Sending seeing" in driver.log and driver.summary["encoded_image_tokens"]
 
 
 def test_a_row_that_keeps_killing_workers_fails_alone(driver, alone, two_nodes):

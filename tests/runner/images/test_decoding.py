@@ -16,6 +16,8 @@ from tests.towers import picture
 PICTURE = picture(20, 12)
 RGB = np.asarray(PICTURE)
 GREY = RGB[..., 0]
+# EXIF's number for a picture that is stored after so many turns to the left, perhaps mirrored first.
+ORIENTATIONS = [(1, 0, 0), (2, 0, 1), (3, 2, 0), (4, 2, 1), (5, 1, 1), (6, 1, 0), (7, 3, 1), (8, 3, 0)]
 
 
 def pixels(content, page=None, dpi=72):
@@ -28,7 +30,7 @@ def test_a_lossless_file_gives_its_pixels(format):
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
-@pytest.mark.parametrize(("orientation", "turns", "mirrored"), [(2, 0, 1), (3, 2, 0), (5, 1, 1), (6, 1, 0), (8, 3, 0)])
+@pytest.mark.parametrize(("orientation", "turns", "mirrored"), ORIENTATIONS)
 def test_a_photo_is_turned_as_its_exif_says(format, orientation, turns, mirrored):
     exif = Image.Exif()
     exif[0x0112] = orientation

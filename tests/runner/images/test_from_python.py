@@ -69,7 +69,10 @@ def test_run_takes_images_bytes_and_paths_and_resumes_by_their_content(jobs, exp
 @pytest.mark.slow
 def test_a_set_of_datasets_gives_its_images(jobs, expected):
     datasets = pytest.importorskip("datasets")
-    rows, asked = datasets.Dataset.from_dict({"image": PICTURES}), {"image": "image", "template": "the", "max_tokens": 6}
+    rows, asked = (
+        datasets.Dataset.from_dict({"image": PICTURES}),
+        {"image": "image", "template": "the", "max_tokens": 6},
+    )
     assert tokens(paddlewheel.LLM(jobs.model, **CPU).generate(rows, **asked)) == expected
 
 

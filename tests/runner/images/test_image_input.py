@@ -14,6 +14,7 @@ from PIL import Image
 from paddlewheel.runner.job.outcome import Status
 from paddlewheel.runner.readers.document_files import with_default_column
 from paddlewheel.runner.settings.input import InputSettings
+from tests.pages import Page
 from tests.pictures import data_url, file_of, pdf_of
 from tests.runner.readers.test_urls import server  # noqa: F401
 from tests.towers import picture
@@ -45,7 +46,10 @@ def test_a_folder_gives_a_row_for_each_picture_and_page(jobs, warnings):
     by_id = {it["id"]: it for it in jobs.results()}
     pages = ["fax.tif#1", "fax.tif#2", "more/a.pdf#1", "more/a.pdf#2"]
     assert list(by_id) == ["0.png", "1.png", "2.png", "3.png", "10.JPG", *pages, "more/b.pdf"]
-    assert [id for id, it in by_id.items() if f'the image "{id}" is damaged' in it.get("error", "")] == ["10.JPG", "more/b.pdf"]
+    assert [id for id, it in by_id.items() if f'the image "{id}" is damaged' in it.get("error", "")] == [
+        "10.JPG",
+        "more/b.pdf",
+    ]
     assert by_id["more/a.pdf#2"]["input"].items() >= {"file": "more/a.pdf", "page": 2, "image": "more/a.pdf#2"}.items()
     assert [by_id[id]["token_ids"] for id in pages[:2]] == [by_id[id]["token_ids"] for id in ("0.png", "1.png")]
     assert len(jobs.requests) == 6  # the fax's pages have the pixels of two other rows
@@ -86,7 +90,11 @@ def test_every_way_to_give_an_image_makes_one_request(jobs):
         {"photo": "0.png", "messages": [{"role": "user", "content": "the"}]},
         {"messages": [{"role": "user", "content": "the", "images": [encoded]}]},
         {"prompt": spelled, "multi_modal_data": {"image": "0.png"}},
-        {"custom_id": "c", "url": "/v1/chat/completions", "body": {"messages": turn(parts[0], "the"), "temperature": 0}},
+        {
+            "custom_id": "c",
+            "url": "/v1/chat/completions",
+            "body": {"messages": turn(parts[0], "the"), "temperature": 0},
+        },
     ]
     assert jobs.run(rows, input__image="photo", scheduler__plan=False, output__format="csv").status is Status.DONE
     assert len(jobs.requests) == len(rows) and len({(*it.prompt, it.tiles) for it in jobs.requests}) == 1
@@ -105,9 +113,10 @@ def test_bytes_in_parquet_give_the_answers_of_their_files_and_stay_out_of_the_re
 
 
 def test_a_table_of_paths_needs_no_other_column(jobs):
-    (table := jobs.data / "rows.csv").write_bytes(b'\xef\xbb\xbfFile Name;label\r\n0.png;a\r\n;b\r\n.\\1.png;c\r\n')
+    (table := jobs.data / "rows.csv").write_bytes(b"\xef\xbb\xbfFile Name;label\r\n0.png;a\r\n;b\r\n.\\1.png;c\r\n")
     jobs.run(input__path=table, input__image="file_name")
     assert errors(jobs) == {0: None, 1: 'line 3: the row has no image in "file_name"', 2: None}
+    assert "No row of the input has an image" in jobs.run(input__path=table, input__image="label").error
     assert 'input.image is "photo", which the input lacks' in jobs.run(input__path=table, input__image="photo").error
 
 
@@ -130,7 +139,12 @@ def test_a_row_reads_nothing_outside_the_inputs_folder_unless_that_is_allowed(jo
     assert [id for id, error in errors(jobs).items() if error] == ["../absent.png"]
     assert server.asked.count("/secret.png") <= 2 and len(jobs.requests) == 1  # fsspec asks for its size first
 
-    jobs.run([{"image": it} for it in ("secret.png", url)], input__image="image", input__image_folder=jobs.folder, output__overwrite=True)
+    jobs.run(
+        [{"image": it} for it in ("secret.png", url)],
+        input__image="image",
+        input__image_folder=jobs.folder,
+        output__overwrite=True,
+    )
     assert [bool(error) for error in errors(jobs).values()] == [False, True]
 
 
@@ -146,7 +160,7 @@ def test_a_folders_links_lead_outside_only_if_that_is_allowed_or_the_link_is_the
 
 
 def test_rows_from_a_server_cannot_name_its_other_files_but_a_folder_there_is_read(jobs, server):  # noqa: F811
-    rows = [{"prompt": "the"}, {"prompt": "the", "image": "0.png"}, {"image": str(jobs.data / "0.png")}]
+    rows = [{"image": URL}, {"prompt": "the", "image": "0.png"}, {"image": str(jobs.data / "0.png")}]
     jobs.run(rows, input__path=f"http://{server.host}/data/rows.jsonl", input__image="image")
     assert [bool(error) for error in errors(jobs).values()] == [False, True, True] and "/data/0.png" not in server.asked
     assert jobs.run(input__path=f"http://{server.host}/data/*.png", output__overwrite=True).status is Status.DONE
@@ -163,6 +177,7 @@ def test_a_bad_image_fails_its_row_by_name(jobs, server):  # noqa: F811
         ({"image": "rows.jsonl"}, "cannot be read as an image"),
         ({"image": f"http://{server.host}/private.png?token=hunter2"}, "cannot be fetched: the server answers 403"),
         ({"image": URL[:-201]}, "damaged"),
+        ({"image": ["0.png"] * 9}, "567 tokens, and the context has 512: lower model.image_tokens"),
         ({"image": 7}, "is given as 7"),
         ({"image": {"picture": "0.png"}}, 'an object with "picture"'),
         ({"image": "sha256:" + "0" * 32}, "is not kept"),
@@ -186,6 +201,11 @@ def test_a_model_without_a_tower_refuses_images_and_answers_the_other_rows(jobs,
     assert sum("has no vision tower" in line for line in warnings) == 2
 
 
+def test_a_column_of_images_that_is_not_named_gets_one_warning(jobs, warnings):
+    jobs.run([{"prompt": "the", "image_path": "0.png"}] * 2)
+    assert sum("set input.image=image_path" in line for line in warnings) == 1 and not jobs.requests[0].tiles
+
+
 def test_a_film_or_a_template_with_nothing_to_fill_is_refused(jobs):
     (jobs.data / "film.mp4").touch()
     assert "video or audio" in jobs.run(input__path=jobs.data / "film.mp4").error
@@ -193,8 +213,6 @@ def test_a_film_or_a_template_with_nothing_to_fill_is_refused(jobs):
 
 
 def test_the_report_shows_thumbnails_within_the_page(jobs):
-    from tests.pages import Page
-
     Image.new("RGB", (900, 600), "red").save(jobs.data / "0.png")
     jobs.run(input__path=jobs.data, output__report=True, output__format="csv")
     sources = [it["src"].partition("data:image/jpeg;base64,") for it in Page(jobs.out / "report.html").find("img")]

@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
+from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.runner.job import loop
 from paddlewheel.runner.job.outcome import Status
 from paddlewheel.runner.prompts import cutting
 from paddlewheel.runner.text.tokenizer import Tokenizer
-from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from tests.jobs import read_lines
 from tests.pictures import data_url, pdf_of
 from tests.runner.images.test_image_input import turn, url_part
@@ -44,8 +44,10 @@ def test_no_speed_setting_or_interruption_changes_a_byte(jobs, family):
     job = {"model__path": model, "input__image": "image", "sampling__logprobs": True, "sampling__temperature": 0.8}
     assert jobs.run(rows, sampling__n=2, **job).status is Status.DONE
     plain = {"scheduler__plan": False, "scheduler__max_batch_size": 1, "cache__prefix": False}
-    tight = {"prefill__chunk_size": 20, "cache__block_size": 4, "cache__num_blocks": 64, "speculation": "suffix"}
-    assert jobs.run(out=jobs.folder / "b", on_step=stop_at(40), sampling__n=2, **job, **plain).status is Status.INTERRUPTED
+    tight = {"prefill__chunk_size": 20, "cache__block_size": 16, "cache__num_blocks": 20, "speculation": "suffix"}
+    assert (
+        jobs.run(out=jobs.folder / "b", on_step=stop_at(40), sampling__n=2, **job, **plain).status is Status.INTERRUPTED
+    )
     assert 0 < jobs.run(out=jobs.folder / "b", sampling__n=2, **job, **tight).summary["resumed"] < len(rows)
     assert jobs.bytes(jobs.folder / "b") == jobs.bytes()
 
@@ -126,7 +128,13 @@ def test_truncation_and_chunks_cut_the_text_and_never_an_image(jobs):
 
 def test_a_template_places_the_images_and_a_row_of_only_images_gets_an_instruction(jobs):
     def prompt(**settings):
-        jobs.run([{"image": ["0.png", "1.png"], "word": "a"}], input__image="image", model__image_tokens=9, output__overwrite=True, **settings)
+        jobs.run(
+            [{"image": ["0.png", "1.png"], "word": "a"}],
+            input__image="image",
+            model__image_tokens=9,
+            output__overwrite=True,
+            **settings,
+        )
         text = Tokenizer(Checkpoint.open(jobs.model)).decode(jobs.requests[0].prompt, False)
         image = f"<fake_token_around_image><global-img>{'<image>' * 9}<fake_token_around_image>"
         return text.replace(image, "@").removeprefix("<|start|>user\n").partition("<|end|>")[0]
@@ -164,7 +172,9 @@ def test_later_steps_see_the_image_unless_they_have_a_prompt_of_their_own(jobs, 
         "kept": {"sql": "SELECT messages FROM chat"},
     }
     job = {"input__image": "image", "input__template": "the", "sampling__logprobs": True}
-    assert jobs.run(rows, steps=steps, output__format="chat", sampling__choices=["a", "the"], **job).status is Status.DONE
+    assert (
+        jobs.run(rows, steps=steps, output__format="chat", sampling__choices=["a", "the"], **job).status is Status.DONE
+    )
     first, chat, again, words = (jobs.results(jobs.out / name) for name in list(steps)[:4])
     assert [it["choice_probs"] for it in again] == [it["choice_probs"] for it in first]
     assert words[0]["prompt_tokens"] < 63 < first[0]["prompt_tokens"] < chat[0]["prompt_tokens"] < 2 * 63 + 60
@@ -173,7 +183,10 @@ def test_later_steps_see_the_image_unless_they_have_a_prompt_of_their_own(jobs, 
 
 
 def test_an_engine_without_its_tower_is_loaded_again_for_a_step_with_images(jobs):
-    steps = {"words": {"input": {"template": "the {file}"}}, "looks": {"input": {"template": "{text}", "image": "file"}}}
+    steps = {
+        "words": {"input": {"template": "the {file}"}},
+        "looks": {"input": {"template": "{text}", "image": "file"}},
+    }
     assert jobs.run([{"file": "0.png"}], steps=steps).status is Status.DONE
     assert jobs.loads == 2 and [len(it.tiles) for it in jobs.requests] == [0, 7]
 

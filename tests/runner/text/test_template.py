@@ -178,7 +178,7 @@ def test_a_turn_that_only_calls_tools_needs_no_content(tmp_path):
         ([{"content": "Hello"}], '"role"'),
         ([{"role": "user"}], r"messages\[0\].content must be text.*None"),
         ([{"role": "user", "content": 7}], "must be text.*7"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "holds image.*image_url.*vision tower"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}], "holds image.*image_url.*tower"),
         ([{"role": "user", "content": [{"type": "image", "text": ""}]}], "holds image"),
         ([{"role": "user", "content": "What is it?", "images": ["cat.png"]}], r"messages\[0\].images holds image"),
         ([{"role": "user", "content": [{"type": "file"}]}], "only parts like.*file"),
