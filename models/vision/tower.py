@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ops import NULL_BLOCK, Batch, Capacity, Span
+from ...ops import NULL_BLOCK, Batch, Capacity, SetupError, Span
 from ...ops.backend import Rows, RowStore
 from ..layers.linear import RowLayout
 from ..layers.loader import Loader
@@ -46,6 +46,7 @@ class VisionTower:
         self.bytes_per_slot = len(self._network.exits) * text_width * self._precision.itemsize
 
     def allocate(self, slots: int) -> None:
+        self._check_room(slots)
         ops, shape, exits, per_token = self._backend, self._shape, self._network.exits, self._patches.per_token
         largest = self._most_tokens * per_token
         self._budget = min(max(_STEP_PATCHES, ops.info.batch_defaults.prompt_tokens), slots * per_token)
@@ -87,6 +88,24 @@ class VisionTower:
         """The input of the decoder's block with this number, plus the images' rows from the exit that feeds it."""
         ops, stores = self._backend, self._token_stores
         return ops.add(x, ops.gather(stores[number], batch, _PAST_NULL)) if 0 < number < len(stores) else x
+
+    def _check_room(self, slots: int) -> None:
+        """Refuse a limit for which the largest image would take over half of an accelerator's free memory.
+
+        On the host, only the pages that an image reaches cost anything.
+        """
+        if self._backend.info.on_host or self._most_tokens <= _STEP_TOKENS:
+            return
+        shape, pixels = self._shape, self._patches.width
+        workspace = 4 * (shape.inner + 7 * shape.width + pixels)  # of a patch, roughly
+        stores = self._precision.itemsize * ((3 + len(self._network.exits)) * shape.width + pixels)
+        needed = self._most_tokens * self._patches.per_token * (workspace + stores) + slots * self.bytes_per_slot
+        if 2 * needed > (free := self._backend.free_memory()):
+            raise SetupError(
+                f"An image of {self._most_tokens:,} tokens needs about {needed / 2**30:.1f} GiB in the vision tower, "
+                f"and the device has {free / 2**30:.1f} GiB free for that and the KV cache. Set model.image_tokens "
+                f"to {max(self._most_tokens * free // (3 * needed), 1)} or fewer, which shrinks larger images."
+            )
 
     def _steps(self, tiles: Sequence[Placed]) -> Iterator[list[Placed]]:
         """The tiles, in runs that fit the budget. A larger tile has a step to itself."""

@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -138,6 +139,22 @@ def test_a_tile_has_the_same_bits_however_the_towers_steps_are_cut(tmp_path, mon
     np.testing.assert_array_equal(answers(folder, family, sizes=sizes, max_batch_size=1), together)
     monkeypatch.setattr(tower, "_STEP_TILES", 2), monkeypatch.setattr(tower, "_STEP_TOKENS", 5)
     np.testing.assert_array_equal(answers(folder, family, sizes=sizes), together)
+
+
+def test_a_limit_that_would_crowd_an_accelerator_is_refused_with_one_that_fits(tmp_path):
+    folder = tiny_vision_checkpoint(tmp_path, "qwen3_vl", max_position_embeddings=16_384)
+    backend = cpu_backend()
+    backend.info, backend.free_memory = replace(backend.info, on_host=False), lambda: 64 << 20
+
+    def allocate(image_tokens):
+        checkpoint = Checkpoint.open(folder).with_vision(image_tokens)
+        load_model(checkpoint, backend, Precision()).tower.allocate(2 * image_tokens)
+
+    with pytest.raises(SetupError, match="An image of 16,384 tokens needs about") as refusal:
+        allocate(16_384)
+    advised = int(re.search(r"model.image_tokens to (\d+)", str(refusal.value))[1])
+    assert advised > 1024
+    allocate(advised)
 
 
 @pytest.mark.parametrize("family", KINDS)

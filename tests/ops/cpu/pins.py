@@ -11,6 +11,7 @@ import hashlib
 import json
 import math
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -21,6 +22,7 @@ import numpy as np
 from loguru import logger
 from safetensors.numpy import load_file, save_file
 
+from paddlewheel.models.vision.tile import Tile
 from paddlewheel.ops import ARITHMETIC
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8
 from paddlewheel.ops.check.quantized import SCHEMES
@@ -32,6 +34,7 @@ from tests.adapters import tiny_adapter
 from tests.checkpoints import FAMILIES, VARIATIONS, tiny_checkpoint
 from tests.embedders import cross_encoder, embedder
 from tests.runners import make_runner, random_prompt, request, run
+from tests.towers import PLACEHOLDER, VISION_FAMILIES, tiny_vision_checkpoint
 
 RECORDED = Path(__file__).with_suffix(".json")
 PRECISIONS = {
@@ -42,6 +45,7 @@ PRECISIONS = {
     "int8-cache": {"cache_dtype": "int8"},
     "fp8-cache": {"cache_dtype": "fp8"},
 }
+TOWER_PRECISIONS = ("float32", "bfloat16", "int8")  # in the others, a tower computes as in one of these
 WEIGHTS = ("float32", "bfloat16", "int8", "int4")
 
 
@@ -112,6 +116,16 @@ def _generating(length=45):
     ]
 
 
+def _seeing(family):
+    """A prompt with two tiles of noise."""
+    draws, side = Draws(), 8 if family == "gemma4" else 12
+    fixed = {"idefics3": (3, 3), "smolvlm": (3, 3), "gemma3": (4, 4)}
+    grids = [fixed.get(family, grid) for grid in ((4, 5), (2, 1))]
+    tiles = tuple(Tile.of(draws.integers(256, (side * it[0], side * it[1], 3)), it) for it in grids)
+    prompt = [token for tile in tiles for token in [*[PLACEHOLDER] * tile.tokens, *random_prompt(2)]]
+    return [replace(request("tiles", prompt, max_tokens=2, ignore_eos=True, logprobs=True), tiles=tiles)]
+
+
 def _pooled():
     return [request(length, random_prompt(length)) for length in (1, 7, 40)]
 
@@ -137,6 +151,9 @@ def _models():
         pins |= each(name, partial(_family, name))
     for name in VARIATIONS:
         pins |= each(name, partial(_family, name), precisions=["float32", "bfloat16"])
+    for name in VISION_FAMILIES:
+        write = partial(tiny_vision_checkpoint, family=name)
+        pins |= each(name, write, partial(_seeing, name), TOWER_PRECISIONS, sees_images=True, max_length=64)
     for kind, keys in _ROPES.items():
         rotated = partial(llama, rope_scaling={"rope_type": kind} | keys)
         pins |= each(f"{kind}-rope", rotated, precisions=["float32"], max_length=128)

@@ -18,7 +18,7 @@ from paddlewheel.ops.cpu import instruction_sets
 from paddlewheel.ops.cpu.isa import import_kernels
 from tests.ops.cpu.case_hashes import CASES, hash_of
 from tests.ops.cpu.emulation import backend_on, emulated_kernels
-from tests.ops.cpu.pins import PINS, PRECISIONS, hashes, recorded
+from tests.ops.cpu.pins import PINS, PRECISIONS, TOWER_PRECISIONS, hashes, recorded
 
 BEST, *OTHERS = (isa for isa in instruction_sets() if isa != "amx")
 LACKED = [isa for isa in ("avx512_bf16",) if isa not in instruction_sets()]
@@ -46,7 +46,8 @@ def test_a_multiply_add_is_rounded_once_where_float64_would_round_it_twice(isa, 
 
 def test_each_family_is_pinned_in_each_precision():
     names = [file.stem for file in Path(families.__file__).parent.glob("[a-z]*.py")]
-    assert {f"{name} {precision}" for name in names for precision in PRECISIONS} <= PINS.keys() == recorded().keys()
+    wanted = {name: TOWER_PRECISIONS if families.sees_images(name) else PRECISIONS for name in names}
+    assert {f"{name} {precision}" for name in names for precision in wanted[name]} <= PINS.keys() == recorded().keys()
 
 
 @pytest.mark.parametrize("isa", [BEST, *(pytest.param(isa, marks=pytest.mark.slow) for isa in OTHERS)])
