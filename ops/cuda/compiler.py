@@ -16,8 +16,8 @@ from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..errors import SetupError
+from .driver import call_driver
 from .launch import Descriptor, Launch, Variant
-from .pipelined import call_driver
 
 
 def kernel_of(variant: Variant) -> Any:

@@ -11,8 +11,9 @@ import numpy as np
 from ..errors import SetupError
 from ..install import how_to_install
 from ..paddle_import import explaining_build, import_paddle
+from .driver import call_driver
 from .memory import Gpu, needing_room
-from .pipelined import Pipelined, call_driver
+from .pipelined import Pipelined
 
 
 class PaddleMemory(Pipelined):

@@ -7,30 +7,18 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
-from functools import cache, cached_property
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
 from ..workspace import Workspace
+from . import driver
+from .driver import call_driver
 from .launch import covering
 from .memory import Memory, Wait
 from .tensors import Buffer
 
 _LEAST_BYTES = 1 << 20  # of a stage, so that few sizes are ever allocated
-
-
-@cache
-def _driver() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def call_driver(name: str, *arguments: Any) -> None:
-    """Pointers, handles and sizes must come as ctypes values: a bare int is cut to 32 bits."""
-    if status := getattr(_driver(), name)(*arguments):
-        words = ctypes.c_char_p(b"unknown")
-        _driver().cuGetErrorString(status, byref(words))
-        raise RuntimeError(f"{name} failed with CUDA error {status}: {(words.value or b'unknown').decode()}")
 
 
 class _Stage:
@@ -46,10 +34,10 @@ class _Stage:
 
 
 def _release(address: c_void_p, began: c_void_p, ended: c_void_p) -> None:
-    _driver().cuEventSynchronize(ended)
-    _driver().cuMemFreeHost(address)
-    _driver().cuEventDestroy_v2(began)
-    _driver().cuEventDestroy_v2(ended)
+    driver.library().cuEventSynchronize(ended)
+    driver.library().cuMemFreeHost(address)
+    driver.library().cuEventDestroy_v2(began)
+    driver.library().cuEventDestroy_v2(ended)
 
 
 class Pipelined(Memory):

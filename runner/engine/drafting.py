@@ -50,7 +50,7 @@ class Drafter(Protocol):
         """What each of its draft models caches, so that the engine leaves memory for it."""
 
     def allocate(self, capacity: Capacity, num_blocks: int) -> None:
-        """Give each draft model a block pool like the target's, and warm it up. Called once, before any proposal."""
+        """Give each draft model a block pool like the target's, in place of any that it had, and warm it up."""
 
     def wants_to_draft(self, batch_size: int) -> bool:
         """Whether to call `propose` for the next step. If not, that step can be planned while the one before runs."""

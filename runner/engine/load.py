@@ -1,23 +1,36 @@
 """Builds a warm runner from settings: loads the weights, sizes the step and the cache, and runs a first step."""
 
 from dataclasses import replace
+from functools import partial
 
 from loguru import logger
 
 from ...models.load import load_model
-from ...ops import Backend
-from ..settings.engine import CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
+from ...models.model import Model
+from ...ops import Appetite, Backend, Capacity
+from ...ops.errors import OutOfMemory
+from ..settings.engine import BLOCK_SIZES, CacheSettings, LoggingSettings, PrefillSettings, SchedulerSettings
 from ..settings.model import ModelSettings
 from ..settings.sampling import SamplingParams
 from ..text.tokenizer import Tokenizer
-from .drafting import Speculation
+from .drafting import Drafter, Speculation
 from .executor import Executor
 from .model_info import ModelInfo
 from .profiler import Profiler
 from .request import Request
 from .runner import Runner
 from .scheduler import Scheduler
-from .sizing import block_pool, cache_bytes, default_batch, fit_to_states, image_budget, step_budget, step_capacity
+from .sizing import (
+    block_pool,
+    cache_bytes,
+    default_batch,
+    estimated_room,
+    fit_to_measured,
+    fit_to_states,
+    image_budget,
+    step_budget,
+    step_capacity,
+)
 from .statistics import Statistics
 
 
@@ -58,9 +71,22 @@ def load_runner(
     groups = [target.cache_groups, *(drafter.cache_groups if drafter else ())]
     asked = step_budget(scheduler, cache, prefill, drafter, default_batch(backend, target, free))
     asked = replace(asked, tile_tokens=tile_tokens, uncut_tokens=uncut_tokens)
-    budget = fit_to_states(asked, target, groups, free)
-    capacity = step_capacity(budget, target, cache.block_size, min(tokenizer.size, target.vocab_size))
-    pool = block_pool(cache, capacity, target, groups, free, on_host)
+    vocabulary = min(tokenizer.size, target.vocab_size)
+    capacity_of = partial(step_capacity, model=target, block_size=cache.block_size, vocabulary=vocabulary)
+    largest = step_capacity(asked, target, min(BLOCK_SIZES), target.vocab_size)
+    budget = fit_to_states(asked, groups, estimated_room(largest, target, free))
+    if backend.info.preallocates:
+        logger.info("Compiling the kernels that Triton's cache lacks, and measuring a step's memory")
+        least = Appetite(
+            scheduler.max_batch_size or Appetite().sequences, prefill.chunk_size or Appetite().prompt_tokens
+        )
+        budget, room = fit_to_measured(
+            budget, least, groups, free, lambda tried: _free_beside_steps(backend, target, drafter, capacity_of(tried))
+        )
+    else:
+        room = free if cache.num_blocks else estimated_room(capacity_of(budget), target, free)
+    capacity = capacity_of(budget)
+    pool = block_pool(cache, capacity, target, groups, room, on_host)
     logger.log(
         "DEBUG" if on_host and budget == asked else "INFO",
         "Running with scheduler.max_batch_size={} prefill.chunk_size={} cache.num_blocks={} ({:,} MiB)",
@@ -79,6 +105,20 @@ def load_runner(
         profiler.start()
     planner = Scheduler(pool, budget, Statistics())
     return Runner(backend, info, planner, executor, profiler, drafter, logging.entropy_kind, scheduler.overlap)
+
+
+def _free_beside_steps(backend: Backend, target: Model, drafter: Drafter | None, capacity: Capacity) -> int:
+    """Capture the steps over a cache of one block, and give the memory that is free then: 0 if they do not fit.
+
+    So workspaces, graphs and binaries all count as they really are. The target's step is dropped on return.
+    """
+    try:
+        if drafter:
+            drafter.allocate(capacity, 1)
+        _executor = Executor(backend, target, capacity, 1, window_blocks=1, copies=True)
+    except OutOfMemory:
+        return 0
+    return backend.free_memory() + (cache_bytes(drafter.cache_groups, capacity, 1) if drafter else 0)
 
 
 def _warm_up(runner: Runner) -> None:

@@ -1,13 +1,13 @@
 """How large a step and the cache are, from the settings, the device, the model and the memory that it leaves free."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...models.model import CacheGroups, Model
 from ...models.vision.vision import Vision
 from ...ops import Appetite, Backend, Capacity, SetupError
-from ..settings.engine import BLOCK_SIZES, CacheSettings, PrefillSettings, SchedulerSettings
+from ..settings.engine import CacheSettings, PrefillSettings, SchedulerSettings
 from .cache.blocks import BlockPool
 from .cache.states import StatePool
 from .cache.windows import WindowPool, blocks_in_sight
@@ -19,7 +19,9 @@ RETAINED_BYTES = 192 << 20  # of idle cached blocks: beyond that, a pool on the 
 _WORKSPACE_BYTES_PER_TOKEN = 256 << 10  # about ten float32 activations of a model 8 billion parameters large
 _WORKSPACE_BYTES_PER_POSITION = 6 << 10  # of the context: attention's partial sums, for 32 heads of 512 and of 256
 _TILE_BYTES = 128 << 20  # of encoded image tiles, which rows that ask about the same image find again
-_USABLE_MEMORY = 0.9
+_USABLE_MEMORY = 0.9  # where the workspace is estimated
+# Where it is measured, this stays free: a GiB for the driver, and the rest for rounding each layer's cache up to pages.
+RESERVED_BYTES = 3 << 29
 _WORKSPACE_SHARE = 0.1  # of the free memory, that a default step may take for its activations, and again for logits
 _SHORT_SEQUENCE = 256  # tokens: a default batch has no more sequences than the cache could hold of this length
 _STATE_SHARE = 2 / 3  # of the memory for caches, that slots of recurrent state may take
@@ -61,11 +63,42 @@ def image_budget(vision: Vision | None, model: Model) -> tuple[int, int]:
     return max(2 * most, min(model.max_length, _TILE_BYTES // model.tower.bytes_per_slot)), most * vision.both_ways
 
 
-def fit_to_states(budget: Budget, model: Model, groups: Sequence[CacheGroups], free: int) -> Budget:
-    """The budget, with no more sequences than there is memory for recurrent states. `groups` has each model's."""
-    room = _STATE_SHARE * _cache_room(step_capacity(budget, model, min(BLOCK_SIZES), model.vocab_size), model, free)
+def estimated_room(capacity: Capacity, model: Model, free: int) -> int:
+    """The bytes that are left for caches, once a guess at a step's workspace is set aside."""
+    workspace = capacity.tokens * _WORKSPACE_BYTES_PER_TOKEN + 2 * capacity.picks * model.vocab_size * 4
+    workspace += 4 * capacity.heap + capacity.length * _WORKSPACE_BYTES_PER_POSITION
+    return int(_USABLE_MEMORY * free - min(workspace, free / 2))
+
+
+def fit_to_measured(
+    budget: Budget, least: Appetite, groups: Sequence[CacheGroups], free: int, free_beside: Callable[[Budget], int]
+) -> tuple[Budget, int]:
+    """The budget and the bytes that it leaves for caches. It is halved, down to `least`, while it leaves under half.
+
+    `free_beside` captures a budget's steps, and gives the memory that is free then.
+    """
+    while True:
+        room, fitted = max(free_beside(budget) - RESERVED_BYTES, 0), budget
+        if 2 * room < free - RESERVED_BYTES:
+            sequences = min(budget.sequences, max(budget.sequences // 2, least.sequences))
+            tokens = max(budget.prompt_tokens // 2, least.prompt_tokens)
+            picks = max(budget.extra_picks * sequences // budget.sequences, SCORED_PICKS)
+            fitted = replace(
+                budget, sequences=sequences, prompt_tokens=tokens, extra_picks=picks, encoder_tokens=tokens
+            )
+        if fitted == budget and room:
+            fitted = fit_to_states(budget, groups, room)
+        if fitted == budget:
+            return budget, room
+        budget = fitted
+
+
+def fit_to_states(budget: Budget, groups: Sequence[CacheGroups], room: int) -> Budget:
+    """The budget, with no more sequences than `room` has memory for recurrent states. `groups` has each model's."""
     slot_bytes = sum(group.recurrent for group in groups)
-    fitting = bisect_right(range(1, budget.sequences + 1), room, key=lambda count: _slots(count) * slot_bytes)
+    fitting = bisect_right(
+        range(1, budget.sequences + 1), _STATE_SHARE * room, key=lambda count: _slots(count) * slot_bytes
+    )
     return replace(budget, sequences=max(fitting, 1))
 
 
@@ -81,31 +114,30 @@ def step_capacity(budget: Budget, model: Model, block_size: int, vocabulary: int
 
 
 def block_pool(
-    cache: CacheSettings, capacity: Capacity, model: Model, groups: Sequence[CacheGroups], free: int, on_host: bool
+    cache: CacheSettings, capacity: Capacity, model: Model, groups: Sequence[CacheGroups], room: int, on_host: bool
 ) -> BlockPool:
     """The target's pool: `cache.num_blocks`, or else the most blocks that fit. Each draft model gets as many.
 
-    `groups` has the target's and then each draft model's. `free` is the bytes that the weights leave.
+    `groups` has the target's and then each draft model's. `room` is the bytes that all their caches may take.
     """
-    if cache.num_blocks is not None:
-        if (needed := cache_bytes(groups, capacity, cache.num_blocks)) > free:
-            raise SetupError(
-                f"cache.num_blocks is {cache.num_blocks}, which takes {needed >> 20} MiB, but"
-                f" {free >> 20} MiB are free: lower it, or set it to null."
-            )
-        return new_pool(groups[0], capacity, cache.num_blocks, cache.prefix, None, on_host, partial_hits=True)
-
     contexts = capacity.spans * (2 if model.encoder else 1)
-    sizes = range(1, contexts * -(-model.max_length // cache.block_size) + 1)
-    size = bisect_right(
-        sizes, _cache_room(capacity, model, free), key=lambda blocks: cache_bytes(groups, capacity, blocks)
-    )
+    sizes = range(1, (cache.num_blocks or contexts * -(-model.max_length // cache.block_size)) + 1)
+    size = bisect_right(sizes, room, key=lambda blocks: cache_bytes(groups, capacity, blocks))
     if size < 1:
         raise SetupError(
-            f"Only {free >> 20} MiB are free once the weights are loaded, which leaves no room for the cache:"
-            " free some memory, or use a smaller model or model.quantization=int8 or int4."
+            f"The weights and a step of {capacity.spans} sequences and {capacity.tokens} tokens leave no room for the"
+            " cache: free some memory, lower scheduler.max_batch_size and prefill.chunk_size if they are set, or use a"
+            " smaller model or model.quantization=int8 or int4."
             + ("" if on_host else " device.parallel shares a model among several devices.")
         )
+    if cache.num_blocks is not None:
+        if size < cache.num_blocks:
+            raise SetupError(
+                f"cache.num_blocks is {cache.num_blocks}, which takes"
+                f" {cache_bytes(groups, capacity, cache.num_blocks) >> 20} MiB, but {room >> 20} MiB are free:"
+                f" lower it to {size}, or set it to null."
+            )
+        return new_pool(groups[0], capacity, size, cache.prefix, None, on_host, partial_hits=True)
     block_bytes = max(sum(group.paged for group in groups), 1) * cache.block_size
     retained = RETAINED_BYTES // block_bytes if on_host else None
     return new_pool(groups[0], capacity, size, cache.prefix, retained, on_host, partial_hits=True)
@@ -143,13 +175,6 @@ def cache_bytes(groups: Sequence[CacheGroups], capacity: Capacity, blocks: int) 
         + group.recurrent * _slots(capacity.spans)
         for group in groups
     )
-
-
-def _cache_room(capacity: Capacity, model: Model, free: int) -> int:
-    """The bytes that are left for caches, once a step's workspace is set aside."""
-    workspace = capacity.tokens * _WORKSPACE_BYTES_PER_TOKEN + 2 * capacity.picks * model.vocab_size * 4
-    workspace += 4 * capacity.heap + capacity.length * _WORKSPACE_BYTES_PER_POSITION
-    return int(_USABLE_MEMORY * free - min(workspace, free / 2))
 
 
 def _window_blocks(groups: CacheGroups, capacity: Capacity, blocks: int) -> int:

@@ -73,7 +73,7 @@ class InterpretedMemory(Memory):
         return buffer.bytes[:size].copy()
 
     def free_bytes(self):
-        return 1 << 26
+        return 1600 << 20  # 64 MiB more than sizing keeps free
 
     def stream(self):
         return _STREAM if self._captured is None else _CAPTURING_STREAM

@@ -13,6 +13,7 @@ import triton
 
 from paddlewheel.ops.check import cases
 from paddlewheel.ops.cuda import CudaBackend, pipelined
+from paddlewheel.ops.cuda import driver as driver_module
 from tests.checkpoints import tiny_checkpoint
 from tests.ops.cuda.interpreter import InterpretedMemory
 from tests.runners import make_runner, random_prompt, request, run
@@ -69,21 +70,21 @@ class Driver:
 
 class LateMemory(pipelined.Pipelined, InterpretedMemory):
     def run(self, launches):
-        pipelined._driver().stream.append((None, lambda: InterpretedMemory.run(self, launches)))
+        driver_module.library().stream.append((None, lambda: InterpretedMemory.run(self, launches)))
 
     def upload(self, buffer, data):
-        pipelined._driver().drain()
+        driver_module.library().drain()
         super().upload(buffer, data)
 
     def download(self, buffer, size):
-        pipelined._driver().drain()
+        driver_module.library().drain()
         return super().download(buffer, size)
 
 
 @pytest.fixture
 def driver(monkeypatch):
     driver = Driver()
-    monkeypatch.setattr(pipelined, "_driver", lambda: driver)
+    monkeypatch.setattr(driver_module, "library", lambda: driver)
     monkeypatch.setattr(pipelined, "_release", lambda *handles: None)  # it would run after the stand-in is gone
     return driver
 
@@ -119,6 +120,6 @@ def test_a_driver_error_has_its_words(monkeypatch):
         def cuGetErrorString(self, status, words):
             words._obj.value = b"out of memory"
 
-    monkeypatch.setattr(pipelined, "_driver", Full)
+    monkeypatch.setattr(driver_module, "library", Full)
     with pytest.raises(RuntimeError, match="cuMemHostAlloc failed with CUDA error 2: out of memory"):
         pipelined.call_driver("cuMemHostAlloc")

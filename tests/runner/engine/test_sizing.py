@@ -7,7 +7,7 @@ import pytest
 from paddlewheel.models.model import CacheGroups
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.engine.scheduler import Budget
-from paddlewheel.runner.engine.sizing import block_pool, fit_to_states, step_capacity
+from paddlewheel.runner.engine.sizing import block_pool, estimated_room, fit_to_states, step_capacity
 from paddlewheel.runner.settings.engine import CacheSettings
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -20,9 +20,10 @@ ALL_WINDOWED = CacheGroups(0, 128 * KIB, 4096)
 def sized(groups, free, length=8192, drafts=(), **cache):
     """The batch and the pool."""
     model = SimpleNamespace(cache_groups=groups, encoder=None, vocab_size=248_320, max_length=length)
-    budget = fit_to_states(Budget(32, 512, 256), model, [groups, *drafts], free)
+    room = estimated_room(step_capacity(asked := Budget(32, 512, 256), model, 16, model.vocab_size), model, free)
+    budget = fit_to_states(asked, [groups, *drafts], room)
     capacity = step_capacity(budget, model, 16, model.vocab_size)
-    return budget.sequences, block_pool(CacheSettings(**cache), capacity, model, [groups, *drafts], free, on_host=True)
+    return budget.sequences, block_pool(CacheSettings(**cache), capacity, model, [groups, *drafts], room, on_host=True)
 
 
 @pytest.mark.parametrize("groups", [SMALL_HYBRID, LARGE_HYBRID, WINDOWED, ALL_WINDOWED])
