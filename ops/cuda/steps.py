@@ -22,7 +22,7 @@ class Steps:
     """Operations add their launches to `_program`. It runs them at once, or records them while a step is captured."""
 
     def __init__(self, memory: Memory) -> None:
-        self._memory = memory
+        self._memory, self.gpu = memory, memory.gpu
         self._stopwatch = Stopwatch()
         self._program = Program(self._memory, self._stopwatch)
         self._batches: WeakKeyDictionary[Batch, DeviceBatch] = WeakKeyDictionary()
