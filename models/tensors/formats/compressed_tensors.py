@@ -2,6 +2,7 @@
 
 weight_packed  [outputs, words], or weight  [outputs, inputs]      weight_scale  [blocks of outputs, groups]
 weight_zero_point, like the scales or packed along the outputs      weight_g_idx  [inputs], each one's group
+weight_global_scale, which divides NVFP4's scales
 """
 
 import re
@@ -9,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....ops.matrix import Encoding, Matrix
+from ....ops.matrix import Encoding, Weight
 from ...config import Config
 from ..weights import FLOATS, spellings
-from .format import Parts, Scheme, checked_block, checked_group, checked_pattern
+from .format import NVFP4, Parts, Scheme, checked_block, checked_group, checked_pattern
 from .packing import in_order, transposed, unpacked, words_for
 
-_LAYOUTS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "mxfp4-pack", "mxfp8")]
+_LAYOUTS = [f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")]
 _ENCODINGS: dict[tuple[str, int], Encoding] = {
     ("int", 4): "int4",
     ("int", 8): "int8",
@@ -67,12 +68,17 @@ class CompressedTensors:
             parts.refuse("", "quantized, though no targets of its config_groups name it")
         return found[0]
 
-    def matrix(self, parts: Parts, scheme: Scheme) -> Matrix:
+    def matrix(self, parts: Parts, scheme: Scheme) -> Weight:
         order = parts.input_order(self.order_ending, scheme)
         if "_shape" in parts:  # what it says follows from config.json
             parts.weights.ignore_tensor(parts.tensor("_shape"))
         values = _packed(parts, scheme, order) if "_packed" in parts else _bytes(parts, scheme, order)
-        return parts.matrix(scheme, values, parts.scales("_scale", scheme), _zeros(parts, scheme), order)
+        zeros = _zeros(parts, scheme)
+        if scheme == NVFP4:
+            with np.errstate(divide="ignore", over="ignore"):
+                inverse = 1 / parts.global_scale("_global_scale")
+            return parts.nvfp4(values, parts.finite("_global_scale", inverse), order)
+        return parts.matrix(scheme, values, parts.scales("_scale", scheme), zeros, order)
 
 
 def _targets(group: Config) -> list[str]:
@@ -90,6 +96,9 @@ def _scheme(weights: Config) -> Scheme:
     if zeros and kind == "float":
         weights.refuse("symmetric", "Only integers may have zero points.")
     weights.require("dynamic", False)
+    if encoding == "fp4" and weights.get("strategy") == "tensor_group":
+        weights.require("group_size", NVFP4.group)
+        return NVFP4
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
     strategy = weights.choice("strategy", ["tensor", "channel", "group", "block"], implied)
     if strategy == "block":

@@ -3,16 +3,16 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn, Protocol
 
 import numpy as np
 
-from ....ops.matrix import BITS, Encoding, Matrix
+from ....ops.matrix import BITS, Encoding, Matrix, Weight
 from ...config import Config
 from ..weights import FLOATS, Weights
 
-_GROUP_STEP = 32  # a `Matrix`'s groups are multiples of it
+_GROUP_STEP = 32  # a plain `Matrix`'s groups are multiples of it
 _EXPONENTS = ("U8", "F8_E8M0")  # scales that are powers of two, biased by 127
 _UNSET_GROUPS = (-1, 0)  # what compressed-tensors, and GPTQ's first tools, give every input if there is no order
 
@@ -30,6 +30,9 @@ class Scheme:
     @property
     def bits(self) -> int:
         return BITS[self.encoding]
+
+
+NVFP4 = Scheme("fp4", 16)  # its scales are E4M3, under one more for the whole matrix
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,8 @@ class Parts:
         """A value for each block, as [outputs, groups]."""
         grid, stored = self.grid(scheme), self.shape(ending)
         flat = grid[1] == 1 and len(stored) < 2 and math.prod(stored) == grid[0]  # one value, or one for each output
-        values = self.read(ending, dtypes, *(stored if flat else grid)).reshape(grid)
+        spaced = stored == [grid[0], 1, grid[1], 1]  # as ModelOpt writes blocks
+        values = self.read(ending, dtypes, *(stored if flat or spaced else grid)).reshape(grid)
         return values if grid[0] == self.outputs else values[np.arange(self.outputs) // (scheme.rows or self.outputs)]
 
     def scales(self, ending: str, scheme: Scheme) -> np.ndarray:
@@ -88,6 +92,10 @@ class Parts:
         if scales.dtype == np.uint8:  # bfloat16 has the same exponent
             scales = (scales.astype(np.uint16) << 7).view("bfloat16")
         return self.finite(ending, scales)
+
+    def global_scale(self, ending: str) -> np.ndarray:
+        """The one scale of the whole matrix, as float32 [outputs, 1], so that fused matrices keep their own."""
+        return self.finite(ending, self.by_block(ending, FLOATS, Scheme("fp4", rows=None)).astype(np.float32))
 
     def finite(self, ending: str, scales: np.ndarray) -> np.ndarray:
         if not np.isfinite(scales).all():
@@ -121,6 +129,12 @@ class Parts:
         values = values.view(np.uint8)[:, : self.inputs * scheme.bits // 8]
         return Matrix(values, scheme.encoding, scales, zeros, self.group(scheme), order)
 
+    def nvfp4(self, values: np.ndarray, global_scale: np.ndarray, order: np.ndarray | None = None) -> Weight:
+        """Assemble an NVFP4 matrix. One whose groups do not pair up is widened to floats, as no kernel takes it."""
+        scales = self.finite("_scale", self.by_block("_scale", ["F8_E4M3"], NVFP4).view("float8_e4m3fn"))
+        matrix = replace(self.matrix(NVFP4, values, scales, order=order), block_scales=global_scale)
+        return matrix.dequantized() if self.inputs % _GROUP_STEP else matrix
+
 
 class Format(Protocol):
     """One way to store quantized matrices. The tensors decide which are quantized, not the config's list."""
@@ -132,7 +146,7 @@ class Format(Protocol):
     def scheme(self, parts: Parts) -> Scheme | None:
         """How a matrix is quantized, or None if it is stored as floats. It reads no tensor."""
 
-    def matrix(self, parts: Parts, scheme: Scheme) -> Matrix: ...
+    def matrix(self, parts: Parts, scheme: Scheme) -> Weight: ...
 
 
 def checked_group(settings: Config, key: str, size: object) -> int | None:

@@ -9,7 +9,10 @@ from .format import Format, Parts
 from .mxfp4 import Mxfp4
 
 # Scales that were calibrated for activations and the cache. They are ignored: ours are found as each token is computed.
-_CALIBRATED = r"[._](input|output|activation)_(scale|zero_point)$|attn\.([qkv]|kv|prob)_(scale|zero_point)$"
+_CALIBRATED = (
+    r"[._](input|output|activation)_(scale|global_scale|zero_point)$|attn\.([qkv]|kv|prob)_(scale|zero_point)$"
+    r"|\.[qkv]_proj\.[qkv]_(scale|bias)$"
+)
 _SCALES = (".scales", "_scale", "_scale_inv")  # their endings, in any format
 
 

@@ -14,6 +14,7 @@ from paddlewheel import LLM
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.models.load import load_model
 from paddlewheel.models.tensors.formats.format import Scheme
+from paddlewheel.models.tensors.formats.modelopt import ModelOpt
 from paddlewheel.models.tensors.formats.mxfp4 import Mxfp4
 from paddlewheel.models.tensors.weights import Weights
 from paddlewheel.ops import SetupError
@@ -53,20 +54,14 @@ REFUSED = {
     "mistralai--Ministral-3-3B-2512": 'model_type = "ministral3"',
     "mistralai--Mixtral-8x7B-v0.1": 'model_type = "mixtral"',
     "moonshotai--Kimi-K2-Instruct": 'model_type = "kimi_k2"',
-    "nvidia--DeepSeek-V3.1-NVFP4": 'quant_algo = "NVFP4"',
-    "nvidia--Gemma-4-31B-IT-NVFP4": 'quant_method = "modelopt"',
-    "nvidia--Llama-3.1-70B-Instruct-FP8": 'quant_algo = "FP8"',
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 'model_type = "nemotron_h"',
-    "nvidia--Qwen3-235B-A22B-NVFP4": 'quant_algo = "NVFP4"',
-    "nvidia--Qwen3.6-27B-NVFP4": 'quant_method = "modelopt"',
-    "nvidia--Qwen3.6-35B-A3B-NVFP4": 'quant_method = "modelopt"',
     "openai-community--gpt2": 'model_type = "gpt2"',
     "zai-org--GLM-5-FP8": 'model_type = "glm_moe_dsa"',
 }
 # EAGLE-3 heads are in test_heads.py.
 GENERATORS = [name for name in NAMES if name not in REFUSED | EMBEDDERS and not name.endswith("-eagle3")]
 INDEXED = [name for name in GENERATORS if (PUBLISHED / name / "model.safetensors.index.json").exists()]
-QUANTIZED = [name for name in GENERATORS if "quantization_config" in read(name)]
+QUANTIZED = [name for name in GENERATORS if "quantization_config" in read(name) or name.endswith(("FP8", "NVFP4"))]
 DISTINCT = list({arithmetic(shrunk(read(name))): name for name in GENERATORS}.values())
 PROMPTS, STEPS = [random_prompt(3), random_prompt(29)], 3
 PAST_LONGROPE = 4097  # a longer context changes nothing more, and its rotary table is slow to make
@@ -186,8 +181,10 @@ def test_a_shrunk_embedder_gives_the_vector_of_transformers(tmp_path, name):
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_quantized_config_names_its_format(opened, name):
-    settings, format = read(name)["quantization_config"], opened(name).source.format
-    if settings["quant_method"] == "mxfp4":
+    settings, format = read(name).get("quantization_config"), opened(name).source.format
+    if name.startswith("nvidia--"):  # some declare it only in hf_quant_config.json
+        assert isinstance(format, ModelOpt)
+    elif settings["quant_method"] == "mxfp4":
         assert isinstance(format, Mxfp4)
     else:
         outputs, inputs = settings["weight_block_size"]

@@ -27,9 +27,8 @@ def answer(path, **settings):
 @pytest.mark.parametrize(
     ("file", "keys", "words"),
     [
-        (MODELOPT, {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}, f'{MODELOPT}.*"NVFP4".*ModelOpt'),
-        (MODELOPT, {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, 'kv_cache_quant_algo = "FP8"'),
-        (MODELOPT, {"quant_algo": "FP8"}, f'{MODELOPT} has quant_algo = "FP8"'),
+        (MODELOPT, {"quantization": {"quant_algo": "W4A16_AWQ", "group_size": 128}}, f'{MODELOPT}.*"W4A16_AWQ"'),
+        (MODELOPT, {"quant_algo": "NVFP4_SVD"}, f'{MODELOPT} has quant_algo = "NVFP4_SVD"'),
         ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, 'quant_config.json has version = "GEMV"'),
         ("config.json", {"quantization": {"group_size": 64, "bits": 4}}, "quantization = .*MLX"),
     ],
@@ -41,11 +40,11 @@ def test_a_format_that_we_lack_is_refused_before_its_weights_are_downloaded(hub,
     assert "model.safetensors" not in downloaded(hub)
 
 
-def test_a_head_in_modelopts_format_is_refused_before_its_weights_are_downloaded(hub, tmp_path):  # noqa: F811
+def test_a_head_in_a_format_that_we_lack_is_refused_before_its_weights_are_downloaded(hub, tmp_path):  # noqa: F811
     target, _ = with_head(tmp_path, "original")
     hub.folder = tmp_path / "head"
-    edit(hub.folder / MODELOPT, quantization={"quant_algo": "FP8"})
-    with pytest.raises(SetupError, match="ModelOpt"):
+    edit(hub.folder / MODELOPT, quantization={"quant_algo": "W4A8_AWQ"})
+    with pytest.raises(SetupError, match="W4A8_AWQ"):
         answer(target, speculation=SpeculationSettings("heads", models=[NAME]))
     assert "model.safetensors" not in downloaded(hub)
 

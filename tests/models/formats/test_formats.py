@@ -17,6 +17,7 @@ from tests.checkpoints import FAMILIES, tiny_checkpoint
 from tests.models.formats.tools import (
     FP8,
     LEFT_ALONE,
+    NVFP4,
     W4,
     W4_ZEROS,
     W8,
@@ -145,6 +146,7 @@ def test_the_experts_of_a_layer_may_differ(tmp_path, dynamic):
         ("granitemoe", every_linear(*FP8)),
         ("gemma4_text", every_linear(*W4_ZEROS)),
         ("gemma4_text", Fp8()),
+        ("gemma4_text", every_linear(*NVFP4)),
     ],
 )
 def test_experts_may_be_stacked(tmp_path, family, writer):
@@ -160,6 +162,15 @@ def test_transformers_reads_the_very_files_as_we_do(tmp_path, family, writer):
     expected = transformers_answers(quantized, PROMPTS, 3)
     ours = our_answers(Checkpoint.open(quantized), CpuBackend(threads=1), FLOAT32, PROMPTS, expected.tokens)
     assert_same_greedy_answers(ours, expected, 2e-4)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "phi3", "t5"])
+def test_nvfp4_is_rearranged_with_its_scales(tmp_path, family):
+    assert_answers_as(*written(tmp_path, family, WRITERS["compressed nvfp4"]))
+
+
+def test_nvfp4_with_an_odd_number_of_groups_is_widened(tmp_path):
+    assert_answers_as(*written(tmp_path, "llama", WRITERS["compressed nvfp4"], {"intermediate_size": 80}))
 
 
 @pytest.mark.parametrize("tied", [False, True])

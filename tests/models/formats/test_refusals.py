@@ -25,7 +25,10 @@ def compressed(format="pack-quantized", targets=("Linear",), **weights):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "bitsandbytes"}, 'quant_method = "bitsandbytes".*awq, compressed-tensors, fp8, gptq, mxfp4'),
+        (
+            {"quant_method": "bitsandbytes"},
+            'quant_method = "bitsandbytes".*awq, compressed-tensors, fp8, gptq, modelopt',
+        ),
         ({"bits": 4, "group_size": 64}, "no quant_method"),
         ("gptq", "quantization_config.*JSON object"),
         (GPTQ | {"bits": 3}, "bits = 3.*4 or 8"),
@@ -45,7 +48,10 @@ def compressed(format="pack-quantized", targets=("Linear",), **weights):
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt.*e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [128, 8]}, "weight_block_size.*multiple of 32"),
-        (compressed("nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (compressed("nvfp4-pack-quantized", type="float", strategy="tensor_group"), "group_size = 128"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, 'quant_algo = "NVFP4_AWQ".*NVFP4, '),
+        ({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "group_size": 32}, "group_size = 32"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "W8A16"}}}, "lm_head.*W8A16"),
         (compressed("marlin-24"), "marlin-24"),
         (compressed("dense"), 'format = "dense"'),
         (compressed("mixed-precision", strategy="tensor_group"), "tensor_group"),
@@ -76,6 +82,9 @@ def test_a_scheme_that_we_lack_is_refused_before_any_weight_is_looked_for(tmp_pa
         ("compressed int4, zeros", "weight_zero_point", None, ""),
         ("compressed int4 in bytes", "weight", lambda old: 2 * old, "with values that do not fit 4 bits"),
         ("compressed mxfp4", "weight_scale", lambda old: old | 255, "with scales that are not finite"),
+        ("compressed nvfp4", "weight_global_scale", None, ""),
+        ("compressed nvfp4", "weight_global_scale", lambda old: 0 * old, "with scales that are not finite"),
+        ("compressed nvfp4", "weight_scale", lambda old: (old.float() * torch.nan).to(old.dtype), "with scales that"),
         ("compressed fp8", "weight_scale", lambda old: old[0], r"of shape \[1\]"),
         ("awq", "scales", lambda old: old[:1], r"of shape \[1, 64\]"),
         ("awq", "qzeros", None, ""),

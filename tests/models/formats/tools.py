@@ -116,28 +116,40 @@ class CompressedTensors:
         else:
             state, floats = self._write(name, weight, scheme)
         if self.activations:
-            state["input_scale"] = torch.ones(1)
+            state["input_global_scale" if "weight_global_scale" in state else "input_scale"] = torch.ones(1)
         tensors = {f"{module}.{key}": values for key, values in state.items()}
-        if self.activations and module.endswith(("k_proj", "v_proj")):
+        if self.activations and module.endswith((".k_proj", ".v_proj")):
             tensors[module.removesuffix("proj") + "scale"] = torch.ones(1)
         return tensors, floats
 
     def _write(self, name, weight, scheme):
         from compressed_tensors.compressors import BaseCompressor
-        from compressed_tensors.quantization.utils import calculate_qparams
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
         settings, (outputs, inputs) = scheme.weights, weight.shape
         compressor = BaseCompressor.get_value_from_registry(str(getattr(scheme.format, "value", scheme.format)))
         order = _input_order(name, inputs, shared=True) if self.ordered else torch.arange(inputs)
         block = {"tensor": (outputs, inputs), "channel": (1, inputs), "group": (1, settings.group_size)}
+        block["tensor_group"] = block["group"]
         blocks = _blocks(weight[:, order], *block.get(settings.strategy, settings.block_structure))
-        scale, zero = calculate_qparams(blocks.amin(2), blocks.amax(2), settings)
+        whole = (
+            {"weight_global_scale": generate_gparam(weight.min(), weight.max())} if settings.group_size == 16 else {}
+        )
+        scale, zero = calculate_qparams(blocks.amin(2), blocks.amax(2), settings, *whole.values())
         if settings.strategy == "tensor":
             scale, zero = scale[0], zero[0]
         plain = {"weight": weight[:, order], "weight_scale": scale, "weight_zero_point": zero}
-        state = compressor.compress(plain, scheme)
+        state = compressor.compress(plain | whole, scheme)
         exact = {"weight_scale": scale.float()} if state["weight_scale"].is_floating_point() else {}
         floats = compressor.decompress(state | exact, scheme)["weight"].float()
+        if whole:  # its `decompress` rounds to bfloat16
+            from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+            from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+            levels = unpack_fp4_from_uint8(state["weight_packed"], outputs, inputs, torch.float32)
+            floats = dequantize(
+                levels, state["weight_scale"].float(), args=settings, global_scale=whole["weight_global_scale"]
+            )
         if self.ordered:  # the library no longer writes this: the codes go back to their columns, and keep their groups
             from compressed_tensors.compressors import pack_to_int32, unpack_from_int32
 
@@ -282,6 +294,8 @@ W4_ZEROS = ("pack-quantized", W4[1] | {"symmetric": False})
 W8 = ("int-quantized", {"strategy": "channel"})
 FP8 = ("float-quantized", {"type": "float", "strategy": "channel"})
 MXFP4 = ("mxfp4-pack-quantized", _POWERS | {"num_bits": 4})
+_E4M3 = {"scale_dtype": torch.float8_e4m3fn, "zp_dtype": torch.float8_e4m3fn}
+NVFP4 = ("nvfp4-pack-quantized", {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16} | _E4M3)
 MXFP8 = ("mxfp8-quantized", _POWERS)
 
 
@@ -304,6 +318,8 @@ WRITERS = {
         FP8[0], {"type": "float", "strategy": "block", "block_structure": [32, 32]}
     ),
     "compressed mxfp4": every_linear(*MXFP4),
+    "compressed nvfp4": every_linear(*NVFP4, activations=True),
+    "compressed nvfp4 beside fp8": CompressedTensors({"Linear": NVFP4, "re:.*(k|up)_proj": FP8}),
     "compressed mxfp8": every_linear(*MXFP8),
     "compressed mixed": CompressedTensors(
         {"Linear": W4, "re:.*(k|up)_proj": W8, "model.layers.0.self_attn.k_proj": FP8, "re:.*down_proj": W4_ZEROS}
