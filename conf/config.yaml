@@ -129,7 +129,7 @@ hydra:
         input.template=TEXT        or the prompt, with fields: "Summarise: {text}"
         output.dir=FOLDER          the results; the same command resumes the job there
         model=NAME                 a preset, from the list at the end
-        model.path=OWNER/NAME      or any hub name or folder
+        model.path=OWNER/NAME      or any hub name, folder or GGUF file
         sampling.max_tokens=N      the most tokens in an answer
         sampling.temperature=T     0 is greedy
         sampling.n=N               samples for each row

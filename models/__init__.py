@@ -3,7 +3,7 @@
 draft_heads/     EAGLE-3 and MTP heads for speculative decoding
 load.py          loads a checkpoint's weights, with any adapters
 adapters/        LoRA adapters in PEFT's format
-checkpoints/     finds and opens a checkpoint, and makes its fingerprint
+checkpoints/     finds and opens a checkpoint, in Hugging Face's format or GGUF, and makes its fingerprint
 embedders/       embedding models and cross-encoders
 families/        for each `model_type`, a function from config.json to a description of the model
 decoder.py, encoder_decoder.py    those descriptions, and their forward passes

@@ -1,5 +1,5 @@
 # The other presets take every key but the path from this one.
-path: HuggingFaceTB/SmolLM2-360M-Instruct # a hub name, or a folder in Hugging Face's format
+path: HuggingFaceTB/SmolLM2-360M-Instruct # a hub name, a folder in Hugging Face's format, a GGUF file, or owner/name:Q4_K_M
 revision: null # a branch, tag or commit on the hub; null: the one pinned for this path, or else main
 dtype: auto # of the weights and the cache: bfloat16, float32, or auto (bfloat16)
 quantization: null # int8, int4, or on CUDA fp8: quantizes float matrices as they load; a quantized checkpoint needs none
