@@ -163,6 +163,7 @@ def _models():
     pins |= each("long", long, partial(_generating, 1100), ["float32", "bfloat16", "int8-cache", "fp8-cache"])
     pins |= each("massive", _with_massive_neurons, precisions=["int8", "int4"])
     pins |= each("lora", llama, precisions=WEIGHTS, adapted=True)
+    pins |= each("expert-lora", partial(_family, "glm4_moe"), precisions=WEIGHTS, adapted=True)
     poolings = {f"pooling_mode_{it}_tokens": True for it in ("mean", "max", "mean_sqrt_len", "weightedmean")}
     for name in ("bert", "roberta", "xlm-roberta", "qwen3"):
         write = (

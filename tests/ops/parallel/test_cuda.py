@@ -40,12 +40,15 @@ def test_a_hybrid_with_experts_has_one_gpus_bits_from_graphs_that_overlap(team, 
 
 
 def test_an_adapter_and_an_8_bit_cache_have_one_gpus_bits(team, tmp_path):
-    model = tiny_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    """The adapter is on attention, the shared expert and the routed ones."""
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+    model = tiny_checkpoint(tmp_path / "model", "glm4_moe", num_hidden_layers=1, first_k_dense_replace=0, **experts)
     settings = {"adapter": tiny_adapter(tmp_path / "a", model), "cache_dtype": "int8", "max_length": 16}
     rows = [request("a", [40, 200, 90], max_tokens=1, ignore_eos=True, logprobs=True)]
     backends = ParallelBackend(team), CudaBackend(InterpretedMemory())
     shared, alone = (run(make_runner(model, each, max_batch_size=1, **settings), rows) for each in backends)
-    assert shared == alone and len(alone[0].logprobs) == 1
+    assert shared == alone
+    assert alone[0].logprobs == pytest.approx(run(make_runner(model, **settings), rows)[0].logprobs, abs=0.03)
 
 
 def test_a_vector_has_one_gpus_bits(team, tmp_path):

@@ -15,6 +15,7 @@ MODELS = {
     "llama": (WRITERS["compressed mixed"], False),
     "granitemoe": (WRITERS["gptq zeros, activation order"], False),
     "glm4_moe": (WRITERS["fp8 ragged blocks"], False),
+    "mixtral": (WRITERS["compressed nvfp4"], False),
     "gpt_oss": (Mxfp4(), True),
 }
 
