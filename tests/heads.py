@@ -15,7 +15,7 @@ _NEXT = tuple(f"model.layers.2{part}" for part in ("", ".enorm", ".hnorm", ".eh_
 _ERNIE = (*(f"model.mtp_{part}.0" for part in ("block", "emb_norm", "hidden_norm", "linear_proj")), None)
 # The block, the norms of the token and the state, the projection, and the last norm.
 MTP = {"deepseek_v3": _NEXT, "glm4_moe": _NEXT, "qwen3_5_text": _QWEN, "qwen3_5_moe_text": _QWEN}
-MTP |= {"ernie4_5_moe": _ERNIE}
+MTP |= {"ernie4_5_moe": _ERNIE, "glm4_moe_lite": _NEXT, "qwen3_next": _QWEN}
 _LAYERS = "eagle_aux_hidden_state_layer_ids"
 _NORMED = {"norm_before_fc": True, "norm_output": True, "norm_before_residual": False}
 # Keys of config.json, and the indices in transformers' `hidden_states` that they mean for a target of 8 layers.
@@ -147,6 +147,7 @@ def _torch_mtp(kind, target, model):
     lone = target.parent / "lone"
     lone.mkdir(exist_ok=True)
     config = json.loads((target / "config.json").read_text()) | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    config |= {"mlp_layer_types": ["sparse"]} if kind == "glm4_moe_lite" else {}
     (lone / "config.json").write_text(json.dumps(config | {"layer_types": ["full_attention"]}))
     shared = {name: it for name, it in load_file(target / "main.safetensors").items() if ".layers." not in name}
     save_file(

@@ -27,6 +27,8 @@ def made_by_peft(model, folder, targets=None, prompt=PROMPT, size=0.1, embedding
     base = kind.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
     linears = [name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear)]
     ordinary = [name for name in linears if not any(word in name for word in ("router", "kv_b", "lm_head"))]
+    if config.model_type == "nemotron_h":  # peft refuses this part of its Mamba layers
+        ordinary = [name for name in ordinary if "out_proj" not in name]
     targets = "|".join(ordinary) if targets is None else targets
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, **options)).eval()
     with torch.no_grad():

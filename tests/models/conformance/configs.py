@@ -14,6 +14,10 @@ _SIZES = {
     "intermediate_size": 64,
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 24,
+    "moe_shared_expert_intermediate_size": 24,
+    "mamba_num_heads": 16,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 16,
     "num_experts": 12,
     "num_local_experts": 12,
     "n_routed_experts": 32,
@@ -38,7 +42,9 @@ _NO_ARITHMETIC = ("_name_or_path", "transformers_version", "initializer_range", 
 
 
 def read(name, file="config.json"):
-    return json.loads((PUBLISHED / name / file).read_text())
+    values = json.loads((PUBLISHED / name / file).read_text())
+    is_mislabelled = values.get("model_type") == "ministral3" and "text_config" in values  # by whoever copied it
+    return values | {"model_type": "mistral3"} if is_mislabelled else values
 
 
 def without_weights(name, folder, config=None):
@@ -115,6 +121,9 @@ def _resized(config):
 def _shallow(config):
     kinds = config.get("layer_types")
     period = kinds.index("full_attention") + 1 if kinds else 6 if config["model_type"] == "gemma3_text" else 1
+    if pattern := config.get("hybrid_override_pattern", "")[:7]:
+        return config | {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+    period = max(period, config.get("full_attention_interval", 0))
     least = (2, period, config.get("no_rope_layer_interval", 0), config.get("first_k_dense_replace", 0) + 1)
     shared = period if config.get("num_kv_shared_layers") else 0
     layers = min(max(least) + shared, config["num_hidden_layers"])

@@ -1,5 +1,7 @@
 """A decoder's sizes and options in one plain form, read from our description and from transformers' modules."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from paddlewheel.models.layers.attention_variants import GatedAttention, NormedV
 from paddlewheel.models.layers.delta import DeltaMixer
 from paddlewheel.models.layers.latent import LatentMixer
 from paddlewheel.models.layers.mlp import GatedMlp
+from paddlewheel.ops import ScanShape
 
 _ACTIVATIONS = {"SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 _NORMS = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
@@ -14,6 +17,9 @@ _NORMS = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layern
 
 def assert_described_alike(decoder, model):
     """`model` is transformers' text model without its head, and may be on the meta device."""
+    if model.config.model_type == "nemotron_h":
+        _assert_nemotron_described_alike(decoder, model)
+        return
     config, embedding, rotary = model.config, model.embed_tokens, type(model.rotary_emb)(model.config)
     assert (decoder.vocab_size, decoder.width) == embedding.weight.shape
     assert decoder.max_length == config.max_position_embeddings
@@ -28,6 +34,23 @@ def assert_described_alike(decoder, model):
         assert _our_norms(block, decoder.epsilon) == _their_norms(layer), f"layer {number}"
         if hasattr(layer, "self_attn"):
             _assert_rotates_alike(block.mixer.rotary, rotary, layer.self_attn)
+
+
+def _assert_nemotron_described_alike(decoder, model):
+    """Each of its layers has one part, which transformers calls the mixer whatever it is."""
+    assert (decoder.vocab_size, decoder.width) == model.embeddings.weight.shape
+    for block, layer in zip(decoder.blocks, model.layers, strict=True):
+        ours, it = block.mixer or block.mlp, layer.mixer
+        assert decoder.epsilon == _epsilon(layer.norm) and not (block.mixer and block.mlp)
+        if layer.block_type == "linear_attention":
+            sizes = it.n_groups, it.ssm_state_size, it.num_heads, it.head_dim, it.conv_kernel_size
+            assert (ours.cache, ours.epsilon) == (ScanShape(*sizes, "mamba"), _epsilon(it.norm))
+        elif layer.block_type == "full_attention":
+            assert _our_mixer(ours) == _their_mixer(SimpleNamespace(self_attn=it), model.config) and not ours.rotary
+        else:
+            theirs = _their_mlp(SimpleNamespace(mlp=it))
+            assert _our_mlp(ours.second)["routing"] == theirs["routing"]
+            assert (ours.second.count, ours.second.inner, ours.first.inner, None) == theirs["experts"]
 
 
 def _our_mixer(mixer):

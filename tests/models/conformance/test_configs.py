@@ -44,17 +44,13 @@ REFUSED = {
     "Alibaba-NLP--gte-Qwen2-7B-instruct": "is_causal = false",
     "MiniMaxAI--MiniMax-M2.5": 'model_type = "minimax_m2"',
     "Qwen--Qwen2-VL-AWQ": 'model_type = "qwen2_vl"',
-    "Qwen--Qwen3-Next-80B-A3B-Instruct": 'model_type = "qwen3_next"',
     "RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": 'model_type = "llama4"',
     "SpecForge--qwen3-8b-dflash": 'architectures = ["DFlashDraftModel"]',
     "deepseek-ai--DeepSeek-V3.2": 'model_type = "deepseek_v32"',
     "deepseek-ai--DeepSeek-V4-Flash": 'model_type = "deepseek_v4"',
     "jeevanchaps--Llama-3.1-8B-bnb": 'quant_method = "bitsandbytes"',
     "meta-llama--Llama-3.1-405B-Instruct-FP8": 'quant_method = "fbgemm_fp8"',
-    "mistralai--Ministral-3-3B-2512": 'model_type = "ministral3"',
-    "mistralai--Mixtral-8x7B-v0.1": 'model_type = "mixtral"',
     "moonshotai--Kimi-K2-Instruct": 'model_type = "kimi_k2"',
-    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": 'model_type = "nemotron_h"',
     "openai-community--gpt2": 'model_type = "gpt2"',
     "zai-org--GLM-5-FP8": 'model_type = "glm_moe_dsa"',
 }
@@ -116,7 +112,7 @@ def test_a_config_is_described_at_full_size_as_transformers_builds_it(opened, na
     assert_described_alike(checkpoint.architecture, without_storage(text))
     assert checkpoint.architecture.tied == config.tie_word_embeddings
 
-    is_longrope = text.rope_parameters.get("rope_type") == "longrope"
+    is_longrope = getattr(text, "rope_parameters", {}).get("rope_type") == "longrope"
     context = text.original_max_position_embeddings if is_longrope else text.max_position_embeddings
     assert ModelSettings(name).context_length(checkpoint) == context
 

@@ -48,6 +48,8 @@ SIZES = {
     "deepseek_v3": {"q_lora_rank": 64},
     "gemma4_text": {"hidden_size_per_layer_input": 32},
     "qwen3_5_moe_text": {"shared_expert_intermediate_size": 64},
+    "granitemoehybrid": {"mamba_n_heads": 8, "mamba_d_head": 16},  # and AWQ packs eight outputs in a word
+    "nemotron_h": {"mamba_num_heads": 8},
 }
 
 
@@ -69,6 +71,10 @@ class Noting(CpuBackend):
     def load_experts(self, gate, up, down, *rest, **options):
         self.given += [*gate, *up, *down]
         return super().load_experts(gate, up, down, *rest, **options)
+
+    def load_by_expert(self, weights, *rest):
+        self.given += weights
+        return super().load_by_expert(weights, *rest)
 
 
 @written_once

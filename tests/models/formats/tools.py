@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 # What quantizers leave alone: tables, routers, and matrices of a few rows.
-LEFT_ALONE = r"embed_tokens|^shared|lm_head|relative_attention|\.gate\.|router|shared_expert_gate|in_proj_[ab]\."
+LEFT_ALONE = r"embed_tokens|embeddings|^shared|lm_head|relative_attention|\.gate\.|router|expert_gate|in_proj_[ab]\."
 _STACKS = {"input_linear.weight": "experts.gate_up_proj", "output_linear.weight": "experts.down_proj"}
 
 
@@ -25,7 +25,7 @@ def quantized_checkpoint(source, folder, writer, left_alone=LEFT_ALONE, stacked=
         tensors = _one_by_one(tensors)
     stored, floats = {}, {}
     for name, values in tensors.items():
-        wanted = values.ndim > 1 and "conv1d" not in name and "bias" not in name and not re.search(left_alone, name)
+        wanted = values.ndim > 1 and not re.search(rf"conv1d|conv\.weight|bias|{left_alone}", name)
         parts, floats[name] = (wanted and writer.write(name, values)) or ({name: values}, values)
         stored |= parts
     assert stored.keys() != tensors.keys()
@@ -50,7 +50,7 @@ def _one_by_one(tensors):
     result, interleaved = {}, any(name.endswith("_proj_bias") for name in tensors)
     for name, values in tensors.items():
         for old, new in _STACKS.items():
-            name = name.replace(old, new)
+            name = name.replace(old, new) if values.ndim == 3 else name
         if not (found := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_bias)?", name)):
             result[name] = values
             continue
