@@ -86,10 +86,11 @@ class UngatedMoe(Moe):
         return through_latent
 
     def _experts(self, loader: Loader, name: str, width: int) -> ExpertWeights:
-        def matrices(part: str, *shape: int) -> LazyMatrices:
+        def matrices(part: str, outputs: int, inputs: int) -> LazyMatrices:
             if loader.weights.holds(stack := f"{name}.experts.{part}"):
-                return loader.stacked_experts(stack, self.count, *shape)
-            return loader.separate_experts([f"{name}.experts.{n}" for n in range(self.count)], [part], *shape)[0]
+                return loader.stacked_experts(stack, self.count, outputs, inputs)
+            experts = [f"{name}.experts.{number}" for number in range(self.count)]
+            return loader.separate_experts(experts, [part], outputs, inputs)[0]
 
         up, down = matrices("up_proj", self.inner, width), matrices("down_proj", width, self.inner)
         return ExpertWeights(None, up, down, width, self.inner)

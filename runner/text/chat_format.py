@@ -54,7 +54,9 @@ class ChatFormat:
     def of(cls, checkpoint: Checkpoint, template: ChatTemplate | None = None) -> "ChatFormat | None":
         """The checkpoint's format, with `template` in place of its own. None if there is neither."""
         template = template or ChatTemplate.of(checkpoint)
-        return template and cls(template, checkpoint.family_tokens.thinking or thinking_in(template), checkpoint.name)
+        if template is None:
+            return None
+        return cls(template, checkpoint.family_tokens.thinking or thinking_in(template), checkpoint.name)
 
     def turns(self, messages: Any) -> list[Turn]:
         """Checked turns. An earlier answer that still has gpt-oss's channels is taken apart, for its template."""
