@@ -141,6 +141,16 @@ def test_a_tile_has_the_same_bits_however_the_towers_steps_are_cut(tmp_path, mon
     np.testing.assert_array_equal(answers(folder, family, sizes=sizes), together)
 
 
+@pytest.mark.slow
+def test_a_device_that_pads_its_steps_gives_the_same_answers(tmp_path):
+    from paddlewheel.ops.portable import PortableBackend
+    from paddlewheel.ops.portable.buckets import Buckets
+
+    folder, padding = tiny_vision_checkpoint(tmp_path, "qwen2_5_vl"), Buckets(tokens=[80], sequences=[8], blocks=[8])
+    padded = answers(folder, "qwen2_5_vl", PortableBackend(threads=1, buckets=padding), dtype="float32")
+    np.testing.assert_allclose(padded, answers(folder, "qwen2_5_vl", dtype="float32"), atol=2e-4)
+
+
 def test_a_limit_that_would_crowd_an_accelerator_is_refused_with_one_that_fits(tmp_path):
     folder = tiny_vision_checkpoint(tmp_path, "qwen3_vl", max_position_embeddings=16_384)
     backend = cpu_backend()
