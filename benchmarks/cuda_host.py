@@ -1,135 +1,172 @@
 """Verify and time the CUDA backend on a GPU host that has torch and Triton, but no Paddle and no network.
 
-    python benchmarks/cuda_host.py [checks] [models] [products] [speed] [quantized] [jobs] [--int8] [--interpret]
+    python benchmarks/cuda_host.py [PART ...] [--out FOLDER] [--int8] [--interpret]
 
-checks    every operation against its float64 definition, the promise, and the bits of every variant
-models    tiny Llama, mixture-of-experts and T5 models against the definitions, and the promise
-products  every tile of the products beside cuBLAS, from 1 to 8,192 rows
-speed     random weights of Llama-3-8B's shape: the promise, then decoding and prompts against the ceilings
-quantized FP8 products beside cuBLAS's, and one sequence of that shape in int4 beside bfloat16
-jobs      whole jobs with default settings, in three models' shapes, and one hash across settings and variants
+The parts, most important first. Up to `models` they run only the kernels that a default job does.
 
-Last come the races by which the card chose its kernels for `speed` and `jobs`, attention and fusions included.
-It runs from a checkout, with nothing installed; only `jobs` needs the runner's packages, such as loguru and tokenizers.
+first       one case of each operation against its float64 definition, and of the promise
+promise     a job in Llama-3-8B's shape: one hash across speed settings
+jobs        whole jobs with default settings in three models' shapes, and the memory that they leave the driver
+checks      every case of every operation
+models      a tiny model of every family against the definitions, and the promise
+variants    every case again with every variant, which must give the default kernels' bits
+tune        the jobs with device.tune: every race's times, one hash, and the winners as FOLDER/proved.json
+operations  the time of scans, GGUF's and NVFP4's products, LoRA on experts, a vision tower, copies and candidates
+speed       Llama-3-8B's shape, tuned: decoding and prompts against the ceilings
+products    every tile of the products beside cuBLAS, from 1 to 8,192 rows
+quantized   FP8 products beside cuBLAS's, and one sequence in int4 beside bfloat16
+
+Each part has a process of its own, so one that stops the GPU stops no other. Each line goes to FOLDER/PART.txt as it is
+printed, and each part's result to FOLDER/results.json. With no part named, those that have passed there are left out,
+so a run that was cut short goes on.
+
+It runs from a checkout, with nothing installed or compiled. `promise`, `jobs` and `tune` need loguru and llguidance.
 The status is 0 if all pass, 1 if some fail, and 2 without a GPU. A speed below its aim is no failure.
 """
 
 import argparse
-import math
-import multiprocessing
-import os
+import json
+import subprocess
 import sys
 import types
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
-from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("checks", "models", "products", "speed", "quantized", "jobs")
+PARTS = (
+    "first",
+    "promise",
+    "jobs",
+    "checks",
+    "models",
+    "variants",
+    "tune",
+    "operations",
+    "speed",
+    "products",
+    "quantized",
+)
+_NO_GPU = 2
 
-
-def use_checkout() -> None:
-    """The checkout's top-level folders are the package's parts."""
-    sys.modules["paddlewheel"] = types.ModuleType("paddlewheel")
-    sys.modules["paddlewheel"].__path__ = [str(ROOT)]
-    sys.path.insert(0, str(ROOT))
+# The checkout's top-level folders are the package's parts. The processes that compile kernels run this too.
+sys.modules["paddlewheel"] = types.ModuleType("paddlewheel")
+sys.modules["paddlewheel"].__path__ = [str(ROOT)]
+sys.path.insert(0, str(ROOT))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="part", help="the parts to run (default: all)")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="the parts to run (default: all that have not passed)")
+    parser.add_argument("--out", type=Path, default=Path("outputs/cuda_host"), metavar="FOLDER")
     parser.add_argument("--int8", action="store_true", help="time int8 weights")
-    parser.add_argument("--interpret", action="store_true", help="no GPU: a tiny shape, in Triton's interpreter")
+    parser.add_argument("--interpret", action="store_true", help="no GPU: tiny shapes, in Triton's interpreter")
+    parser.add_argument("--here", action="store_true", help="run one part in this process, as for a debugger")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"{min(unknown)} is not one of {', '.join(PARTS)}")
+    if options.here and len(options.parts) != 1:
+        parser.error("--here takes one part")
+    options.out.mkdir(parents=True, exist_ok=True)
+    return run_here(options) if options.here else run_each(options)
 
-    use_checkout()
+
+def run_each(options) -> int:
+    file, flags = (
+        options.out / "results.json",
+        [f"--{name}" for name in ("int8", "interpret") if getattr(options, name)],
+    )
+    results = json.loads(file.read_text()) if file.exists() else {}
+    passed = {part for part, result in results.items() if result["status"] == 0 and result["flags"] == flags}
+    wanted = [part for part in PARTS if part in (options.parts or set(PARTS) - passed)]
+
+    def save(part, status, seconds):
+        results[part] = {"status": status, "seconds": round(seconds), "flags": flags}
+        (new := file.with_suffix(".new")).write_text(json.dumps(results, indent=1) + "\n")
+        new.replace(file)
+
+    for part in wanted:
+        print(f"== {part}", flush=True)
+        command = [sys.executable, *["-S"] * sys.flags.no_site, "-u", __file__, part, "--here", "--out", options.out]
+        start, pipes = perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        save(part, None, 0)
+        with (options.out / f"{part}.txt").open("wb", 0) as log, subprocess.Popen(command + flags, **pipes) as child:
+            for line in child.stdout:
+                log.write(line)
+                print(line.decode(errors="replace"), end="", flush=True)
+        save(part, child.returncode, perf_counter() - start)
+        if child.returncode == _NO_GPU:
+            return _NO_GPU
+    for part in filter(results.get, PARTS):
+        word = {0: "passed", None: "cut short"}.get(results[part]["status"], "FAILED")
+        print(f"{part:<12}{word:<10}{results[part]['seconds']:>5} s")
+    return int(any(results[part]["status"] for part in wanted))
+
+
+def run_here(options) -> int:
+    from benchmarks.cuda_torch import TorchMemory
     from paddlewheel.ops import SetupError
+    from paddlewheel.ops.cuda import CudaBackend
 
+    (part,) = options.parts
     try:
-        return 0 if run(options.parts or PARTS, options.int8, options.interpret) else 1
+        if options.interpret:
+            from tests.ops.cuda.interpreter import with_copies_of
+
+            memory = with_copies_of(TorchMemory, device="cpu")
+        else:
+            memory = TorchMemory()
     except SetupError as error:
         print(error, file=sys.stderr)
-        return 2
+        return _NO_GPU
+    backend = CudaBackend(memory, tune=part in ("tune", "speed", "quantized") and not options.interpret)
+    backend.variants.progress = print
+    if part == "tune":  # so that every race is run and timed
+        backend.variants.remembers, backend.variants.proved = False, {}
+    print(backend.name)
+    return 0 if _passes(part, backend, memory, options) else 1
 
 
-def run(parts, int8, interpret) -> bool:
-    from rich.console import Console
-
-    from benchmarks import cuda_models, cuda_quantized, cuda_speed, cuda_variants
+def _passes(part, backend, memory, options) -> bool:
+    from benchmarks import cuda_models, cuda_operations, cuda_quantized, cuda_speed, cuda_variants
     from paddlewheel.ops import Precision
-    from paddlewheel.ops.check import cases, report
-    from paddlewheel.ops.cuda import CudaBackend
     from tests.ops.definitions import Definitions
 
-    memory, precision = open_memory(interpret), Precision("bfloat16", "int8" if int8 else None)
-    backend, passed, start = CudaBackend(memory), True, perf_counter()
-    backend.variants.patience, backend.variants.remembers = math.inf, False
-    print(backend.name)
-
-    def jobs():
+    tiny, precision = options.interpret, Precision("bfloat16", "int8" if options.int8 else None)
+    workload = cuda_speed.TINY if tiny else cuda_speed.LLAMA_3_8B
+    if part in ("promise", "jobs", "tune"):
         try:
             from benchmarks import cuda_jobs
         except ImportError as error:
-            print(f"No jobs were run: {error}.")
-            return parts is PARTS  # a failure only if they were asked for by name
-        return cuda_jobs.measure(backend, memory.gpu, precision, tiny=interpret)
-
-    workload = cuda_speed.TINY if interpret else cuda_speed.LLAMA_3_8B
-    checks = [case for case in cases() if not (interpret and "every GPU tile" in case.detail)]  # too large there
+            print(f"No job was run: {error}. The runner needs loguru and llguidance too.")
+            return False
     actions = {
-        "checks": partial(report, backend, Definitions(), Console(), checks),
-        "models": partial(cuda_models.check, backend, Definitions()),
-        "products": partial(cuda_variants.time_products, backend, memory, precision, tiny=interpret),
-        "speed": partial(cuda_speed.measure, backend, memory, workload, precision),
-        "quantized": partial(cuda_quantized.measure, backend, memory, workload, tiny=interpret),
-        "jobs": jobs,
+        "promise": lambda: cuda_jobs.one_hash(backend, precision, tiny),
+        "jobs": lambda: cuda_jobs.measure(backend, precision, tiny),
+        "tune": lambda: cuda_jobs.tune(backend, precision, tiny, options.out / "proved.json"),
+        "models": lambda: cuda_models.check(backend, Definitions(), tiny),
+        "operations": lambda: cuda_operations.measure(backend, memory, tiny),
+        "speed": lambda: cuda_speed.measure(backend, memory, workload, precision),
+        "products": lambda: cuda_variants.time_products(backend, memory, precision, tiny),
+        "quantized": lambda: cuda_quantized.measure(backend, memory, workload, tiny),
     }
-    if "checks" in parts:
-        compile_checks(interpret)
-    for part in (part for part in PARTS if part in parts):
-        passed &= actions[part]()
-        if part not in ("speed", "quantized", "jobs"):  # races at the checks' tiny shapes tell nothing
-            backend.variants.findings.clear()
-        print(f"{part}: done, {perf_counter() - start:.0f} s from the start", flush=True)
-    cuda_variants.print_races(backend.variants.findings)
-    print("All passed." if passed else "FAILED.")
-    return passed
+    return actions.get(part, lambda: _check_cases(part, backend, Definitions(), tiny))()
 
 
-@cache
-def open_memory(interpret):
-    from benchmarks.cuda_torch import TorchMemory
+def _check_cases(part, backend, reference, tiny) -> bool:
+    from rich.console import Console
 
-    if not interpret:
-        return TorchMemory()
-    from tests.ops.cuda.interpreter import with_copies_of
+    from paddlewheel.ops.check.binaries import binaries_of, compile_ahead
+    from paddlewheel.ops.check.command import cases, one_of_each, print_table, run_cases
 
-    return with_copies_of(TorchMemory, device="cpu")
-
-
-def compile_checks(interpret) -> None:
-    """Compiling every variant on one core would take minutes. So all cores first run the checks, for Triton's cache."""
-    from paddlewheel.ops.check import cases
-
-    with ProcessPoolExecutor(min(os.cpu_count(), 16), multiprocessing.get_context("spawn"), use_checkout) as pool:
-        list(pool.map(partial(_rehearse, interpret), range(1 if interpret else len(cases()))))
-
-
-def _rehearse(interpret, number) -> None:
-    from paddlewheel.ops.check import cases
-    from paddlewheel.ops.check.variants import with_variants
-    from paddlewheel.ops.cuda import CudaBackend
-    from tests.ops.definitions import Definitions
-
-    backend = CudaBackend(open_memory(interpret))
-    backend.variants.timed = False  # the card is shared
-    for case in with_variants(cases()[number], backend):
-        with suppress(Exception):  # the real run reports it
-            case.check(backend, Definitions())
+    console, variants = Console(), part == "variants"
+    wanted = one_of_each(cases()) if part == "first" else cases()
+    if tiny:
+        wanted = [case for case in wanted if "every GPU tile" not in case.detail]  # too large for the interpreter
+    else:
+        compile_ahead(binaries_of(wanted, backend.gpu, variants), backend.gpu, console)
+    outcomes = run_cases(backend, reference, console, wanted, variants)
+    print_table(backend, reference, console, outcomes)
+    return not any(each.failure for each in outcomes)
 
 
 if __name__ == "__main__":

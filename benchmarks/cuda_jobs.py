@@ -8,7 +8,7 @@ import hashlib
 import json
 import random
 import tempfile
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, models
 from benchmarks.cuda_speed import RandomWeights, datasheet
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.models.layers.loader import Loader
+from paddlewheel.ops.cuda.verdicts import with_proved
 from paddlewheel.runner.settings.model import ModelSettings
 from paddlewheel.runner.speculation import SpeculationSettings
 from tests.runners import make_runner, request, run
@@ -71,20 +72,42 @@ _TINY_MODELS = {
 }
 
 
-def measure(backend, gpu, precision, tiny) -> bool:
-    passed = True
+def _each_model(backend, precision, tiny):
+    """Each model that fits: its name, config, jobs and runners."""
     logger.disable("paddlewheel.runner.engine.runner")  # its line for each row's entropy
-    for number, (name, (config, jobs)) in enumerate((_TINY_MODELS if tiny else _MODELS).items()):
+    for name, (config, jobs) in (_TINY_MODELS if tiny else _MODELS).items():
         gc.collect()  # the last model's weights
         if (needed := _weight_bytes(config, precision, rows=1 << 30)) > 0.9 * backend.free_memory():
             print(f"{name}'s shape: not run, since its weights take {needed >> 30} GiB")
             continue
-        with tempfile.TemporaryDirectory() as folder:
-            runners = Runners(backend, precision, config, Path(folder))
-            _time(runners.new(), name, jobs, config, precision, gpu)
-            if number == 0:
-                passed &= _one_hash(runners, backend.variants, config["vocab_size"], tiny)
-            del runners
+        with tempfile.TemporaryDirectory() as folder, closing(Runners(backend, precision, config, Path(folder))) as new:
+            yield name, config, jobs, new
+
+
+def one_hash(backend, precision, tiny) -> bool:
+    """On the first model that fits."""
+    for _, config, _, runners in _each_model(backend, precision, tiny):
+        return _one_hash(runners, backend.variants, config["vocab_size"], tiny, with_variants=False)
+    return False
+
+
+def measure(backend, precision, tiny) -> bool:
+    passed = True
+    for name, config, jobs, runners in _each_model(backend, precision, tiny):
+        passed &= _time(backend, runners.new(), name, config, jobs, precision)
+    return passed
+
+
+def tune(backend, precision, tiny, record) -> bool:
+    """Time the jobs with races. After each model whose hash holds, the winners so far are written to `record`."""
+    passed, variants = True, backend.variants
+    for name, config, jobs, runners in _each_model(backend, precision, tiny):
+        passed &= _time(backend, runners.new(), name, config, jobs, precision)
+        if not _one_hash(runners, variants, config["vocab_size"], tiny, with_variants=True):
+            return False
+        winners = {each.race: each.candidate for each in variants.findings if each.chosen}
+        record.write_text(with_proved(backend.gpu, winners), "utf-8")
+        print(f"{len(winners)} winners are in {record}, which can replace ops/cuda/proved.json")
     return passed
 
 
@@ -100,6 +123,9 @@ class Runners:
         loader = Loader(RandomWeights(config["hidden_size"]), backend, precision, defaults.moe_subbatch_rows)
         self._model = checkpoint.architecture.load(loader, defaults.context_length(checkpoint))
 
+    def close(self):
+        del self._model
+
     def new(self, speculation=None, **settings):
         gc.collect()  # the last runner's cache
         settings |= {"dtype": self._precision.dtype, "quantization": self._precision.quantization}
@@ -107,8 +133,9 @@ class Runners:
             return make_runner(self._folder, self._backend, speculation, **settings)
 
 
-def _time(runner, name, jobs, config, precision, gpu):
-    bandwidth = datasheet(gpu)[0]
+def _time(backend, runner, name, config, jobs, precision) -> bool:
+    """Whether the driver still has a GiB, once the jobs have run."""
+    bandwidth = datasheet(backend.gpu)[0]
     for job in jobs:
         draw = random.Random(str(job))
         shared, *own = (draw.choices(range(config["vocab_size"]), k=k) for k in [job.shared, *job.rows * [job.prompt]])
@@ -126,6 +153,9 @@ def _time(runner, name, jobs, config, precision, gpu):
             read += tokens * cached * (job.prompt + job.answer / 2)
             line += f"; reading weights and cache at the datasheet's rate would allow {tokens * bandwidth / read:,.0f}"
         print(line, flush=True)
+    enough = (free := backend.free_memory()) >= 1 << 30
+    print(f"{name}'s shape leaves {free >> 20:,} MiB free{'' if enough else ': FAILED, that is under a GiB'}")
+    return enough
 
 
 def _weight_bytes(config, precision, rows):
@@ -140,7 +170,7 @@ def _weight_bytes(config, precision, rows):
     return int(weights) * (1 if precision.quantization else 2)
 
 
-def _one_hash(runners, variants, vocabulary, tiny) -> bool:
+def _one_hash(runners, variants, vocabulary, tiny, with_variants) -> bool:
     draw, (count, shared, most, answer) = random.Random(0), (2, 2, 3, 2) if tiny else (32, 700, 600, 24)
     prefix, rows = draw.choices(range(vocabulary), k=shared), []
     for n in range(count):
@@ -149,7 +179,10 @@ def _one_hash(runners, variants, vocabulary, tiny) -> bool:
     ways = {
         "defaults": (None, {}),
         "default kernels, no overlap": ({}, {"overlap": False}),
-        "each operation's last candidate": (dict(variants.offered.keys()), {"max_batch_size": 5, "chunk_size": 200}),
+        "small steps" + ", each operation's last candidate" * with_variants: (
+            dict(variants.offered.keys()) if with_variants else None,
+            {"max_batch_size": 5, "chunk_size": 200},
+        ),
         "one row at a time, speculating": (None, {"max_batch_size": 1, "speculation": SpeculationSettings("suffix")}),
     }
     hashes = set()
@@ -161,5 +194,5 @@ def _one_hash(runners, variants, vocabulary, tiny) -> bool:
         print(f"  {digest}: {label}")
         if "nan" in repr(answers) or any(len(each.token_ids) != answer for each in results):
             hashes.add("incomplete")
-    print("Settings and variants: one hash" if len(hashes) == 1 else "FAILED: the results differ, or are incomplete")
+    print("All give one hash" if len(hashes) == 1 else "FAILED: the results differ, or are incomplete")
     return len(hashes) == 1

@@ -11,12 +11,12 @@ from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.models.load import load_model
 from paddlewheel.ops import Batch, Capacity, Entropy, Precision, Sampler, Span
 from paddlewheel.ops.batch import NULL_SLOT, Recurrence
-from tests.checkpoints import tiny_checkpoint
+from tests.checkpoints import FAMILIES, tiny_checkpoint
 
 _LIMIT = 2e-3  # on a float32 log-probability
 _SAMPLER = Sampler(temperature=0.8, top_p=0.9, key=7, logprobs=True, entropy=Entropy.SAMPLING)
-_FAMILIES = (("llama", "int8"), ("granitemoe", None), ("t5", None))
-_SLOW_TO_INTERPRET = (("qwen3_5_text", None), ("gemma4_text", None), ("gpt_oss", None), ("deepseek_v3", "int8"))
+_INTERPRETED = ("llama", "granitemoe", "t5")  # with one layer; the others would take minutes
+_IN_INT8 = ("llama", "deepseek_v3")
 
 
 class Session:
@@ -68,10 +68,10 @@ def same_bits(label, first, *others) -> bool:
     return passed
 
 
-def check(backend, reference) -> bool:
-    passed = True
-    for family, quantization in _FAMILIES + (_SLOW_TO_INTERPRET if backend.variants.timed else ()):
-        layers = {"num_hidden_layers": 1, "num_layers": 1} if (family, quantization) in _FAMILIES else {}
+def check(backend, reference, tiny) -> bool:
+    passed, layers = True, {"num_hidden_layers": 1, "num_layers": 1} if tiny else {}
+    for family in _INTERPRETED if tiny else FAMILIES:
+        quantization = "int8" if family in _IN_INT8 else None
         with tempfile.TemporaryDirectory() as folder:
             checkpoint = Checkpoint.open(tiny_checkpoint(folder, family, **layers))
 

@@ -132,6 +132,8 @@ def _without_data(stored):
         patches.enter_context(patch.object(Checkpoint, "weights", lambda self: HollowWeights(self.config, stored)))
         patches.enter_context(patch.object(packing, "load", _allocate_packed))
         patches.enter_context(patch("paddlewheel.ops.matrix.concatenated", concatenated))
+        # A step's padded sizes all share its buffers, and tracing all twenty would take most of the time.
+        patches.enter_context(patch("paddlewheel.ops.cuda.program.padded_sizes", lambda most: [most]))
         yield
 
 

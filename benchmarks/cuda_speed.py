@@ -115,7 +115,7 @@ def load(backend, work, precision):
 
 def time_step(session, spans, memory, work, label) -> float:
     """The median time. The split by operation comes from one more step, with a wait after each kernel."""
-    seconds = _median_seconds(lambda: session.step(spans), memory, work.repeats)
+    seconds = median_seconds(lambda: session.step(spans), memory, work.repeats)
     session.backend.time_kernels(True)
     session.step(spans)
     split = Counter(session.backend.kernel_seconds())
@@ -132,12 +132,12 @@ def _ceilings(memory, work):
     target = torch.empty_like(source)
 
     def ten(operation):  # so that the wait at the end counts for little
-        return _median_seconds(lambda: [operation() for _ in range(10)], memory, work.repeats) / 10
+        return median_seconds(lambda: [operation() for _ in range(10)], memory, work.repeats) / 10
 
     return 2 * source.nbytes / ten(lambda: target.copy_(source)), 2 * side**3 / ten(lambda: square @ square.T)
 
 
-def _median_seconds(run, memory, repeats) -> float:
+def median_seconds(run, memory, repeats) -> float:
     times = []
     for _ in range(1 + repeats):
         memory.synchronize()

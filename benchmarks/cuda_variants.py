@@ -1,7 +1,6 @@
-"""Times every tile of the products beside cuBLAS, and prints the races that the card ran by itself."""
+"""Times every tile of the products beside cuBLAS."""
 
 from functools import partial
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -63,12 +62,3 @@ def _library(form, rows, device):
     groups, random = min(form.experts, rows) or 1, partial(torch.randn, device=device, dtype=torch.bfloat16)
     x, weight = random(groups, rows // groups, form.inputs), random(groups, form.matrices * form.outputs, form.inputs)
     return partial(torch.bmm, x, weight.mT) if form.experts else partial(torch.mm, x[0], weight[0].T)
-
-
-def print_races(findings) -> None:
-    for (operation, shape), race in groupby(findings, key=lambda each: each[:2]):
-        results = (
-            f"{each.candidate} {each.fault[:200] or f'{each.seconds * 1e6:.1f} µs'}{' (chosen)' * each.chosen}"
-            for each in race
-        )
-        print(f"{operation} {shape}: {', '.join(results)}")
