@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from paddlewheel.models.tensors.ggml import TYPES, from_blocks
 from paddlewheel.ops import (
     Attention,
     Batch,
@@ -31,8 +32,10 @@ from paddlewheel.ops import (
 from paddlewheel.ops.check.quantized import Scheme
 from paddlewheel.ops.cpu import CpuBackend
 from paddlewheel.ops.cpu.memory import HostMemory
+from paddlewheel.ops.matrix import Weight
 
 WIDTH, INNER, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 960, 2560, 15, 5, 64, 49152
+LARGE_GATE = 8192, 2048  # SmolLM2-1.7B's
 PRECISIONS = {"bfloat16": Precision(), "int8": Precision(quantization="int8")}
 ARITHMETICS = ("float32", *PRECISIONS)
 WEIGHT_BYTES = {"bfloat16": 2, "int8": 1 + 4 / 256}
@@ -123,7 +126,7 @@ def linear(backend: CpuBackend) -> Iterator[Work]:
 
 def quantized(backend: CpuBackend) -> Iterator[Work]:
     """SmolLM2-1.7B's gated product in each encoding, and in our int8 to compare with."""
-    width, inner = 2048, 8192
+    inner, width = LARGE_GATE
     schemes = {
         "int4/32": Scheme("int4", 32, width, zeros=True),
         "int4/64": Scheme("int4", 64, width, zeros=True),
@@ -131,18 +134,29 @@ def quantized(backend: CpuBackend) -> Iterator[Work]:
         "fp4/32": Scheme("fp4", 32, width, ml_dtypes.bfloat16),
         "fp8/128": Scheme("fp8", 128, width, np.float32),
     }
-    for name, scheme in {"int8": None, **schemes}.items():
-        if scheme is None:
-            half, size = normal(inner, width), 2 * inner * width * WEIGHT_BYTES["int8"]
-        else:
-            half = scheme.matrix(0, inner)
-            size = 2 * (half.values.nbytes + half.scales.nbytes + scheme.zeros * half.scales.size * half.bits / 8)
-        weights = [backend.load_gated(half, half, PRECISIONS["int8"]) for _ in range(int(UNCACHED_BYTES / size))]
-        for rows in (1, 4, 8, 32, 512):
-            x, used = backend.put(normal(rows, width)), weights[: 512 // rows]
-            step = repeated(backend, lambda weight, x=x: backend.gated(x, weight), used)
-            operations, arithmetic = 4 * rows * width * inner * len(used), "bfloat16" if "fp8" in name else "int8"
-            yield Work(f"gated {name}, {rows} × {width} → {2 * inner}", step, size * len(used), operations, arithmetic)
+    yield from large_gated(backend, "int8", normal(inner, width))
+    for name, scheme in schemes.items():
+        yield from large_gated(backend, name, scheme.matrix(0, inner))
+
+
+def ggml(backend: CpuBackend) -> Iterator[Work]:
+    """The same product in GGML's types. Random bytes under 64 make scales that are finite."""
+    inner, width = LARGE_GATE
+    for name in ("Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"):
+        blocks = RANDOM.integers(64, size=(inner, width // TYPES[name].weights * TYPES[name].size), dtype=np.uint8)
+        yield from large_gated(backend, name, from_blocks(name, blocks))
+
+
+def large_gated(backend: CpuBackend, name: str, half: Weight) -> Iterator[Work]:
+    (inner, width), before, weights = half.shape, backend.weight_bytes, []
+    while backend.weight_bytes - before < UNCACHED_BYTES:
+        weights.append(backend.load_gated(half, half, PRECISIONS["int8"]))
+    size = (backend.weight_bytes - before) / len(weights)
+    for rows in (1, 4, 8, 32, 512):
+        x, used = backend.put(normal(rows, width)), weights[: 512 // rows]
+        step = repeated(backend, lambda weight, x=x: backend.gated(x, weight), used)
+        operations, arithmetic = 4 * rows * width * inner * len(used), "bfloat16" if "fp8" in name else "int8"
+        yield Work(f"gated {name}, {rows} × {width} → {2 * inner}", step, size * len(used), operations, arithmetic)
 
 
 def attend(backend: CpuBackend) -> Iterator[Work]:
@@ -243,7 +257,9 @@ def sample(backend: CpuBackend) -> Iterator[Work]:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (linear, quantized, attend, scan, experts, zip_add, norm, sample)}
+    groups = {
+        group.__name__: group for group in (linear, quantized, ggml, attend, scan, experts, zip_add, norm, sample)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--isa", default="auto")
     parser.add_argument("--threads", type=int)

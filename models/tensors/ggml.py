@@ -5,6 +5,7 @@ four, and what makes them small, such as a lattice of levels, is looked up here.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,9 +14,11 @@ import ml_dtypes
 import numpy as np
 
 from ...ops.errors import SetupError
+from ...ops.host import usable_cores
 from ...ops.matrix import Encoding, Matrix
 
-_BYTES_AT_ONCE = 1 << 18  # so that NumPy's many passes stay in the processor's cache
+_WEIGHTS_AT_ONCE = 1 << 21  # so that NumPy's many passes stay in the processor's cache
+_MOST_THREADS = 4  # more would wait for the GIL
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -29,18 +32,22 @@ def from_blocks(type_name: str, rows: np.ndarray) -> Matrix:
     """The matrix whose outputs are these rows of blocks: uint8, [outputs, bytes]. It shares no memory with them."""
     if type_name not in TYPES:
         raise SetupError(f"GGML's type {type_name} is not supported. Use a file of another type, such as Q4_K_M.")
-    _, size, read = TYPES[type_name]
+    weights, size, read = TYPES[type_name]
     blocks = np.asarray(rows).reshape(len(rows), -1, size).reshape(-1, size)
-    first, step = read(blocks[:1]), _BYTES_AT_ONCE // size
+    first, step = read(blocks[:1]), _WEIGHTS_AT_ONCE // weights
     arrays = {
         name: np.empty((len(blocks), array.shape[1]), array.dtype)
         for name, array in vars(first).items()
         if isinstance(array, np.ndarray)
     }
-    for start in range(0, len(blocks), step):
+
+    def fill(start: int) -> None:
         part = read(blocks[start : start + step])
         for name, array in arrays.items():
             array[start : start + step] = getattr(part, name)
+
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
+        list(threads.map(fill, range(0, len(blocks), step)))
     whole: dict = {name: array.reshape(len(rows), -1) for name, array in arrays.items()}
     return replace(first, **whole)
 
@@ -63,7 +70,8 @@ def _fields(packed: np.ndarray, bits: int, span: int, place: int = 0) -> np.ndar
     packed = np.ascontiguousarray(packed)
     words = packed.view(np.uint16) if packed.shape[1] % 2 == 0 else packed  # NumPy shifts bytes slowly
     mask = words.dtype.type(((1 << bits) - 1 << place) * (0x101 if words.itemsize == 2 else 1))
-    moved = (words >> low - place if low >= place else words << place - low for low in range(0, 8, bits))
+    shifts = (low - place for low in range(0, 8, bits))
+    moved = (words >> shift if shift > 0 else words << -shift if shift else words for shift in shifts)
     return _in_turns([(field & mask).view(np.uint8) for field in moved], span)
 
 
@@ -75,7 +83,8 @@ def _paired(codes: np.ndarray) -> np.ndarray:
 
 def _nibbles(packed: np.ndarray, span: int) -> np.ndarray:
     """4-bit codes, from GGML's order to that of a `Matrix`."""
-    return _paired(_fields(packed, 4, span))
+    words = np.ascontiguousarray(packed).view(np.uint16)
+    return _in_turns([_paired(words & 0x0F0F), _paired(words >> 4 & 0x0F0F)], span // 2)
 
 
 def _signed(fields: np.ndarray, zero: int) -> np.ndarray:

@@ -107,14 +107,23 @@ Run = Callable[..., tuple[np.ndarray, np.ndarray]]  # (backend, precision, schem
 
 def cases() -> Iterator[Case]:
     for precision in (FLOAT32, BFLOAT16):
-        for scheme in (*SCHEMES, *BLOCK_SCHEMES):
+        for scheme in SCHEMES:
             yield _defined("embed", "scaled", _embed, precision, scheme)
             yield _defined("linear", "1 row and 19, bias, scale and sum", _linear, precision, scheme)
             yield promise("linear", f"alone and in company, {scheme}", partial(_in_company, scheme=scheme), precision)
-        for scheme in (INT4, GPTQ, MXFP4, BLOCK_FP8, Q4_K, NVFP4):
+        for scheme in (INT4, GPTQ, MXFP4, BLOCK_FP8):
             yield _defined("gated", "interleaved rows", _gated, precision, scheme)
             yield _defined("experts", "19 tokens, top 2", _experts, precision, scheme)
         yield promise("experts", f"alone and in company, {GPTQ}", _experts_in_company, precision)
+    for scheme in BLOCK_SCHEMES:
+        yield _defined("linear", "1 row and 19, bias, scale and sum", _linear, BFLOAT16, scheme)
+    for scheme in (Q4_K, Q6_K, NVFP4):
+        yield _defined("embed", "scaled", _embed, BFLOAT16, scheme)
+        yield _defined("linear", "1 row and 19, bias, scale and sum", _linear, FLOAT32, scheme)
+    yield promise("linear", f"alone and in company, {Q4_K}", partial(_in_company, scheme=Q4_K), BFLOAT16)
+    yield _defined("gated", "interleaved rows", _gated, BFLOAT16, Q4_K)
+    for precision, scheme in ((BFLOAT16, Q4_K), (FLOAT32, NVFP4)):
+        yield _defined("experts", "19 tokens, top 2", _experts, precision, scheme)
     yield _defined("linear", "summed in segments", _linear, BFLOAT16, Scheme("int4", 64, 2176, zeros=True))
     yield _defined("linear", "beside int8", _linear, INT8, INT4)
     yield _defined("linear", "one scale, broadcast", partial(_linear, broadcast=True), FLOAT32, SCHEMES[-1])

@@ -3,18 +3,18 @@
 // In bfloat16, each group of inputs is rounded to int8, at a scale that is its row's unit times a power of two, as with
 // 4 bits in runs.h. An output is one chain, over the groups in order:
 //
-//   total += (the group's levels · its inputs × the power) × scale;   total −= (the sum of its inputs × the power) ×
-//   minimum
+//   total += (the power × the group's levels · its inputs) × scale
+//   total −= (the power × the sum of its inputs) × minimum
 //
-// What is in brackets is exact, so every machine may reach it in its own way.
+// What is in brackets is exact, so every machine may reach it in its own way. Folding the scales into the levels would
+// give longer sums, but of 16-bit integers, at half the rate.
 #pragma once
 
 #include "runs.h"
 
 namespace PW_ISA {
 
-// Joins the lanes of each of N vectors. Lane i of the result is that of vector i, if N is kLanes. Doing many at once
-// takes a quarter of the shuffles.
+// With N = kLanes, lane i of the result joins all the lanes of vector i. That takes fewer shuffles than one at a time.
 template <int N, class Join>
 PW_INLINE Ints joined_lanes(const Ints* vectors, const Join& join) {
   if constexpr (N == 1) {
@@ -25,9 +25,9 @@ PW_INLINE Ints joined_lanes(const Ints* vectors, const Join& join) {
   }
 }
 
-// How a group of G inputs is staged, and what its sum comes to. `kCenters`: the levels have a centre to cancel.
-// `kNarrow`: the sum is held in two halves. Either takes G / 2 terms, so centred levels must be within ±512 / G.
-template <int G, bool M, bool kCenters, bool kNarrow>
+// How a group of G inputs is staged, and what its sum comes to. `kStarts`: the sum does not start from zero.
+// `kNarrow`: the sum is held in two halves. Each takes G / 2 terms, so centred levels must be within ±512 / G.
+template <int G, bool M, bool kStarts, bool kNarrow>
 struct GroupSums : Int8 {
   static constexpr int kSteps = G / 4;
   static constexpr bool kMinima = M, kHalves = kNarrow;
@@ -40,13 +40,13 @@ struct GroupSums : Int8 {
   };
 
   static PW_INLINE Ints start(const Piece& piece) {
-    return kNarrow && !kCenters ? Ints{} : (Ints)broadcast(&piece.start);
+    return kNarrow && !kStarts ? Ints{} : (Ints)broadcast(&piece.start);
   }
   static PW_INLINE Ints dot(Words x, Words levels, Ints sum) {
     return kNarrow ? dot_int8(x, levels, sum) : wide_dot_int8(x, levels, sum);
   }
   static PW_INLINE Ints first_dot(Words x, Words levels, Ints start) {
-    return kNarrow && !kCenters ? first_dot_int8(x, levels, start) : dot(x, levels, start);
+    return kNarrow && !kStarts ? first_dot_int8(x, levels, start) : dot(x, levels, start);
   }
   static PW_INLINE Floats value(Ints sum, uint32_t power) {
     return kNarrow ? to_floats(widened(sum, power)) : (Floats)sum - (Floats)(Words{} + power);
@@ -119,15 +119,16 @@ PW_INLINE GroupScales centered_scales(const GroupReader<F, P>& reader, int p) {
   return group;
 }
 
-// A `GroupReader` for tiles that decode as they pass. It prefetches evenly, though headers come in bursts.
+// A `GroupReader` for tiles that decode as they pass. It prefetches evenly, though headers come in bursts, and so
+// needs a long lead in every stream.
 template <class F, int P>
 struct StreamingReader : GroupReader<F, P> {
-  static constexpr int kLead = 3 * kStreamAhead / 2;  // over all streams. Headers put the codes ahead of the fetching
+  // Enough for a group's codes, its header and its share of the block scales, whatever their types.
   static constexpr int kLines = ceil_div(F::kCodeBytes + (F::kMinima ? 2 : 1) * F::kInputs * kPanel / 16, kCacheLine);
 
   StreamingReader(const SuperScheme& scheme, const uint8_t* panel, size_t apart)
       : GroupReader<F, P>(scheme, panel, apart),
-        ahead(panel + kLead / P),
+        ahead(panel + kStreamAhead),
         apart(apart),
         share(scheme.panel_bytes() / scheme.groups) {}
 
@@ -247,9 +248,10 @@ class RoundedGroupKernel final : public CodesKernel {
   using Piece = typename Sums::Piece;
   static constexpr int kDecodingRows = kIntegerTileRows;
 
-  // Neither of two tiles has so few rows that it takes several panels.
+  // With that lead, two streams are the fastest on Zen 5, and Arm has registers for no more. AVX2 is mostly run where
+  // four are better. Neither of two tiles has so few rows that it takes several panels.
   static constexpr int panels_for(int rows) {
-    return rows == 1 ? kStreams : 2 * rows < kIntegerTileRows && rows <= 3 ? 2 : 1;
+    return rows == 1 && kLanes == 8 ? kStreams : 2 * rows < kIntegerTileRows && rows <= 3 ? 2 : 1;
   }
 
  public:

@@ -23,7 +23,7 @@ def random_blocks(name, outputs, inputs, seed=0):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_every_weight_is_exact(name, monkeypatch):
-    monkeypatch.setattr("paddlewheel.models.tensors.ggml._BYTES_AT_ONCE", 5000)
+    monkeypatch.setattr("paddlewheel.models.tensors.ggml._WEIGHTS_AT_ONCE", 10000)
     blocks = random_blocks(name, 100, 768)
     matrix = from_blocks(name, blocks)
     np.testing.assert_array_equal(matrix.dequantized(), gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]))

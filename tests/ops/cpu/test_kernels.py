@@ -278,7 +278,9 @@ def test_ggml_blocks_keep_their_exact_weights(backend, name):
     weight, expected = from_blocks(name, blocks), gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])
     tiny = 2.0**-120  # denormals are flushed
     np.testing.assert_allclose(product(backend, identity, weight, FLOAT32).T, expected, rtol=0, atol=tiny)
-    np.testing.assert_allclose(product(backend, identity, scaled(weight, 4), FLOAT32).T, 4 * expected, rtol=0, atol=tiny)
+    np.testing.assert_allclose(
+        product(backend, identity, scaled(weight, 4), FLOAT32).T, 4 * expected, rtol=0, atol=tiny
+    )
     largest = np.abs(expected).reshape(37, -1, 32).max(axis=2).repeat(32, axis=1)  # a minimum cancels to within this
     assert (np.abs(product(backend, identity, weight, BFLOAT16).T - expected) <= 1e-4 * largest + tiny).all()
 
