@@ -111,7 +111,7 @@ def _one_expert(gpu, shape, matrices, precision, pack=packing.load):
 def _allocate_packed(memory, parts, matrices, precision, bias=None):
     """`packing.load`'s buffers, without reading a weight."""
     offsets = None if bias is None else empty(memory, FLOAT32, bias.size)
-    first, dtype = parts[0], dtype_of(precision)
+    (first, *_), dtype = parts, dtype_of(precision)  # each expert is noted as it is read
     if not isinstance(first, Matrix):
         return Matrices(empty(memory, dtype, len(parts) * math.prod(first.shape)), None, *first.shape, dtype, offsets)
     one = _one_expert(memory.gpu, first.shape, matrices, precision)
