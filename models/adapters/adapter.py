@@ -19,8 +19,8 @@ from ..config import Config
 from ..layers.loader import HEAD
 from ..layers.lora import Pair
 from ..tensors.weights import FLOATS, Weights
-from .names import INWARD, OUTWARD, own_name
 from ..vision.vision import TOWER_TENSORS
+from .names import INWARD, OUTWARD, own_name
 from .peft_config import PeftConfig, Target
 from .tokenizer import differences, undefined_tokens
 

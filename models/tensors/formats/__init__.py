@@ -38,9 +38,9 @@ def stored_format(config: Config, folder: Path) -> Format | None:
     for file, method in ((GPTQ_FILE, "gptq"), (_AWQ_FILE, "awq")):
         if settings := Config.read(folder / file):
             return _format(settings, method)
-    file = Config.read(folder / _MODELOPT_FILE)  # ModelOpt also writes it beside floats, with no algorithm in it
-    if any((file.section("quantization") or file).get(key) for key in ("quant_algo", "kv_cache_quant_algo")):
-        return ModelOpt.of(file)
+    own = Config.read(folder / _MODELOPT_FILE)  # ModelOpt also writes it beside floats, with no algorithm in it
+    if any((own.section("quantization") or own).get(key) for key in ("quant_algo", "kv_cache_quant_algo")):
+        return ModelOpt.of(own)
     if isinstance(config.get("quantization"), dict) and config["quantization"]:
         config.refuse("quantization", f"That is MLX's format. {_ADVICE}")
     return None
