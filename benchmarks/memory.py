@@ -25,14 +25,15 @@ def peak_bytes() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a decoder-only one")
-    parser.add_argument("--quantization", choices=["int4", "int8"], default="int4")
+    parser.add_argument("--quantization", choices=["int4", "int8", "none"], default="int4")
     parser.add_argument("--workload", choices=BATCHES, default="single")
     parser.add_argument("--new-tokens", type=int, help="at most so many for each row, for a quicker look")
     args = parser.parse_args()
 
     import_paddle()
     imports, backend = peak_bytes(), CpuBackend()
-    llm = LLM(args.model, device=backend, speculation="none", quantization=args.quantization)
+    quantization = None if args.quantization == "none" else args.quantization
+    llm = LLM(args.model, device=backend, speculation="none", quantization=quantization)
     loading = peak_bytes()
     workload = Workload.read(args.workload, llm.checkpoint).cut(None, args.new_tokens)
     rows = [{"prompt_token_ids": prompt} for prompt in workload.prompts]
@@ -46,7 +47,9 @@ def main() -> None:
     for name, size in (sizes | {"Peak while loading": loading, "Peak": peak}).items():
         print(f"{name:24}{size / 1e6:8,.0f} MB")
     beyond = max(loading, peak - cache) - imports
-    print(f"Beyond the imports and the cache: {beyond / backend.weight_bytes:.2f}× the weights")
+    files = sum(file.stat().st_size for file in llm.checkpoint.weight_files())
+    ratios = f"{beyond / backend.weight_bytes:.2f}× the weights, and {beyond / files:.2f}× their files"
+    print(f"Beyond the imports and the cache: {ratios}")
 
 
 if __name__ == "__main__":

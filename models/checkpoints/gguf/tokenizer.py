@@ -147,12 +147,13 @@ class Vocabulary:
         Among equal scores, as runs of spaces have, it takes the leftmost, so a token grows by its longer left part.
         """
         ids, scores = self._ids, self._list("scores", float, int)
-        ordinary = [(token, id) for token, id in ids.items() if self._kinds[id] == _NORMAL]
-        if len({scores[id] for _, id in ordinary}) == 1:  # the converter had no scores, and the ids are in their order
+        if len({score for score, kind in zip(scores, self._kinds, strict=True) if kind == _NORMAL}) == 1:
+            # The converter had no scores. Ids are in the order of merging, but for runs of spaces, which come last.
             scores = [-id if token.strip(_SPACE) else -len(scores) for id, token in enumerate(self._tokens)]
         ranked = [
             (-scores[id], -cut, id, token[:cut], token[cut:])
-            for token, id in ordinary
+            for token, id in ids.items()
+            if self._kinds[id] in (_NORMAL, _USER_DEFINED)
             for cut in range(1, len(token))
             if token[:cut] in ids and token[cut:] in ids
         ]

@@ -33,9 +33,9 @@ def quantize(source, mix, target):
     assert llama.llama_model_quantize(source.encode(), target.encode(), ctypes.byref(settings)) == 0, target
 
 
-def tokenize(file, texts):
-    """With any start token, and with special tokens found in the text."""
-    model = llama.Llama(file, vocab_only=True, verbose=False)
+def tokenize(file, texts, keys=None):
+    """With any start token, and with special tokens found in the text. `keys` override the file's."""
+    model = llama.Llama(file, vocab_only=True, verbose=False, kv_overrides=keys)
     return [model.tokenize(text.encode(), add_bos=True, special=True) for text in texts]
 
 

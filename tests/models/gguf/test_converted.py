@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not tools.HAS_PEERS, reason=t
 PROMPTS = [random_prompt(45)]
 _STATED = {"rms_norm_eps": 0.01, "rope_theta": 300.0}  # large and small enough to show
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 32}
+_LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 3.0}}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | _SCALED
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.3, 2.0] * 2, "long_factor": [1.5, 4.0, 9.0] * 2}
 _MINISTRAL = {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5} | _SCALED
@@ -39,7 +40,7 @@ MODELS = {
     "llama": ("llama", "Llama", {"rope_scaling": _LLAMA3}),
     "llama biases, fused": ("llama", "Llama", {"attention_bias": True, "head_dim": 32}, *_FUSED),
     "llama wide": ("llama", "Llama", _WIDE | {"tie_word_embeddings": True}),
-    "mistral": ("mistral", "Mistral", {"sliding_window": None, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    "mistral": ("mistral", "Mistral", {"sliding_window": None} | _LINEAR),
     "mixtral": ("mixtral", "Mixtral", {"sliding_window": None}),
     "ministral3": ("llama", "Ministral3", {"head_dim": 16, "rope_parameters": _MINISTRAL | {"rope_theta": 300.0}}),
     "qwen2": ("llama", "Qwen2", {"attention_bias": True, "rope_scaling": {"rope_type": "yarn"} | _SCALED}),
@@ -58,7 +59,7 @@ MODELS = {
     "gemma3_text": (
         "gemma3_text",
         "Gemma3",
-        _GEMMA | {"num_hidden_layers": 6, "layer_types": [SLIDING] * 5 + [FULL], "vocab_size": 267},
+        _GEMMA | {"num_hidden_layers": 6, "layer_types": [SLIDING] * 5 + [FULL], "vocab_size": 267} | _LINEAR,
     ),
     "gemma4_text": ("gemma4_text", "Gemma4", _GEMMA4 | {"vocab_size": 267, "vocab_size_per_layer_input": 267}),
     "gpt_oss": (

@@ -19,6 +19,7 @@ from tests.jobs import Jobs
 from tests.models.gguf import tools
 
 VOCABULARIES = ["llama-spm", "llama-bpe", "phi-3", "qwen2", "qwen35", "gemma-4", "gpt-2", "refact", "deepseek-coder"]
+OTHER_SPLITS = ["tekken", "gpt-4o", "dbrx"]  # for which llama.cpp's source has no vocabulary
 SEPARATOR = "\n__ggml_vocab_test__\n"
 needs_peers = pytest.mark.skipif(not tools.HAS_PEERS, reason=tools.NO_PEERS)
 
@@ -33,10 +34,15 @@ def tokenizer_of(metadata):
     return Tokenizer(SimpleNamespace(tokenizer_files=files, family_tokens=SpecialTokens(), pipeline=None))
 
 
+def split_as(name):
+    return {"tokenizer.ggml.pre": name}
+
+
 @cache
 def llama_cpp_ids():
     calls = [("tokenize", vocabulary_file(name), tools.AWKWARD_TEXTS) for name in VOCABULARIES]
-    return dict(zip(VOCABULARIES, tools.in_llama_cpp(*calls), strict=True))
+    calls += [("tokenize", vocabulary_file("gpt-2"), tools.AWKWARD_TEXTS, split_as(name)) for name in OTHER_SPLITS]
+    return dict(zip(VOCABULARIES + OTHER_SPLITS, tools.in_llama_cpp(*calls), strict=True))
 
 
 @pytest.mark.slow
@@ -49,6 +55,14 @@ def test_a_real_vocabulary_gives_llama_cpps_ids_and_the_text_back(name):
     recorded = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
     assert [tokenizer.encode(text, False) for text in texts] == recorded
     assert [tokenizer.decode(ids) for ids in recorded] == texts
+    assert [tokenizer.encode(text) for text in tools.AWKWARD_TEXTS] == llama_cpp_ids()[name]
+
+
+@pytest.mark.slow
+@needs_peers
+@pytest.mark.parametrize("name", OTHER_SPLITS)
+def test_the_other_pre_tokenizers_cut_as_llama_cpps_do(name):
+    tokenizer = tokenizer_of(read_header(vocabulary_file("gpt-2")).metadata | split_as(name))
     assert [tokenizer.encode(text) for text in tools.AWKWARD_TEXTS] == llama_cpp_ids()[name]
 
 
@@ -88,6 +102,13 @@ def test_a_byte_level_tokenizer_is_that_of_the_original(tiny, tmp_path):
     for text in [*tools.AWKWARD_TEXTS, "<|start|>the [PAD270] inner<|end|>"]:
         assert (ids := ours.encode(text)) == original.encode(text)
         assert ours.decode(ids) == original.decode(ids)
+
+
+def test_tokens_keep_their_ids_after_a_gap_in_the_vocabulary():
+    keys = {"model": "gpt2", "pre": "gpt-4o", "merges": ["a b"], "token_type": [1, 1, 1, 5, 3, 5, 4]}
+    keys["tokens"] = ["a", "b", "ab", "[PAD3]", "<|x|>", "[PAD5]", "<y>"]
+    tokenizer = tokenizer_of({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert (tokenizer.encode("ab<y><|x|>"), tokenizer.decode([2, 3, 4, 6])) == ([2, 6, 4], "ab<y>")
 
 
 def test_text_is_normalized_only_if_the_file_says_so(tiny):

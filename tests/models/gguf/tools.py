@@ -16,7 +16,7 @@ from tests.checkpoints import CHAT_TEMPLATE, END, MERGES, SPECIAL_TOKENS, START
 HAS_PEERS, NO_PEERS = LLAMA_SOURCE.exists(), "needs llama.cpp: python -m benchmarks.peers.install"
 AWKWARD_TEXTS = [
     *("", " ", "   ", "\n", " \n\n \t\r\n x", "  leading and trailing  ", "a" + " " * 37 + "b\n" + "\t" * 5 + "c"),
-    "I'LL say it's 1234567.890, and they'Ve DON'T 3rd x86_64 1,000,000 ½ ٣٤٥ Ⅷ",
+    "I'LL say it's 1234567.890, and they'Ve DON'T 3rd x86_64 camelCase HTTPServer a./\n/b 1,000,000 ½ ٣٤٥ Ⅷ",
     "naïve Ünit ﬁ İstanbul ǅ ß ΣΊΣΥΦΟΣ Привет, мир! 中文，日本語のテキスト 한국어 עברית हिन्दी ภาษาไทย",
     "🙂👩‍👩‍👧‍👦🇩🇪 \u00a0no-break\u2003em\u200bzero \U0001f9a4 \ufffd",
     'def f(x):\r\n    return {"a": [x**2, x//3]}  # ...!?\n\n\n</div>\\n http://a.b/c?d=e&f',
