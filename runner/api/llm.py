@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import date
 from functools import partial
 from itertools import count, starmap
-from operator import itemgetter
 from os import PathLike
 from typing import Any, cast
 
@@ -151,7 +150,7 @@ class LLM:
         def results() -> Iterator[dict[str, Any]]:
             with self._runner.client() as client:
                 queue = Duplicates(client, self._runner.max_sequences) if self._plans else client
-                tasks = starmap(prompter.task, cutter.ahead(specs(), itemgetter(0)))
+                tasks = starmap(prompter.task, cutter.ahead(specs(), lambda it: it[0]))
                 for answers in answer(queue, tasks, derive, order.has_room, rejected_answer=derive.rejected_answer):
                     for number, _ in answers:
                         settle(number)

@@ -12,6 +12,7 @@ from ...models.vision.vision import Vision
 from ...ops.host import usable_cores
 from ..readers.images.decoding import decoded
 from ..readers.images.files import ImageFiles, about, split_page
+from ..readers.images.pinning import UNREAD
 from ..readers.images.stash import Stash, digest_of
 from ..readers.records import RowError
 from ..settings.input import InputSettings
@@ -108,7 +109,9 @@ class ImageCutter:
         try:
             content = self._files.read(name)
         except RowError as error:
-            raise ImageUnavailable(error) from None
+            raise (RowError if digest == UNREAD else ImageUnavailable)(error) from None
+        if digest == UNREAD:
+            raise RowError("could not be read when the rows were: go on with output.reuse")
         if digest_of(content) != digest:
             raise ImageUnavailable("has changed since the rows were read: put it back, or go on with output.reuse")
         return content

@@ -24,7 +24,7 @@ from .near_misses import NearMisses
 from .overlong import ContextLimit, Tokenized
 from .placeholders import check_placeholders, count_tokens, with_placeholders
 from .prompt_text import PromptText, PromptWriter
-from .row_spec import RowParser, RowSpec
+from .row_spec import RowParser, RowSpec, Text
 from .task import ParseContext, Task
 
 # The characters at a prompt's end that parsing its answer looks at. They hold its last marks and its last tokens.
@@ -65,6 +65,7 @@ class GenerationPrompter:
         limit = ContextLimit(tokenizer, checkpoint, context, truncates=settings.overlong == "truncate")
         self._prompt_tokenizer = PromptTokenizer(tokenizer, limit)
         self._near_misses, self._context = NearMisses(), context
+        self._has_instructed = bool(settings.prompt_columns or settings.ask)  # or the log has told of the default
         self._may_overlook_images = settings.image is None and checkpoint.has_vision_tower
         if parser.sampling.reasoning_tokens is not None and self.thinking is None:
             raise SetupError(self._cannot_think(parser.sampling))
@@ -152,6 +153,13 @@ class GenerationPrompter:
             return *self._tokenized(spec, prompt, sampling), ()
         if self._cutter is None:
             raise RowError("the row has an image, and only text is read here")
+        if (
+            not self._has_instructed
+            and isinstance(spec.prompt, Text)
+            and spec.prompt.parts == [self.parser.instruction]
+        ):
+            self._has_instructed = True
+            logger.info('Images without a prompt get "{}" For another, set input.template.', self.parser.instruction)
         vision, cuts = self._cutter.vision, self._cutter.cuts(spec)
         if (count := count_tokens(cuts)) >= self._context:
             raise RowError(

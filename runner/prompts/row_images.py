@@ -30,7 +30,8 @@ class RowImages:
         self.own = [self._by_name[str(name)] for name in own_images(fields, settings)]
         self.placed = [self._by_name[str(name)] for name in vllm_images(fields, settings)]
         self.are_spelled = bool(self.placed)  # as in vLLM, the prompt is used as it is, and spells their markers
-        if self.are_spelled and (others := [key for key, it in fields[VLLM_FIELD].items() if it and key != "image"]):
+        media = None if settings.prompt_columns else fields.get(VLLM_FIELD)
+        if isinstance(media, dict) and (others := [key for key, it in media.items() if it and key != "image"]):
             raise RowError(f"{VLLM_FIELD} has {listed(others)}, and only still images are read")
         if self.are_spelled and len(names) > len(self.placed):
             raise RowError(f"the row has images both in {VLLM_FIELD} and elsewhere: keep one")

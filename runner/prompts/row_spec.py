@@ -180,7 +180,7 @@ class RowParser:
         if settings.image is not None and not images.own and (is_bare or is_placed or settings.template is not None):
             raise RowError(f"the row has no image in {shown(settings.image)}")
         if is_bare and images.own:
-            prompt: Text | Conversation | list[int] = Text([self._instruction], "".join, settings.chat)
+            prompt: Text | Conversation | list[int] = Text([self.instruction], "".join, settings.chat)
         else:
             prompt = self._prompt(spec, IMAGE * len(images.own))
         if isinstance(prompt, Conversation):
@@ -193,7 +193,7 @@ class RowParser:
         return Text(prompt.parts, lambda parts: before + fill(parts), prompt.chat and not images.are_spelled)
 
     @cached_property
-    def _instruction(self) -> str:
+    def instruction(self) -> str:
         """The prompt of a row that is only images. A question takes its place."""
         return "" if self.settings.ask else default_instruction(self.checkpoint)
 

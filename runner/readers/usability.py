@@ -7,7 +7,6 @@ from ..quoting import listed, shown
 from ..settings.input import PROMPT_FIELDS, InputSettings
 from .field_names import missing_column
 from .field_paths import ABSENT, field_at, names_along
-from .images.files import ABOUT_AN_IMAGE
 from .urls import masked
 
 _FIELDS_REMEMBERED = 100  # for the message that lists what the input has
@@ -25,7 +24,6 @@ class Usability:
         self._has_prompt, self._has_id = False, settings.id_column is None
         self._found: dict[str, None] = {}
         self._first: tuple[int, str | None] | None = None  # the first row's line and error
-        self._image_failure: str | None = None  # the first
 
     @property
     def is_proven(self) -> bool:
@@ -35,8 +33,6 @@ class Usability:
         """`content` is a row's fields, or why they cannot be read."""
         fields, error = ({}, content) if isinstance(content, str) else (content, None)
         self._first = self._first or (line, error)
-        if error and error.startswith(ABOUT_AN_IMAGE):
-            self._image_failure = self._image_failure or f"Line {line}: {error}"
         if wanted := self._settings.prompt_columns or list(filter(None, [self._settings.image])):
             self._has_prompt |= all(field_at(fields, name) is not ABSENT for name in wanted)
         else:
@@ -52,8 +48,6 @@ class Usability:
                 return NoRows("input.sql gives no rows.")
             return NoRows(f"input.path is {masked(str(settings.path))}, which has no rows.")
         line, error = self._first
-        if self._image_failure and not self._has_prompt:
-            return SetupError(f"No row of the input has an image that can be read. {self._image_failure}.")
         if error and not self._found:
             return SetupError(
                 f"No row of the input can be read. Line {line}: {error}.\n"

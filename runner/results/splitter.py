@@ -32,7 +32,7 @@ class Splitter:
 
         A page in DocTags moves to `doctags`, and the text is that page as Markdown.
         """
-        if self._reads_doctags and is_doctags(doctags := line.get("doctags", line["text"])):
+        if self._reads_doctags and is_doctags(doctags := str(line.get("doctags", line["text"]))):
             return {"text": as_markdown(doctags), "doctags": doctags}
         thinks = self._prompter.thinking is not None
         text, reasoning, calls = line["text"], line.get("reasoning"), []

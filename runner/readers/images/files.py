@@ -17,7 +17,6 @@ from ..urls import cause_of, file_system, is_remote, masked, open_file
 from .stash import STASHED
 
 MAX_FILE_BYTES = 512 << 20  # each is held whole, so that the bytes that are hashed are the ones that are decoded
-ABOUT_AN_IMAGE = "the image "  # how a row's error begins
 
 _PIECE_BYTES = 1 << 20
 _PAGE = re.compile(r"(.*\.(?:pdf|tiff?))#([0-9]{1,9})", re.I | re.S)
@@ -32,7 +31,7 @@ def split_page(name: str) -> tuple[str, int | None]:
 def about(name: str, cause: object) -> str:
     """A row's error, from one that goes on from an image's name."""
     name = masked(name)
-    return f"{ABOUT_AN_IMAGE}{shown(name if len(name) < 58 else f'...{name[-54:]}')} {cause}"
+    return f"the image {shown(name if len(name) < 58 else f'...{name[-54:]}')} {cause}"
 
 
 def bounded_content(file: IO[bytes]) -> bytes:

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
 
+from ....ops import SetupError
 from ...settings.input import InputSettings
 from ..records import Record, RowError
 from .files import ImageFiles, about, split_page
@@ -17,6 +18,7 @@ from .naming import images_in, name_of
 from .stash import STASHED, Stash, digest_of, stashed_record
 
 DIGESTS = "image_digests"  # separated by spaces, in the order of `images_in`
+UNREAD = "-"  # in place of a digest. The row keeps its data, and fails with the cause when the image is decoded
 
 _FILES_AT_ONCE = 8  # most of the time goes to waiting for a disk or a server
 
@@ -41,6 +43,7 @@ class Pinner:
         self, settings: InputSettings, stash: Stash, can_see: Callable[[], bool], is_stream: bool = False
     ) -> None:
         self._settings, self._stash, self._can_see, self._is_stream = settings, stash, can_see, is_stream
+        self._has_read_any, self._first_fault = False, ""
         self._files, self._threads = ImageFiles(settings), ThreadPoolExecutor(_FILES_AT_ONCE, "read-images")
         self._start_reading = lru_cache(0 if is_stream else _FILES_AT_ONCE)(self._reading)  # a PDF's pages share one
 
@@ -48,13 +51,18 @@ class Pinner:
         return self._finished(self._started(record))
 
     def each(self, records: Iterable[Record]) -> Iterator[Record]:
-        """The records in their order, with the files of the next few being read meanwhile."""
+        """The records in their order, with the files of the next few being read meanwhile.
+
+        If no image of `input.image` can be read, the fault is the config's, and the job is refused.
+        """
         waiting: deque[_Started] = deque()
         for record in records:
             waiting.append(self._started(record))
             while waiting and (len(waiting) > _FILES_AT_ONCE or not waiting[0].reads):
                 yield self._finished(waiting.popleft())
         yield from map(self._finished, waiting)
+        if self._first_fault and self._settings.image and not (self._has_read_any or self._settings.shard):
+            raise SetupError(f"No row of the input has an image that can be read. {self._first_fault}.")
 
     def _started(self, record: Record) -> _Started:
         if not (images_in(record.fields, self._settings) and self._can_see()):
@@ -86,7 +94,9 @@ class Pinner:
             try:
                 digest, content = reading.result() if reading else (name.removeprefix(STASHED), None)
             except RowError as error:
-                return record._replace(error=about(name, error))
+                self._first_fault = self._first_fault or f"Line {record.line}: {about(name, error)}"
+                digest, content = UNREAD, None
+            self._has_read_any |= digest != UNREAD
             if content is not None and digest not in self._stash:
                 self._stash.add(content)
             digests.append(digest)

@@ -137,7 +137,8 @@ def test_a_row_reads_nothing_outside_the_inputs_folder_unless_that_is_allowed(jo
 
     jobs.run(input__fetch_images=True, output__overwrite=True)
     assert [id for id, error in errors(jobs).items() if error] == ["../absent.png"]
-    assert server.asked.count("/secret.png") <= 2 and len(jobs.requests) == 1  # fsspec asks for its size first
+    assert server.asked.count("/secret.png") == 2  # its size and its bytes, which are then kept
+    assert len(jobs.requests) == 1
 
     jobs.run(
         [{"image": it} for it in ("secret.png", url)],
@@ -186,12 +187,14 @@ def test_a_bad_image_fails_its_row_by_name(jobs, server):  # noqa: F811
         ({"image": "0.png", "messages": turn({"type": "video_url"})}, "holds video"),
         ({"messages": turn({"type": "input_audio"})}, "holds audio"),
         ({"prompt": "<image>", "multi_modal_data": {"image": "0.png", "video": "a.mp4"}}, 'has "video"'),
+        ({"image": "0.png", "multi_modal_data": {"audio": "a.wav"}}, 'has "audio"'),
         ({"prompt": "the", "multi_modal_data": {"image": "0.png"}}, "once for each image"),
     ]
     jobs.run([*(row for row, _ in causes), {"image": "0.png"}], input__image="image", input__fetch_images=True)
     *failures, last = errors(jobs).values()
     assert [(cause, error) for (_, cause), error in zip(causes, failures, strict=True) if cause not in str(error)] == []
-    assert last is None and b"hunter2" not in jobs.bytes()
+    assert last is None and "hunter2" not in str(failures)
+    assert jobs.results()[0]["input"] == {"image": "absent.png", "image_digests": "-"}
 
 
 def test_a_model_without_a_tower_refuses_images_and_answers_the_other_rows(jobs, warnings):
