@@ -4,6 +4,7 @@ Sizes are (height, width). The arithmetic on them keeps transformers' order, as 
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
@@ -80,7 +81,7 @@ class Crops:
 
 
 @dataclass(frozen=True)
-class Whole:
+class Whole(ABC):
     """One tile shows the whole image. Subclasses choose its grid."""
 
     text: tuple[str, str, str]  # before the placeholders, one placeholder, and after them
@@ -94,8 +95,9 @@ class Whole:
         before, placeholder, after = self.text
         return (Tile.of(np.asarray(resized), (rows, columns)),), before + placeholder * (rows * columns) + after
 
+    @abstractmethod
     def grid(self, height: int, width: int) -> Size:
-        raise NotImplementedError
+        """The rows and columns of tokens for an image of this size."""
 
     def page_dpi(self, height: float, width: float) -> float:
         return math.sqrt(self.most_tokens / (height * width)) * self.token_side
