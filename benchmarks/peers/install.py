@@ -2,6 +2,7 @@
 
     python -m benchmarks.peers.install
     python -m benchmarks.peers.install embeddings    # sentence-transformers alone, which compiles nothing
+    python -m benchmarks.peers.install images        # after the first: what OpenVINO needs to convert a vision tower
     python -m benchmarks.peers.install pace          # AMD's PACE alone, for a processor with AVX-512 and its bfloat16
 
 llama.cpp is compiled for this processor, which takes a C++ compiler and about ten minutes. CMAKE_ARGS reaches its
@@ -21,17 +22,19 @@ HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paddl
 PYTHON = HOME / "venv/bin/python"
 EMBEDDINGS_PYTHON = HOME / "embeddings/bin/python"  # apart, as the ONNX back end needs an older transformers
 PACE_PYTHON = HOME / "pace/bin/python"  # likewise
+IMAGES_PYTHON = HOME / "images/bin/python"  # likewise
 LLAMA_SOURCE = HOME / "llama.cpp"  # for its converter, which the installed package lacks
 LLAMA = "llama-cpp-python==0.3.38"
 OPENVINO = "openvino-genai==2026.4.1.0"
 CONVERTERS = ("optimum-intel[openvino]==2.4.0", "sentencepiece", "torch==2.13.0")
 EMBEDDERS = ("sentence-transformers[onnx]==5.7.0", "onnxruntime==1.32.0", "torch==2.13.0")
+IMAGES = ("transformers==4.57.6", "num2words", "pypdfium2")
 PACE = ("amd-pace==1.3.0", "torch==2.13.0")
 FROM_SOURCE = ("--no-binary", "llama-cpp-python", "--no-cache-dir")  # a wheel may be for another processor
 
 
 def pip(command: str, *arguments: str | Path, python: Path = PYTHON) -> None:
-    cmake = {"CMAKE_ARGS": f"-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF {os.environ.get('CMAKE_ARGS', '')}"}
+    cmake = {"CMAKE_ARGS": f"-DGGML_NATIVE=ON {os.environ.get('CMAKE_ARGS', '')}"}
     if subprocess.run([python, "-m", "pip", command, *arguments], env=os.environ | cmake).returncode:
         raise SystemExit(f"pip {command} failed, for the reason above. The same command goes on from there.")
 
@@ -66,6 +69,8 @@ if __name__ == "__main__":
             main()
         case ["embeddings"]:
             install_apart(EMBEDDINGS_PYTHON, EMBEDDERS, "benchmarks.embeddings")
+        case ["images"]:
+            install_apart(IMAGES_PYTHON, IMAGES, "benchmarks.images")
         case ["pace"]:
             install_apart(PACE_PYTHON, PACE, "benchmarks.compare --pace")
         case _:
