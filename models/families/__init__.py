@@ -20,7 +20,7 @@ from ..vision.vision import TOWER_TENSORS, VisionSource
 # Classes of models that share a family's model_type, but cannot generate text, and what to do with each.
 _OTHER_CLASSES = {
     r"(?i)eagle|DraftModel$": "It drafts for another model. An EAGLE-3 head goes in speculation.models.",
-    r"For(Sequence|Token)Classification$|ForQuestionAnswering$": "Use a checkpoint that generates text.",
+    r"For(TokenClassification|QuestionAnswering)$": "Use a checkpoint that generates text.",
     r"(?<!LMHead)Model$": "It has no head to generate text with. To embed, save it with sentence-transformers.",
 }
 _AUDIO = r"^(model\.)?(audio_tower|embed_audio)\."

@@ -110,6 +110,8 @@ def score(
         if others := [it for it in queries + documents if not isinstance(it, str)]:
             raise Refusal.of("A query or a document", others[0], "Give text.")
         if (template := options.pop("chat_template", None)) and llm.checkpoint.pipeline:
+            if llm.tokenizer.encode(""):  # vLLM would add those around the template, and we would not
+                raise Refusal.of("chat_template", template, "Remove it: this model's tokenizer adds special tokens.")
             llm = copy.copy(llm)  # the same engine
             llm.checkpoint = llm.checkpoint.with_pair_template(template)
         rows = [{"query": query, "document": it} for query, it in zip(queries * times, documents, strict=True)]
@@ -189,7 +191,7 @@ def _tokens(llm: api.LLM, rows: list[dict[str, Any]], may_cut: bool) -> list[lis
     try:
         prompter = prompter_for(parser, llm.tokenizer, context=length, today=date.today())
     except SetupError as error:
-        if "model.max_length" not in str(error):
+        if checkpoint.pipeline and checkpoint.pipeline.templated:
             raise Refusal(str(error)) from error
         raise Refusal(f"The special tokens alone fill {length} tokens. Keep more.") from error
     tokens = []

@@ -121,8 +121,8 @@ class EmbeddingPrompter:
             raise self._overlong()
         while len(framed.tokens) > 1 and framed.tokens[-1] == self._pipeline.padding:
             framed = framed._replace(tokens=framed.tokens[:-1])
-        is_all_first = self._pipeline.labels and not self._pairs  # none of its tokens has the second token type
-        return framed._replace(first_part=len(framed.tokens)) if is_all_first else framed
+        has_one_token_type = self._template or (self._pipeline.labels and not self._pairs)
+        return framed._replace(first_part=len(framed.tokens)) if has_one_token_type else framed
 
     def _asked_of_tokens(self, sampling: SamplingParams) -> list[str]:
         """The keys that are set, of those that need generated tokens. A classifier's own labels may be the choices."""
@@ -141,6 +141,8 @@ class EmbeddingPrompter:
 
     def _templated(self, spec: RowSpec, pair: list[str]) -> Framed:
         if pair[0].startswith(qwen3_reranker.OPENING):  # scripts for other engines write the prompt out
+            if self.parser.settings.system is not None:
+                raise RowError("the query holds the whole prompt, which leaves no place for input.system: drop one")
             return self._framer.text(pair, "".join)
         parts, turns_of = pair, self._pair_turns
         if self.parser.settings.system is not None:
@@ -176,7 +178,7 @@ def _pair_template(checkpoint: Checkpoint, pipeline: Pipeline) -> ChatTemplate:
     if template is None or not template.prints("query", "document"):
         raise SetupError(
             f"{checkpoint.name} scores pairs through a chat template, but has none that takes the roles query and "
-            "document. Download it again."
+            "document. Use a template that prints both."
         )
     return template
 

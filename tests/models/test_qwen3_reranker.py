@@ -67,6 +67,7 @@ def test_the_conversion_to_a_classifier_and_a_prompt_that_is_written_out_give_th
     converted, expected = qwen3_reranker(tmp_path, converted=True), scores(llm)
     whole = [dict(zip(("query", "document"), written_out(row), strict=True)) for row in ROWS]
     assert scores(llm, whole) == expected and len(set(expected)) == len(ROWS)
+    assert all("no place for input.system" in line["error"] for line in llm.generate(whole, system="Find"))
     assert scores(load(converted, reranker="qwen3")) == pytest.approx(expected, abs=1e-6)
     assert scores(load(converted), whole) == pytest.approx(expected, abs=1e-6)
 

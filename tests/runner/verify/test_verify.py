@@ -16,7 +16,7 @@ from paddlewheel.runner.job.job import run_job
 from paddlewheel.runner.verify.compare import first_difference
 from tests.adapters import tiny_adapter
 from tests.checkpoints import tiny_checkpoint
-from tests.embedders import cross_encoder, edit, embedder
+from tests.embedders import classifier, cross_encoder, edit, embedder
 from tests.jobs import prompts, read_lines, write_rows
 from tests.older_jobs import STORED
 from tests.runner.steps.tasks import LABELLING, THREE, cascade, topics
@@ -74,10 +74,10 @@ def test_each_kind_of_job_agrees_under_other_speed_settings_and_a_forged_result_
     assert (status, "Line 1 (id " in said, "prompt_tokens is 999 in the folder" in said) == (DIFFERS, True, True)
 
 
-@pytest.mark.parametrize("make", [embedder, cross_encoder])
-def test_embeddings_and_scores_agree(jobs, verify, make):
+@pytest.mark.parametrize("make", [embedder, cross_encoder, classifier])
+def test_embeddings_scores_and_labels_agree(jobs, verify, make):
     jobs.model = make(jobs.folder / "encoder")
-    jobs.run(prompts(3) if make is embedder else [{"query": "a", "documents": ["in", "an", "inner"]}])
+    jobs.run(prompts(3) if make is not cross_encoder else [{"query": "a", "documents": ["in", "an", "inner"]}])
     assert "3 results have the same bytes" in verify(jobs.out)[1]
     jobs.input.unlink()
     assert verify(jobs.out)[0] == (AGREES if make is cross_encoder else CANNOT_TELL)  # a pair is in its result
