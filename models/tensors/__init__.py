@@ -1,1 +1,1 @@
-"""Tensors in safetensors files: reading them, the formats of quantized checkpoints, and our own int4."""
+"""Tensors: reading safetensors files, the formats of quantized checkpoints, GGML's types, and our own int4."""

@@ -22,6 +22,7 @@ import numpy as np
 from loguru import logger
 from safetensors.numpy import load_file, save_file
 
+from paddlewheel.models.tensors.ggml import TYPES, from_blocks
 from paddlewheel.models.vision.tile import Tile
 from paddlewheel.ops import ARITHMETIC
 from paddlewheel.ops.check.case import BFLOAT16, FLOAT32, INT8
@@ -29,7 +30,7 @@ from paddlewheel.ops.check.quantized import SCHEMES
 from paddlewheel.ops.cpu import CpuBackend
 from paddlewheel.ops.cpu.isa import import_kernels
 from paddlewheel.ops.cpu.memory import HostMemory
-from paddlewheel.ops.matrix import Matrix, levels
+from paddlewheel.ops.matrix import Matrix, levels, scaled
 from tests.adapters import tiny_adapter
 from tests.checkpoints import FAMILIES, VARIATIONS, tiny_checkpoint
 from tests.embedders import cross_encoder, embedder
@@ -191,7 +192,23 @@ def _stored(scheme, backend, folder):
         group,
         np.arange(scheme.inputs, dtype=np.int32)[::-1].copy() if scheme.ordered else None,
     )
-    x = draws.standard_normal((19, scheme.inputs))
+    return _products(weight, draws, backend)
+
+
+def _ggml(name, backend, folder):
+    """Likewise for random blocks. Float16 scales lose the top bit of their exponents, which makes them finite."""
+    draws, (weights, size, _) = Draws(), TYPES[name]
+    weight = from_blocks(
+        name, draws.integers(256, (40, (1280 if weights == 256 else 320) // weights * size)).astype("B")
+    )
+    for part in vars(weight).values():
+        if isinstance(part, np.ndarray) and part.dtype == np.float16:
+            part.view(np.uint16)[:] &= 0xBFFF
+    return _products(scaled(weight, 0.3) if name == "NVFP4" else weight, draws, backend)
+
+
+def _products(weight, draws, backend):
+    x = draws.standard_normal((19, weight.shape[1]))
     x[1] = abs(x[1]) + 9  # large everywhere, which sums of 16 bits must make room for
     linears = [backend.load_linear(weight, precision) for precision in (FLOAT32, BFLOAT16)]
     return bits_of([backend.get(backend.linear(backend.put(x[:rows]), it)) for it in linears for rows in (2, 19)])
@@ -224,6 +241,8 @@ def bits_of(arrays):
 
 
 PINS = _models() | {f"stored {scheme}": partial(_stored, scheme) for scheme in SCHEMES} | {"extremes": _extremes}
+_FORMS = ("Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "NVFP4")  # not plain
+PINS |= {f"stored {name}": partial(_ggml, name) for name in _FORMS}
 
 
 def hashes(names, isa, kernels):
