@@ -175,10 +175,10 @@ def _places(manifest: Manifest, folder: Folder, overrides: Overrides) -> dict[st
             raise SetupError(f"{key} was {then}, which is not here. Give {key}=PATH.")
         return now
 
-    model = place("model.path", origin["model.path"])
+    model, revision = place("model.path", origin["model.path"]), manifest.settings["model.revision"]
     places = {
         "model.path": model,
-        "model.revision": None if Path(model).expanduser().exists() else commit_of(manifest.settings["model.revision"]),
+        "model.revision": None if Path(model).expanduser().exists() else commit_of(revision),
         "model.tokenizer": place("model.tokenizer", origin.get("model.tokenizer")),
         "model.adapter": place("model.adapter", origin["model.adapter"]),
         "model.adapters": {name: place(ADAPTERS + name, then) for name, then in origin["model.adapters"].items()},
