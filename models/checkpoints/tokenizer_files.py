@@ -22,7 +22,7 @@ class TokenizerFiles:
     ) -> None:
         """`contents` stand in for the files where there are none, as in GGUF."""
         self.folder, self._base = folder, base
-        self.contents = _read(folder) if contents is None else contents
+        self.contents = _read(folder) if contents is None else dict(contents)
 
     @property
     def definition_file(self) -> Path:

@@ -68,9 +68,9 @@ class _Parser:
             found = f"has GGUF version {version}" if version & 0xFFFF else "is big-endian"
             raise SetupError(f"{self._file} {found}. Use a little-endian file of version 2 or 3.")
         metadata = {self._string(): self._value(*self._unpack("<I")) for _ in range(key_count)}
-        entries = [(self._string(), self._shape(), *self._unpack("<IQ")) for _ in range(tensor_count)]
+        entries = [(self._string(), self._shape(), self._unpack("<IQ")) for _ in range(tensor_count)]
         start = self._at + -self._at % metadata.get("general.alignment", 32)
-        tensors = {name: self._tensor(name, shape, type, start + offset) for name, shape, type, offset in entries}
+        tensors = {name: self._tensor(name, shape, type, start + offset) for name, shape, (type, offset) in entries}
         return Header(metadata, tensors)
 
     def _tensor(self, name: str, shape: tuple[int, ...], number: int, offset: int) -> Tensor:

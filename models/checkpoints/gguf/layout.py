@@ -93,7 +93,8 @@ _NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
 
 def views_of(name: str, tensors: Mapping[str, Tensor], config: Config) -> dict[str, View]:
     """Every tensor of the model, under transformers' name. Experts come one by one. `name` begins an error."""
-    layers, views = config.integer("num_hidden_layers"), {}
+    layers = config.integer("num_hidden_layers")
+    views: dict[str, View] = {}
     within = _LLAMA | _UNLIKE_LLAMA.get(config["model_type"], {})
     stored = {tensor: View.of(tensors[tensor]) for tensor in tensors if tensor not in _IN_CONFIG}
     for tensor, view in _unfused(stored, config):
