@@ -33,7 +33,7 @@ from paddlewheel.ops.cpu.memory import HostMemory
 from paddlewheel.ops.matrix import Matrix, levels, scaled
 from tests.adapters import tiny_adapter
 from tests.checkpoints import FAMILIES, VARIATIONS, tiny_checkpoint
-from tests.embedders import cross_encoder, embedder
+from tests.embedders import classifier, cross_encoder, embedder, embedding_gemma, qwen3_reranker
 from tests.runners import make_runner, random_prompt, request, run
 from tests.towers import PLACEHOLDER, VISION_FAMILIES, tiny_vision_checkpoint
 
@@ -173,6 +173,12 @@ def _models():
             else partial(embedder, family=name, pooling=poolings)
         )
         pins |= each(f"{name}-embedder", write, _pooled, WEIGHTS)
+    for name in ("mpnet", "modernbert"):
+        pins |= each(f"{name}-embedder", partial(embedder, family=name), _pooled, WEIGHTS)
+    for name in ("distilbert", "modernbert", "qwen3"):
+        pins |= each(f"{name}-classifier", partial(classifier, family=name), _pooled, WEIGHTS[:2])
+    pins |= each("embeddinggemma", embedding_gemma, _pooled, WEIGHTS, dimensions=20)
+    pins |= each("qwen3-reranker", qwen3_reranker, _pooled, WEIGHTS[:2], reranker="qwen3")
     return pins | each("reranker", cross_encoder, _pooled, WEIGHTS)
 
 
