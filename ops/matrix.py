@@ -142,7 +142,8 @@ def stacked(parts: Sequence[Weight]) -> Weight:
     if not all(alike(parts[0], part) for part in parts):
         raise ValueError("Matrices of different forms or input orders cannot be stacked")
     names = [name for name in _BY_OUTPUT if getattr(matrices[0], name) is not None]
-    return replace(matrices[0], **{name: np.concatenate([getattr(part, name) for part in matrices]) for name in names})
+    arrays: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in matrices]) for name in names}
+    return replace(matrices[0], **arrays)
 
 
 def concatenated(parts: Sequence[np.ndarray]) -> np.ndarray:

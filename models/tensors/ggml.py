@@ -201,8 +201,8 @@ def _lattice(type_name: str, group: int, unit: float, sizes: tuple[int, ...], bl
     unscaled = blocks.copy()
     if type_name == "IQ1_M":  # its scale is spread over the top four bits of four words
         words = unscaled[:, -8:].view(np.uint16)
-        halves = np.bitwise_or.reduce(words >> 12 << np.uint16([0, 4, 8, 12]), axis=1, keepdims=True).view(np.float16)
-        words[:] = words & 0x0FFF | np.uint16([0, 0, 0xC000, 0x3000])
+        halves = (words >> 12 << np.arange(0, 16, 4)).sum(axis=1, keepdims=True).astype(np.uint16).view(np.float16)
+        words[:] = words & 0x0FFF | np.array([0, 0, 0xC000, 0x3000])  # 1.0
     else:
         halves, _half(unscaled, 0)[:] = _half(blocks, 0), 1
     integers = (_dequantized(type_name, unscaled) * np.float32(1 / unit)).reshape(len(blocks), -1, group)
@@ -216,7 +216,7 @@ def _lattice(type_name: str, group: int, unit: float, sizes: tuple[int, ...], bl
 
 
 def _threes(blocks: np.ndarray) -> np.ndarray:
-    return (blocks[:, -8:].view(np.uint16)[..., None] >> np.uint16([0, 3, 6, 9]) & 7).reshape(len(blocks), -1)
+    return (blocks[:, -8:].view(np.uint16)[..., None] >> np.arange(0, 12, 3) & 7).reshape(len(blocks), -1)
 
 
 # Where each type has n, for its groups' scales of 2n + 1.

@@ -62,7 +62,7 @@ class BlockScheme(Scheme):
         unit = 2 ** draw.uniform(-1, 1, (outputs, 1 if inputs % 256 else inputs // 256)) / (64 * spread * inputs**0.5)
         if self.scales is np.float16:
             parts = {"scales": scales * unit[:, :1], "minima": minima * unit[:, :1] * middle}
-            types = {"scales": np.float16, "minima": np.float16}
+            types: dict[str, type] = {"scales": np.float16, "minima": np.float16}
         else:
             parts = {"scales": scales, "minima": minima, "block_scales": unit, "block_minima": unit * middle}
             wide = np.float32 if inputs % 256 else np.float16
