@@ -98,6 +98,11 @@ def _family(name, folder, **config):
     return tiny_checkpoint(folder, like, **{"model_type": name} | _ODD | keys | config)
 
 
+def _mistral3(folder):
+    file = _family("mistral", folder) / "config.json"
+    file.write_text(json.dumps({"model_type": "mistral3", "text_config": json.loads(file.read_text())}))
+
+
 def _with_massive_neurons(folder):
     """The quantizers treat these apart."""
     file = _family("llama", folder) / "model.safetensors"
@@ -148,10 +153,9 @@ def _models():
         return {f"{name} {it}": partial(_answers, write, requests, **PRECISIONS[it], **settings) for it in precisions}
 
     pins, llama = {}, partial(_family, "llama")
-    for name in sorted([*FAMILIES, *_RELATIVES]):
+    for name in sorted([*FAMILIES, *VARIATIONS, *_RELATIVES]):
         pins |= each(name, partial(_family, name))
-    for name in VARIATIONS:
-        pins |= each(name, partial(_family, name), precisions=["float32", "bfloat16"])
+    pins |= each("mistral3", _mistral3)
     for name in VISION_FAMILIES:
         write = partial(tiny_vision_checkpoint, family=name)
         pins |= each(name, write, partial(_seeing, name), TOWER_PRECISIONS, sees_images=True, max_length=64)
