@@ -73,7 +73,7 @@ class FolderSource:
     def tokenizer_files(self, replaced: bool) -> TokenizerFiles:
         files = TokenizerFiles(self.folder)
         if wordpiece.VOCABULARY in self._further_files and (self.folder / wordpiece.VOCABULARY).is_file():
-            files.contents[DEFINITION] = wordpiece.definition(files)
+            files = TokenizerFiles(self.folder, contents={**files.contents, DEFINITION: wordpiece.definition(files)})
         if not (replaced or DEFINITION in files.contents):
             raise SetupError(
                 f"{self.name} has no tokenizer.json. Name one in model.tokenizer. Or, with the checkpoint in a "

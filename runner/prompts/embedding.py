@@ -144,9 +144,9 @@ class EmbeddingPrompter:
             if self.parser.settings.system is not None:
                 raise RowError("the query holds the whole prompt, which leaves no place for input.system: drop one")
             return self._framer.text(pair, "".join)
-        parts, turns_of = pair, self._pair_turns
-        if self.parser.settings.system is not None:
-            parts, turns_of = self._writer.with_system(spec, pair, self._pair_turns)
+        if self.parser.settings.system is None:
+            return self._framer.templated(pair, lambda pair: self._rendered(self._pair_turns(pair)))
+        parts, turns_of = self._writer.with_system(spec, pair, self._pair_turns)
         return self._framer.templated(parts, lambda parts: self._rendered(turns_of(parts)))
 
     def _pair_turns(self, pair: Sequence[str]) -> list[Turn]:
