@@ -52,6 +52,9 @@ class QueuedBackend(CpuBackend):
         copy = super().capture_copy(caches, block_size, most)
         return lambda pairs: self._queue.append(partial(copy, pairs))
 
+    def write(self, store, slot, rows):
+        self._queue.append(partial(super().write, store, slot, rows.copy()))
+
     def _enqueue(self, batch, work):
         uploaded = batch.used.copy()
 

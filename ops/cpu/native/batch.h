@@ -100,10 +100,8 @@ class Batch {
       positions = std::max(positions, token.position + int64_t{1});
       slots = std::max(slots, token.slot + int64_t{1});
       window_slots = std::max(window_slots, token.window_slot + int64_t{1});
-      for (const int coordinate : token.coordinates) {
-        require(coordinate >= 0, "a token's coordinate is negative");
+      for (const uint32_t coordinate : token.coordinates)  // a negative one is then beyond any table
         coordinates = std::max(coordinates, coordinate + int64_t{1});
-      }
     }
     size_t first = 0;
     for (const Span& span : spans) {
