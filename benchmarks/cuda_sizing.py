@@ -69,6 +69,26 @@ class Sizes(NamedTuple):
         return f"{self.sequences:>7}{self.chunk:>7}{self.cached_tokens:>12,}{sizes}"
 
 
+class _Hollow(np.ndarray):
+    """Layers reorder and scale some matrices as they load. Here that gives the result's shape, and copies nothing."""
+
+    def __getitem__(self, key):
+        if isinstance(key, np.ndarray):
+            return self.take(key, axis=0)
+        if isinstance(key, tuple) and len(key) == self.ndim == 2 and isinstance(key[1], np.ndarray):
+            return self[key[0]].take(key[1], axis=1)
+        return super().__getitem__(key)
+
+    def take(self, indices, axis):
+        return hollow((*self.shape[:axis], *np.shape(indices), *self.shape[axis + 1 :]), self.dtype).view(_Hollow)
+
+    def astype(self, dtype, **options):
+        return hollow(self.shape, dtype).view(_Hollow)
+
+    def __mul__(self, factor):
+        return self
+
+
 def hollow(shape, dtype=BFLOAT16):
     """An array that takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
@@ -89,7 +109,7 @@ class HollowWeights(Weights):
         in_fp8 = self._method == "fp8" and "_proj" in tensor  # only for `check_fit`: no card holds such a preset
         self.stored[tensor] = ("F8_E4M3" if in_fp8 else "BF16", shape)
         self.ignore_tensor(tensor)
-        return hollow(shape) if len(shape) > 1 else np.ones(shape, np.float32)
+        return hollow(shape).view(_Hollow) if len(shape) > 1 else np.ones(shape, np.float32)
 
     def matrices(self, tensor, count, outputs, inputs, transposed):
         if self._method != "mxfp4":
@@ -145,6 +165,8 @@ class Sizer:
         self._checkpoint = Checkpoint.open(path)
         if images:
             self._checkpoint = self._checkpoint.with_vision()
+        self._tokenizer = load.Tokenizer(self._checkpoint)
+        self._tokenizer.size = self._checkpoint.vocab_size  # it may be a stand-in
         with _without_data(self._stored):  # a first load lists the tensors, which the refusals count
             load_model(self._checkpoint, CudaBackend(DryMemory(CARDS["H100"][0])), ModelSettings("-").precision(), 2)
 
@@ -152,8 +174,6 @@ class Sizer:
         """Raises the SetupError that the job would."""
         gpu, total = CARDS[card]
         memory, marks = DryMemory(gpu, total * MIB - _CONTEXT_BYTES), {}
-        tokenizer = load.Tokenizer(self._checkpoint)
-        tokenizer.size = self._checkpoint.vocab_size  # it may be a stand-in
 
         def load_and_mark(*arguments):
             model = load_model(*arguments)
@@ -163,7 +183,7 @@ class Sizer:
         with (
             _without_data(self._stored),
             patch.object(ModelSettings, "open", lambda settings: self._checkpoint),
-            patch.multiple(load, load_model=load_and_mark, Tokenizer=lambda checkpoint: tokenizer),
+            patch.multiple(load, load_model=load_and_mark, Tokenizer=lambda checkpoint: self._tokenizer),
         ):
             runner = make_runner(self._path, CudaBackend(memory), SpeculationSettings("suffix"), **self._settings)
         budget, pool, capacity = runner._scheduler.budget, runner._scheduler.pool, runner._executor._batch.capacity

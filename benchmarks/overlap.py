@@ -59,6 +59,9 @@ class Clockwork(CpuBackend):
     def free_memory(self) -> int:
         return 12 << 30  # no page of the cache is ever touched
 
+    def capture_copy(self, *arguments: object) -> Callable[[object], None]:
+        return lambda pairs: None
+
     def pick(self, batch: Batch) -> np.ndarray:
         return self._random.choice(self._words, batch.count("picks"))
 

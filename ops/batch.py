@@ -273,7 +273,8 @@ class Batch:
             self.tokens["gather_slot"][: len(ids)] = _words([slot for span in spans for slot in span.gather_slots])
         self._write_picks(seats, picks, following)
         lasting = self._heap_used
-        self._write_masks(masks, picks)
+        if masks:
+            self._write_masks(masks, picks)
         if candidates:
             self._write_candidates(candidates, picks)
         self.counts[0] = (len(ids), len(spans), picks.sum(), self._heap_used)
@@ -322,10 +323,12 @@ class Batch:
             picks["key_low"], picks["key_high"] = keys & 0xFFFFFFFF, keys >> 32
 
     def _write_masks(self, masks: dict[int, np.ndarray], counts: np.ndarray) -> None:
-        ends, offsets, words = counts.cumsum(), self.picks["mask"], self.capacity.mask_words
-        for number, rows in masks.items():
-            offset, end = self._store(rows.ravel()), ends.item(number)
-            offsets[end - len(rows) : end] = range(offset, offset + rows.size, words)
+        lengths, words = counts[list(masks)], self.capacity.mask_words
+        rows = self._numbers[: lengths.sum()]
+        first = self._store((), len(rows) * words)
+        np.concatenate(list(masks.values()), out=self.heap[first : self._heap_used].reshape(-1, words))
+        picks = rows + (counts.cumsum()[list(masks)] - lengths.cumsum()).repeat(lengths)
+        self.picks["mask"][picks] = first + rows * words
 
     def _write_candidates(self, candidates: dict[int, Sequence[int]], counts: np.ndarray) -> None:
         picks, last = self.picks, counts.cumsum()[list(candidates)] - 1

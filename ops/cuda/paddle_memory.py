@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import SetupError
+from ..errors import OutOfMemory, SetupError
 from ..install import how_to_install
 from ..paddle_import import explaining_build, import_paddle
 from .driver import call_driver
@@ -69,13 +69,16 @@ class PaddleMemory(Pipelined):
 
     def record(self, launch_all: Callable[[], None]) -> Callable[[], None]:
         self._empty_cache()  # a graph's memory comes from the driver, which cannot take back what Paddle keeps
-        with _explained():
-            graph = import_module("paddle.device.cuda.graphs").CUDAGraph(place=self._place)
-            graph.capture_begin()
-            try:
-                launch_all()
-            finally:
-                graph.capture_end()
+        try:
+            with _explained():
+                graph = import_module("paddle.device.cuda.graphs").CUDAGraph(place=self._place)
+                graph.capture_begin()
+                try:
+                    launch_all()
+                finally:
+                    graph.capture_end()
+        except OutOfMemory as error:  # Paddle may still be capturing, so no caller can try again with less
+            raise SetupError(str(error)) from error
 
         def replay() -> None:
             with _explained():

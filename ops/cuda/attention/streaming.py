@@ -26,8 +26,8 @@ _TILES = {
     (9, 128): (Tile(64, 4, 3), [Tile(64, 4, 3), Tile(128, 8, 4)]),
     (10, 64): (Tile(64, 4, 3), [Tile(64, 4, 3)]),
     (10, 128): (Tile(64, 4, 1), [Tile(64, 4, 1)]),  # more stages spill
+    (12, 128): (Tile(16, 4, 3), [Tile(32, 4, 3)]),  # Ampere's, whose instructions it has; for heads of 64 they spill
 }
-_TILES |= {(12, width): _TILES[8, width] for width in (64, 128)}  # these cards have Ampere's tensor-core instructions
 _NAMES = ("streaming", "streaming-tall")
 _SMALLEST_BLOCK = 16  # a tile looks up each of its blocks
 
