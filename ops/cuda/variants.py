@@ -87,8 +87,8 @@ class Variants:
         self.offered |= dict.fromkeys((race.operation, name) for name in others)
         if self._forced is not None:
             return candidates.get(self._forced.get(race.operation, default), candidates[default])
-        if self.proved and (name := self.proved.get(str(race))) in candidates:
-            return candidates[name]
+        if self.proved and (recorded := self.proved.get(str(race), "")) in candidates:
+            return candidates[recorded]
         names = [default, *(name for name in others if likely is None or name in likely)]
         if len(names) == 1 or not self.tune:
             return candidates[default]

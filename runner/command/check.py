@@ -56,7 +56,7 @@ def _check_job(backend: Backend, reference: Backend) -> float:
 def _job(model: Path, folder: Path, backend: Backend, speed: dict[str, Any]) -> list[dict[str, Any]]:
     from ..api.job import run
 
-    asked = {"max_tokens": 4, "min_tokens": 4, "logprobs": True, "prompt_logprobs": True, "chat": False}
+    asked: dict[str, Any] = {"max_tokens": 4, "min_tokens": 4, "logprobs": True, "prompt_logprobs": True, "chat": False}
     rows = run(_ROWS, folder, model=model, device=backend, level="ERROR", progress=False, **asked, **speed).to_pylist()
     errors = [row["error"] for row in rows if row.get("error")]
     expect(not errors, f"a row failed: {errors[:1]}")
