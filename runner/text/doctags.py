@@ -4,26 +4,31 @@
 """
 
 import re
+from collections.abc import Iterator
 
 _CELLS = ("fcel", "ecel", "lcel", "ucel", "xcel", "ched", "rhed", "srow")  # each opens a cell of a table
-_HEADINGS = {"title": "# ", **{f"section_header_level_{level}": "#" * min(level + 1, 6) + " " for level in range(1, 7)}}
+_HEADINGS = {"title": "# ", **{f"section_header_level_{level}": "#" * min(level + 1, 6) + " " for level in range(7)}}
 _AROUND = {  # what Markdown writes before and after an element's text
     **{name: (marks, "") for name, marks in _HEADINGS.items()},
     **dict.fromkeys(("text", "paragraph", "caption", "footnote", "page_header", "page_footer"), ("", "")),
     **dict.fromkeys(("doctag", "page_break", "group", "form", "key_value_region", "references", "smiles"), ("", "")),
     **dict.fromkeys(("picture", "chart", "otsl", "ordered_list", "unordered_list", "list_item"), ("", "")),
+    **dict.fromkeys(("inline", "document_index", "reference", "handwritten_text"), ("", "")),
     "checkbox_selected": ("- [x] ", ""),
     "checkbox_unselected": ("- [ ] ", ""),
     "formula": ("$$", "$$"),
-    "code": ("```\n", "\n```"),
 }
-_TAG = re.compile(f"<(/?)({'|'.join((*_AROUND, *_CELLS, 'nl'))})>")
-_NO_TEXT = re.compile(r"</?(loc|rec|key|value|link)_\d+>|<_\w+_>")  # places, links, and a listing's language
+_NAMES = (*_AROUND, *_CELLS, "nl", "code")
+_TAG = re.compile(f"<(/?)({'|'.join(_NAMES)})>")
+_LISTINGS = re.compile(r"<code>(.*?)(?:</code>|\Z)", re.S)  # their text may spell tags, as HTML does
+_NO_TEXT = re.compile(r"</?(loc|rec|key|value|link)_\d+>")  # places and links
+_LANGUAGE = re.compile(r"<_([\w+#]+)_>")  # at the start of a listing
+_NUMBERED = re.compile(r"\d{1,3}[.)] ")
 _PICTURE_CLASS = re.compile(r"<\w+>")
 
 # The tokenizer calls these special, and so decoding would drop them, and run a table's cells together.
 TAG_TOKENS = (
-    *(f"<{slash}{name}>" for name in (*_AROUND, *_CELLS, "nl") for slash in ("", "/")),
+    *(f"<{slash}{name}>" for name in _NAMES for slash in ("", "/")),
     *(f"<{slash}{name}_" for name in ("loc", "rec", "key", "value", "link") for slash in ("", "/")),
 )
 
@@ -42,8 +47,7 @@ def as_markdown(doctags: str) -> str:
     blocks: list[str] = []
     table: list[list[str]] = [[]]
     lists: list[int | None] = []  # for each that is open: the last item's number, or None for bullets
-    pieces = ["", "text", *_TAG.split(_NO_TEXT.sub("", doctags))]
-    for closes, name, text in zip(pieces[::3], pieces[1::3], map(str.strip, pieces[2::3]), strict=True):
+    for closes, name, text in _pieces(_NO_TEXT.sub("", doctags)):
         if name in _CELLS:
             table[-1].append(text)
             continue
@@ -51,19 +55,42 @@ def as_markdown(doctags: str) -> str:
             table.append([])
             continue
         blocks.append(_table(table))
-        table, (before, after) = [[]], ("", "") if closes else _AROUND[name]
-        if name.endswith("_list"):
+        table, (before, after) = [[]], ("", "") if closes or name == "code" else _AROUND[name]
+        if name == "code" and not closes:
+            text = _fenced(text)
+        elif name.endswith("_list"):
             lists = lists[:-1] if closes else [*lists, 0 if name == "ordered_list" else None]
         elif name == "list_item" and not closes:
-            before = _next_item(lists)
+            before = _next_item(lists, text)
         elif name in ("picture", "chart"):
             text = _PICTURE_CLASS.sub("", text)
         blocks.append(text and before + text + after)
     return "\n\n".join(filter(None, [*blocks, _table(table)]))
 
 
-def _next_item(lists: list[int | None]) -> str:
+def _pieces(doctags: str) -> Iterator[tuple[bool, str, str]]:
+    """For each tag: whether it closes an element, its name, and the text that follows it."""
+    for number, part in enumerate(_LISTINGS.split(doctags)):
+        if number % 2:
+            yield False, "code", part
+            continue
+        pieces = ["/", "text", *_TAG.split(part)]
+        yield from zip(map(bool, pieces[::3]), pieces[1::3], map(str.strip, pieces[2::3]), strict=True)
+
+
+def _fenced(listing: str) -> str:
+    language = _LANGUAGE.match(listing)
+    name = language[1].lower() if language and language[1] != "unknown" else ""
+    code = listing[language.end() if language else 0 :].strip("\n").rstrip()
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return code and f"{fence}{name}\n{code}\n{fence}"
+
+
+def _next_item(lists: list[int | None], text: str) -> str:
+    """What goes before an item's text. The model often copies the item's number into that."""
     indent = "    " * (len(lists) - 1)
+    if _NUMBERED.match(text):
+        return indent
     if not lists or lists[-1] is None:
         return f"{indent}- "
     lists[-1] += 1
