@@ -1,5 +1,5 @@
 model: granite-docling
-input: {path: notices}
+input: {path: notices, format: images}
 steps:
   pages:
     sampling: {max_tokens: 4096, stop_on_repeat: 256}

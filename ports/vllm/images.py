@@ -10,13 +10,14 @@ from ..runner.prompts.placeholders import with_placeholders
 from ..runner.prompts.prompt_text import PromptText
 from ..runner.prompts.row_images import marked_turns
 from ..runner.prompts.row_spec import RowParser
-from ..runner.readers.images.naming import VLLM_FIELD, held_by, image_parts
+from ..runner.readers.images.naming import VLLM_FIELD, image_parts
 from ..runner.readers.images.pinning import Pinner
 from ..runner.readers.images.stash import Stash
 from ..runner.readers.records import Record, RowError
 from ..runner.settings.input import InputSettings
 from ..runner.settings.sampling import SamplingParams
 from ..runner.text.tokenizer import Tokenizer
+from ..runner.text.turns import held_by
 from .refusal import Refusal, refuse_unless_off
 
 

@@ -15,6 +15,7 @@ from ..quoting import shown
 from ..readers.arrow_values import ROWS_AT_ONCE, plain_rows, shortest_decimals
 from ..readers.document_files import IMAGE_FIELD
 from ..readers.field_names import respelled
+from ..readers.images.naming import refuse_images_as_text
 from ..readers.images.stash import is_pil_image
 from ..readers.records import TOO_DEEP, Record, RowError, as_text
 from ..settings.input import InputSettings
@@ -85,6 +86,8 @@ def plain_row(line: int, given: object, settings: InputSettings, validators: Val
     row = plain(given, classes)
     if classes:
         validators.of_rows[line] = classes
+    if isinstance(row, dict):  # before its values become text
+        refuse_images_as_text(row, settings)
     if settings.image is not None and (is_pil_image(row) or isinstance(row, bytes | PurePath)):
         return {settings.image: row}
     return {settings.text_field: row} if isinstance(row, str) else row

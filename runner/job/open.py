@@ -147,7 +147,11 @@ def open_job(config: JobConfig, invocation: Invocation) -> Iterator[Job]:
     with stopwatch.loading():
         checkpoint = config.model.open()
         config.model.context_length(checkpoint)  # refuses a `model.max_length` that is too long
-    stash, sight = config.input.stash or Stash(), Sight(config.model, checkpoint)
+    may_change = config.output.overwrite or bool(reused)
+    stash, sight = (
+        config.input.stash or Stash(),
+        Sight(config.model, checkpoint, folder.predates_images and not may_change),
+    )
     config = replace(config, input=settings_for(checkpoint, replace(config.input, spill=folder.path, stash=stash)))
     with stopwatch.loading():
         sight.require_for(config.input)
@@ -169,7 +173,7 @@ def open_job(config: JobConfig, invocation: Invocation) -> Iterator[Job]:
                 chosen = split_rows(pinned, settings, checkpoint, tokenizer)
             return Rows(chosen, settings, None if checkpoint.pipeline else config.sampling.n, spool)
 
-        rows = _read_input(config, folder, make_rows, may_change=config.output.overwrite or bool(reused))
+        rows = _read_input(config, folder, make_rows, may_change)
         config, checkpoint = replace(config, model=sight.model), sight.checkpoint
         if not config.dry_run:
             resources.enter_context(folder.locked())

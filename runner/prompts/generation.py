@@ -153,13 +153,10 @@ class GenerationPrompter:
             return *self._tokenized(spec, prompt, sampling), ()
         if self._cutter is None:
             raise RowError("the row has an image, and only text is read here")
-        if (
-            not self._has_instructed
-            and isinstance(spec.prompt, Text)
-            and spec.prompt.parts == [self.parser.instruction]
-        ):
-            self._has_instructed = True
-            logger.info('Images without a prompt get "{}" For another, set input.template.', self.parser.instruction)
+        if not self._has_instructed and (instruction := self.parser.instruction) and isinstance(spec.prompt, Text):
+            self._has_instructed = spec.prompt.parts == [instruction]
+            if self._has_instructed:
+                logger.info('Images without a prompt get "{}" For another, set input.template.', instruction)
         vision, cuts = self._cutter.vision, self._cutter.cuts(spec)
         if (count := count_tokens(cuts)) >= self._context:
             raise RowError(

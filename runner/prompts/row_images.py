@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from ...models.checkpoints.checkpoint import Checkpoint
 from ..quoting import listed
-from ..readers.images.naming import VLLM_FIELD, held_by, image_parts, images_in, name_of, own_images, vllm_images
+from ..readers.images.naming import VLLM_FIELD, image_parts, images_in, name_of, own_images, vllm_images
 from ..readers.images.pinning import DIGESTS
 from ..readers.records import RowError
 from ..settings.input import InputSettings
 from ..text.doctags import writes_doctags
-from ..text.turns import IMAGE, Turn, as_parts, marked_content
+from ..text.turns import IMAGE, Turn, as_parts, held_by, marked_content
 
 
 class RowImage(NamedTuple):

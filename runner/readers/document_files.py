@@ -170,7 +170,8 @@ def find_documents(settings: InputSettings) -> Survey:
         if names and Listing(str(settings.path)).is_lone_file:
             logger.warning("{} is read as rows. To make it one row, set input.format=files.", settings.file_name)
         elif names:
-            cure = "To make a row of each file instead, set input.format=files."
+            kind = "images" if all(suffix_of(name) in _PICTURES for name in names) else "files"
+            cure = f"To make a row of each file instead, set input.format={kind}."
             logger.warning("{} has files of rows, so {} passed over. {}", settings.file_name, _some(names), cure)
         return Survey(None, [])
     if locked := listing.passed_over.get(_LOCKED):
@@ -182,7 +183,7 @@ def find_documents(settings: InputSettings) -> Survey:
         others, reason = {name for name in names if suffix_of(name) in _MEDIA}, "pictures, sounds, films or fonts"
     else:
         others, reason = {it for it in names if suffix_of(it) not in _PROSE}, "not documents by their names"
-        reason += ". input.format=files reads any text file"
+        reason += ". input.format=files reads any text file, and input.format=images the pictures and PDFs"
     for why, passed in (listing.passed_over | ({reason: list(others)} if others else {})).items():
         level = "INFO" if why in (_HIDDEN, _OUTPUT) else "WARNING"
         logger.log(level, "In {}, {} passed over: {}.", settings.file_name, _some(passed), why)

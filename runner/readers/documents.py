@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..quoting import shown
 from ..settings.input import InputSettings
 from .document_files import UNREADABLE, Listing
-from .file_names import suffix_of
+from .file_names import escaped, suffix_of
 from .records import MAX_ROW_BYTES, Record, RowError
 from .unpacking import unpacked
 from .urls import remote_faults
@@ -47,8 +47,7 @@ def _text_of(listing: Listing, name: str, settings: InputSettings) -> str:
 def id_of(name: str, taken: set[str]) -> str:
     """The name in composed form, as macOS and Linux spell `é` differently, unless another file is called that."""
     composed = unicodedata.normalize("NFC", name)
-    id = name if composed in taken else composed
-    return id.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+    return escaped(name if composed in taken else composed)
 
 
 def _decoded(content: bytes, encoding: str) -> str:

@@ -36,6 +36,11 @@ def is_visible(name: str) -> bool:
     return not any(map(_HIDDEN.fullmatch, name.split("/")))
 
 
+def escaped(name: str) -> str:
+    """A file's name as valid text, with `\\xe9` for a byte that is not UTF-8, as in an archive from Windows."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
 def natural(name: str) -> tuple[list[Any], str]:
     """A key for sorting, by which part-2 comes before part-10."""
     return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"(\d+)", name))], name

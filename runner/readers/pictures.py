@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..settings.input import InputSettings
 from .document_files import IMAGE_FIELD, PAGED, Listing
 from .documents import id_of
-from .file_names import suffix_of
+from .file_names import escaped, suffix_of
 from .images.decoding import count_pages
 from .images.files import about, bounded_content
 from .records import Record, RowError
@@ -24,7 +24,7 @@ def read_pictures(listing: Listing, names: list[str], settings: InputSettings) -
             continue
         for page in range(1, pages + 1):
             ending = f"#{page}" if pages > 1 or suffix == ".pdf" else ""
-            yield Record(place, {"id": id + ending, field: name + ending, "file": id, "page": page})
+            yield Record(place, {"id": id + ending, field: escaped(name) + ending, "file": id, "page": page})
 
 
 def _count_pages(listing: Listing, name: str, settings: InputSettings) -> int:

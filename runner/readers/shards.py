@@ -125,7 +125,8 @@ def _contents(files: Any, folder: str, path: str) -> list[Shard]:
     if len(kinds := {shard.format: shard.name for shard in shards}) > 1:
         raise SetupError(
             f"input.path is {path}, a folder with files of several kinds, such as {listed(kinds.values())}.\n"
-            f"Say which hold the rows with a pattern, as in 'input.path={path}/*.jsonl'."
+            f"Say which hold the rows with a pattern, as in 'input.path={path}/*.jsonl'. "
+            "To read pictures and PDFs, set input.format=images."
         )
     return shards
 

@@ -13,11 +13,11 @@ from ..prompts.prompter import Prompter
 from ..prompts.row_images import marked_turns, with_image_parts
 from ..prompts.row_spec import RowSpec
 from ..quoting import listed
-from ..readers.images.naming import held_by, image_parts
+from ..readers.images.naming import image_parts
 from ..store.journal import json_line
 from ..store.lines import Line
 from ..text.tool_turns import with_text_arguments
-from ..text.turns import Turn, plain_turns, reasoning_of
+from ..text.turns import Turn, held_by, plain_turns, reasoning_of
 
 CONVERSATION_FIELDS = ("messages", "tools")
 

@@ -77,6 +77,11 @@ class InputSettings(Section):
             self.template = text
         if self.path is not None and self.prompt is not None:
             raise SetupError("input.path and input.prompt are both set. Keep one, or put the text in input.template.")
+        if self.image is not None and self.prompt is not None:
+            raise SetupError(
+                "input.image names a field of the rows, and input.prompt has none. To ask about one picture, "
+                "give its file as input.path, and the text as input.template."
+            )
         if self.column is not None and self.template is not None:
             raise SetupError(
                 f"input.column and input.template{'_file' * bool(self.template_file)} are both set. "
@@ -103,7 +108,7 @@ class InputSettings(Section):
         if self.template is not None and not self.prompt_columns:
             raise SetupError(
                 f"{self.prompt_setting} is {shown(self.template)}, which names no field. Add one, such as {{text}}, "
-                "or name the rows' images in input.image."
+                "or name the rows' images in input.image. For pictures beside other files, set input.format=images."
             )
 
     @cached_property

@@ -105,6 +105,14 @@ class Folder:
             return CHOICE_FLOOR not in json.loads(self.manifest.read_bytes())["settings"]
         return False
 
+    @property
+    def predates_images(self) -> bool:
+        """Whether a release that read no images began its job. Once that is resumed, its first arithmetic tells."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(self.manifest.read_bytes())
+            return bool(stored["format_version"] < 3 or stored["arithmetic"][:1] == [1])
+        return False
+
     def has_choices(self) -> bool:
         """Whether any of its results picks among choices."""
         if (results := self.stored_results) is None:

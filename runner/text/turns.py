@@ -11,6 +11,8 @@ Turn = dict[str, Any]
 IMAGE, _BORDER = "\udffe", "\udffd"
 MARKS = IMAGE + _BORDER
 
+# Where an object holds its image: `datasets` has the first and the last, and the rest are in the parts of turns.
+_HOLDERS = ("bytes", "image_url", "image", "image_pil", "url", "base64", "source", "data", "path")
 _REASONING_NAMES = ("reasoning", "reasoning_content", "thinking")  # ours and OpenAI's; Qwen's and GLM's; gpt-oss's
 
 
@@ -56,6 +58,13 @@ def is_image_part(part: Any) -> bool:
     return isinstance(part, dict) and "image" in str(part.get("type"))
 
 
+def held_by(value: Any) -> Any:
+    """The image in a part or an object. None for a part that only marks a place."""
+    while isinstance(value, dict):
+        value = next((value[key] for key in _HOLDERS if value.get(key) is not None), None)
+    return value
+
+
 def marked_content(parts: list[Any], where: str) -> str:
     """A turn's parts as one text, with marks."""
     content = _BORDER.join(IMAGE if is_image_part(part) else _text_of(part, where) for part in parts)
@@ -75,6 +84,8 @@ def as_parts(content: str, images: Iterator[dict[str, Any]]) -> str | list[dict[
 
 
 def _text_of(part: Any, where: str) -> str:
+    if is_image_part(part) and held_by(part) is None:
+        raise ValueError(f"{where}.content has a part for an image, but no image: name its field in input.image")
     if isinstance(part, dict) and (medium := re.search("image|audio|video", str(part.get("type")))):
         raise _not_text(f"{where}.content", f"{medium[0]} (a part of type {part['type']!r:.40})")
     text = part.get("text") if isinstance(part, dict) else part

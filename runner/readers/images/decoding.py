@@ -4,6 +4,7 @@ Each RowError's text goes on from the image's name.
 """
 
 import io
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -31,6 +32,7 @@ _UPRIGHTING = dict(
         ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
     )
 )
+_DYNAMIC_FORM = 2  # pdfium's FORMTYPE_XFA_FULL
 _PDFIUM = threading.Lock()  # it is not thread-safe, even for different documents
 
 
@@ -102,6 +104,9 @@ def _as_seen(image: "Image") -> "Image":
     # Pillow's own `exif_transpose` writes all the EXIF data again, and fails on a flaw in any other tag.
     if (orientation := image.getexif().get(_ORIENTATION)) in _UPRIGHTING:
         image = image.transpose(Image.Transpose[_UPRIGHTING[orientation]])
+    across, down = map(float, image.info.get("dpi") or (0, 0)) if image.mode == "1" else (0, 0)
+    if 1.9 * down < across < 2.2 * down:  # a fax's pixels are twice as high as they are wide
+        image = image.resize((image.width, 2 * image.height))
     if image.mode.startswith(("I", "F")):  # Pillow would clip such levels to 255, and leave a white picture
         image = Image.fromarray(_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
@@ -119,6 +124,8 @@ def _eight_bits(levels: np.ndarray) -> np.ndarray:
 
 def _rendered(content: bytes, number: int | None, page_dpi: PageDpi) -> "Image":
     with _document(content) as document:
+        if document.get_formtype() == _DYNAMIC_FORM:  # its pages only say that another viewer is needed
+            raise RowError("is a dynamic XFA form, which only Adobe's viewers draw: print it to a new PDF")
         document.init_forms()  # or what was typed into a form is not drawn
         page = document[_page_index(number, len(document))]
         width, height = page.get_size()
@@ -134,6 +141,7 @@ def _document(content: bytes) -> Iterator[Any]:
     """Closing a document closes its pages, so no finalizer calls pdfium outside the lock."""
     import pypdfium2
 
+    logging.getLogger("pypdfium2").setLevel(logging.ERROR)  # for each page of a static XFA form, it urges a rebuild
     with _PDFIUM, closing(pypdfium2.PdfDocument(content)) as document:
         yield document
 
@@ -159,6 +167,8 @@ def _faults(content: bytes | None) -> Iterator[None]:
     except Exception as error:
         if "password" in str(error):
             raise RowError("is locked with a password: save a copy without one") from None
+        if "security scheme" in str(error):
+            raise RowError("is locked by a certificate or by rights management: save a copy that is not") from None
         raise RowError(f"is damaged: {error}") from None
 
 

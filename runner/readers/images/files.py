@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import unicodedata
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -19,7 +20,9 @@ from .stash import STASHED
 MAX_FILE_BYTES = 512 << 20  # each is held whole, so that the bytes that are hashed are the ones that are decoded
 
 _PIECE_BYTES = 1 << 20
-_PAGE = re.compile(r"(.*\.(?:pdf|tiff?))#([0-9]{1,9})", re.I | re.S)
+_PAGE = re.compile(r"(.*\.(?:pdf|tiff?))#(?:page=)?([0-9]{1,9})\s*", re.I | re.S)
+_DATA_URL = re.compile(r"\s*data:([^,;]{0,99})[,;]")
+_ESCAPED_BYTE = re.compile(r"\\x([89a-f][0-9a-f])")  # see `file_names.escaped`
 _FILE_URL = re.compile(r"file://(localhost)?(?=/)")
 
 
@@ -55,6 +58,10 @@ class ImageFiles:
     def read(self, name: str) -> bytes:
         if name.startswith(STASHED):
             raise RowError("came within the rows of an earlier job, and is not kept: read those rows again")
+        if url := _DATA_URL.match(name):  # the stash has taken those that hold an image
+            raise RowError(f"is a data URL of {shown(url[1])}, and no still image in base64")
+        if not name.strip():
+            raise RowError("has no name: give a path, a URL or base64")
         place = self._place_of(name)
         return _downloaded(place) if is_remote(place) else _local_content(place)
 
@@ -80,9 +87,8 @@ class ImageFiles:
             is_inside = ".." not in PurePosixPath(name).parts and "::" not in name  # fsspec chains URLs with ::
             place = f"{folder}/{quote(name) if folder.startswith('http') else name}"
         else:
-            if not os.path.lexists(os.path.join(folder, name)):  # noqa: PTH118  (a long name would make Path raise)
-                name = name.strip().replace("\\", "/")  # as typed into a table, or on Windows
-            place = os.path.realpath(Path(folder, name))
+            paths = [Path(folder, spelling) for spelling in _spellings(name)]
+            place = os.path.realpath(next(filter(os.path.lexists, paths), paths[-1]))
             is_inside = Path(place).is_relative_to(folder) or place == self._input
         if not (is_inside or is_free):
             raise RowError(
@@ -94,6 +100,13 @@ class ImageFiles:
     def _input(self) -> str:
         """`input.path` may itself be a link to an image elsewhere."""
         return os.path.realpath(Path(self._settings.path or ".").expanduser())
+
+
+def _spellings(name: str) -> list[str]:
+    """The files that a name may mean. It may have been typed on Windows, and macOS spells `é` as two characters."""
+    unescaped = _ESCAPED_BYTE.sub(lambda byte: os.fsdecode(bytes.fromhex(byte[1])), name)
+    typed = name.strip().replace("\\", "/")
+    return [name, unescaped, typed, unicodedata.normalize("NFD", typed), unicodedata.normalize("NFC", typed)]
 
 
 def _local_content(path: str) -> bytes:

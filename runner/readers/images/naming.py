@@ -7,17 +7,16 @@ from typing import Any
 
 import filetype
 
+from ....ops import SetupError
 from ...quoting import listed, shown
 from ...settings.input import InputSettings
-from ...text.turns import is_image_part
+from ...text.turns import held_by, is_image_part
 from ..field_names import is_batch_line
 from ..field_paths import ABSENT, field_at, literal_field
 from ..records import RowError
+from .stash import is_image_file, is_pil_image
 
 VLLM_FIELD = "multi_modal_data"
-
-# Where an object holds its image: `datasets` has the first and the last, and the rest are in the parts of turns.
-_HOLDERS = ("bytes", "image_url", "image", "image_pil", "url", "base64", "source", "data", "path")
 
 
 def images_in(fields: dict[str, Any], settings: InputSettings) -> list[Any]:
@@ -45,11 +44,15 @@ def image_parts(turn: Any) -> list[dict[str, Any]]:
     return beside + list(filter(is_image_part, content)) if isinstance(content := turn.get("content"), list) else beside
 
 
-def held_by(value: Any) -> Any:
-    """The image in a part or an object. None for a part that only marks a place."""
-    while isinstance(value, dict):
-        value = next((value[key] for key in _HOLDERS if value.get(key) is not None), None)
-    return value
+def refuse_images_as_text(fields: dict[str, Any], settings: InputSettings) -> None:
+    """Raise SetupError if the prompt would spell out an image's bytes, or the address of a PIL image."""
+    for _, name in settings.pieces:
+        value = held_by(field_at(fields, name)) if name is not None and name != settings.image else None
+        if is_image_file(value) or is_pil_image(value):
+            raise SetupError(
+                f"{settings.prompt_setting} takes the field {shown(name)} for text, but it holds an image. "
+                f"For the model to see it, set input.image={name}."
+            )
 
 
 def name_of(image: Any) -> str:

@@ -14,7 +14,7 @@ from ....ops import SetupError
 from ...settings.input import InputSettings
 from ..records import Record, RowError
 from .files import ImageFiles, about, split_page
-from .naming import images_in, name_of
+from .naming import images_in, name_of, refuse_images_as_text
 from .stash import STASHED, Stash, digest_of, stashed_record
 
 DIGESTS = "image_digests"  # separated by spaces, in the order of `images_in`
@@ -65,6 +65,7 @@ class Pinner:
             raise SetupError(f"No row of the input has an image that can be read. {self._first_fault}.")
 
     def _started(self, record: Record) -> _Started:
+        refuse_images_as_text(record.fields, self._settings)
         if not (images_in(record.fields, self._settings) and self._can_see()):
             return _Started(record, [])
         # A row that has failed, or is another shard's, only sheds its bytes.

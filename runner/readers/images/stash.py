@@ -20,8 +20,13 @@ from .decoding import encoded, is_pdf
 STASHED = "sha256:"  # and then a digest: the name of such an image
 
 _DIGEST_LENGTH = 32
-_DATA_URL = re.compile(r"data:(image/[\w.+-]*|application/(pdf|octet-stream))?(;[\w=.-]+)*;base64,")
-_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|JVBERi0)[A-Za-z0-9+/]{48}")  # JPEG, PNG, GIF, WebP, PDF
+_HASH_BYTES = 32  # a column's hashes or UUIDs may begin like a BMP file by chance, and no image is so short
+# A text that is all base64: a data URL's, or that of a JPEG, PNG, GIF, WebP, PDF or TIFF file.
+_BASE64 = re.compile(
+    r"\s*(?:data:(?P<type>[^,]{0,99});base64,\s*|(?=/9j/|iVBORw0KGg|R0lGOD|UklGR|JVBERi0|SUkqA|TU0AK))"
+    r"(?P<digits>[\w+/\r\n-]{40,})[=\s]{0,99}",
+    re.ASCII,
+)
 
 
 def digest_of(content: bytes) -> str:
@@ -72,6 +77,13 @@ def is_pil_image(value: object) -> bool:
     return module is not None and isinstance(value, module.Image)
 
 
+def is_image_file(value: object) -> bool:
+    """Whether a value is the bytes of an image or a PDF."""
+    if not isinstance(value, bytes | bytearray) or len(value) <= _HASH_BYTES:
+        return False
+    return filetype.is_image(value) or is_pdf(bytes(value[:1024]))
+
+
 def stashed_record(record: Record, add: Callable[[bytes], str]) -> Record:
     """The record with a name in the place of each image within it. One that cannot be decoded fails it."""
     try:
@@ -95,13 +107,17 @@ def stashed(value: Any, add: Callable[[bytes], str]) -> Any:
 
 def _content_of(value: Any) -> bytes | None:
     """The bytes of a value that is an image."""
-    if isinstance(value, bytes | bytearray):
-        return bytes(value) if filetype.is_image(value) or is_pdf(bytes(value[:1024])) else None
-    if isinstance(value, str) and ((url := _DATA_URL.match(value)) or _BARE_BASE64.match(value)):
+    if is_image_file(value):
+        return bytes(value)
+    if isinstance(value, str) and (text := _BASE64.fullmatch(value)):
+        is_called_image = (text["type"] or "image/").startswith("image/")  # programs often give a wrong type
         try:
-            return base64.b64decode(value[url.end() if url else 0 :] + "==", b"-_")  # padding is often left off
+            content = base64.b64decode(text["digits"] + "==", b"-_")  # padding is often left off
         except ValueError:
-            raise RowError("an image's base64 is damaged or cut short") from None
+            if is_called_image:
+                raise RowError("an image's base64 is damaged or cut short") from None
+            return None
+        return content if is_called_image or is_image_file(content) else None
     try:
         return encoded(value) if is_pil_image(value) else None
     except RowError as error:

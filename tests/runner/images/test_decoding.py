@@ -16,6 +16,7 @@ from tests.towers import picture
 PICTURE = picture(20, 12)
 RGB = np.asarray(PICTURE)
 GREY = RGB[..., 0]
+KEY = "11" * 32
 # EXIF's number for a picture that is stored after so many turns to the left, perhaps mirrored first.
 ORIENTATIONS = [(1, 0, 0), (2, 0, 1), (3, 2, 0), (4, 2, 1), (5, 1, 1), (6, 1, 0), (7, 3, 1), (8, 3, 0)]
 
@@ -87,6 +88,21 @@ def test_a_pdfs_pages_have_the_resolution_asked_for_and_the_same_pixels_on_many_
         pixels(pdf_of([["A poster"]], size=(14400, 14400)), dpi=144)
 
 
+def test_a_pdfs_page_is_turned_as_it_says_and_shows_what_was_typed_into_its_form(caplog):
+    upright, turned = (pixels(pdf_of([["Title"]], page=f"/Rotate {angle}")).min(2) < 128 for angle in (0, 90))
+    ink = [np.argwhere(it).mean(0) for it in (np.rot90(upright, -1), turned)]
+    assert turned.shape == (300, 200) and np.allclose(*ink, 0, 2)
+    field = "<< /Subtype /Widget /FT /Tx /T (name) /V (Ada) /Rect [40 40 190 90] /F 4 /DA (/Helv 20 Tf 0 g) >>"
+    form = pdf_of([[""]], catalog="/AcroForm << /Fields [] /XFA [] >>", page=f"/Annots [{field}]")
+    assert pixels(form)[110:160, 40:190].min() == 0 and not caplog.records
+
+
+def test_a_fax_gets_square_pixels():
+    lines = PICTURE.convert("1")
+    fax, scan = (pixels(file_of(lines, "TIFF", compression="group4", dpi=(204, down))) for down in (98, 196))
+    assert np.array_equal(scan[..., 0] > 0, lines) and np.array_equal(fax, scan.repeat(2, axis=0))
+
+
 def test_an_image_from_python_is_treated_as_its_file_is():
     image = Image.fromarray(np.dstack([RGB, GREY]))
     assert np.array_equal(pixels(encoded(image)), pixels(file_of(image)))
@@ -107,13 +123,19 @@ def png_claiming(side):
         (file_of(PICTURE, "JPEG")[:-60], "is damaged"),
         (file_of(PICTURE, "JPEG")[:20], "is damaged"),
         (pdf_of([["a"]])[:100], "is damaged"),
+        (
+            pdf_of([["a"]], trailer=f"/Encrypt << /Filter /Standard /V 1 /R 2 /O <{KEY}> /U <{KEY}> /P -4 >>"),
+            "password",
+        ),
+        (pdf_of([["a"]], trailer="/Encrypt << /Filter /Adobe.PubSec >>"), "locked by a certificate"),
+        (pdf_of([["Please wait"]], catalog="/NeedsRendering true /AcroForm << /XFA [] >>"), "dynamic XFA form"),
         (png_claiming(10_000), "10,000 × 10,000 pixels, more than the limit"),
         (png_claiming(100_000), "more pixels than the limit"),
         (file_of(PICTURE, "EPS"), "cannot be read as an image"),
         (b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom" + bytes(50), "is video"),
         (b"RIFF\0\0\0\0WAVEfmt " + bytes(50), "is audio"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_what_is_no_usable_image_is_refused_with_the_cause(content, cause):
     with pytest.raises(RowError, match=cause):

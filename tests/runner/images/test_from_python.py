@@ -1,7 +1,10 @@
 """PIL images through `LLM`, `run` and vLLM's interface give the answers of a job on their files."""
 
+import re
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 import paddlewheel
@@ -91,3 +94,14 @@ def test_a_vllm_script_gives_images_in_prompts_and_in_chats(seeing_model, expect
     ]:
         with pytest.raises(ValueError, match=cause):
             llm.generate(prompt, asked, use_tqdm=False)
+
+
+def test_a_template_never_spells_out_an_image(jobs):
+    rows, cure = [{"photo": PICTURES[0]}], r"holds an image.*input\.image=photo"
+    with pytest.raises(paddlewheel.SetupError, match=cure):
+        list(paddlewheel.LLM(jobs.model, **CPU).generate(rows, template="{photo} the"))
+    with pytest.raises(paddlewheel.SetupError, match=cure):
+        paddlewheel.run(rows, jobs.out, model=jobs.model, column="photo", **CPU)
+    table = pa.table({"photo": [{"bytes": file_of(PICTURES[0]), "path": None}]})
+    pa.parquet.write_table(table, path := jobs.data / "rows.parquet")
+    assert re.search(cure, jobs.run(input__path=path, input__template="{photo} the").error)

@@ -11,6 +11,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
+from paddlewheel.ops import SetupError
 from paddlewheel.runner.job.outcome import Status
 from paddlewheel.runner.readers.document_files import with_default_column
 from paddlewheel.runner.settings.input import InputSettings
@@ -80,6 +81,8 @@ def test_every_way_to_give_an_image_makes_one_request(jobs):
     encoded = base64.b64encode(PNG).decode()
     own = ["0.png", ["0.png"], '["0.png"]', " 0.png", {"path": "0.png", "bytes": None}, URL, encoded.rstrip("=")]
     own += [str(jobs.data / "0.png"), (jobs.data / "0.png").as_uri()]
+    own += [f"data:None;base64,{encoded}", f"data:png;base64, {base64.encodebytes(PNG).decode()}"]
+    own += [base64.b64encode(file_of(FIRST, "TIFF")).decode()]
     parts = [url_part(URL), url_part("0.png"), {"type": "input_image", "image_url": URL}]
     parts += [{"type": "image", "path": "0.png"}, {"type": "image", "source": {"type": "base64", "data": encoded}}]
     spelled = "<|start|>user\n<image>the<|end|>\n<|start|>assistant\n"
@@ -110,6 +113,34 @@ def test_bytes_in_parquet_give_the_answers_of_their_files_and_stay_out_of_the_re
     jobs.run(input__path=table, input__image="photo", input__template="the", input__sql=sql)
     assert [it["token_ids"] for it in jobs.results()] == [it["token_ids"] for it in jobs.results(of_files)]
     assert len({str(it["token_ids"]) for it in jobs.results()}) > 1 and len(jobs.bytes()) < min(map(len, files))
+
+
+def test_what_only_begins_like_an_image_stays_as_it_is(jobs):
+    data = {"about": f"{URL[:99]} is how it starts", "notes": "data:text/plain;base64," + "QUJD" * 20}
+    table = {"id": [f"UklGR{'a' * 50}.png"], "photo": [PNG], "md5": [b"BM" + b"0" * 14]}
+    pa.parquet.write_table(pa.table(table | {key: [it] for key, it in data.items()}), path := jobs.data / "a.parquet")
+    jobs.run(input__path=path, input__image="photo", input__template="{about}")
+    (result,) = jobs.results()
+    assert result["id"] == table["id"][0] and result["input"].items() >= (data | {"md5": "BM" + "0" * 14}).items()
+
+
+def test_names_from_macos_and_from_windows_archives_are_found_in_a_folder_and_by_rows(jobs):
+    (folder := jobs.folder / "names").mkdir()
+    for name in ("cafe\u0301.png", "th\xe9.png", os.fsdecode(b"\xe9t\xe9.png")):
+        (folder / name).write_bytes(PNG)
+    (folder / "A.PDF").write_bytes(pdf_of([["One"], ["Two"]]))
+    assert jobs.run(input__path=folder).status is Status.DONE and len(errors(jobs)) == 5
+    rows = [{"image": name} for name in (*errors(jobs), "the\u0301.png", " A.PDF#2 ", "A.PDF#page=2")]
+    named = jobs.run(rows, input__image="image", input__image_folder=folder, output__overwrite=True)
+    assert named.status is Status.DONE and len(jobs.requests) == 3
+
+
+def test_a_setting_that_misses_the_pictures_gets_its_cure(jobs):
+    (jobs.data / "0.png.json").write_text('{"title": "as a photo service exports it"}')
+    assert "input.format=images" in jobs.run(input__path=jobs.data).error
+    assert "input.format=images" in jobs.run(input__path=jobs.data, input__template="Caption it.").error
+    with pytest.raises(SetupError, match=r"give its file as input\.path"):
+        InputSettings(prompt="What is it?", image="0.png")
 
 
 def test_a_table_of_paths_needs_no_other_column(jobs):
@@ -179,6 +210,9 @@ def test_a_bad_image_fails_its_row_by_name(jobs, server):  # noqa: F811
         ({"image": f"http://{server.host}/private.png?token=hunter2"}, "cannot be fetched: the server answers 403"),
         ({"image": URL[:-201]}, "damaged"),
         ({"image": ["0.png"] * 9}, "567 tokens, and the context has 512: lower model.image_tokens"),
+        ({"image": "data:video/mp4;base64," + "A" * 80}, 'a data URL of "video/mp4"'),
+        ({"messages": turn(url_part(""))}, "has no name"),
+        ({"messages": turn({"type": "image"}, "the")}, "name its field in input.image"),
         ({"image": 7}, "is given as 7"),
         ({"image": {"picture": "0.png"}}, 'an object with "picture"'),
         ({"image": "sha256:" + "0" * 32}, "is not kept"),

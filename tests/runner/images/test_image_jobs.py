@@ -1,17 +1,21 @@
 """Images with everything else that a job does."""
 
+import json
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.runner.job import loop
 from paddlewheel.runner.job.outcome import Status
 from paddlewheel.runner.prompts import cutting
 from paddlewheel.runner.text.tokenizer import Tokenizer
+from tests.heads import with_head
 from tests.jobs import read_lines
 from tests.pictures import data_url, pdf_of
 from tests.runner.images.test_image_input import turn, url_part
+from tests.runner.job.test_outdated import as_format_2
 from tests.runner.verify.conftest import verify  # noqa: F401
 from tests.towers import PLACEHOLDER, STYLES, picture, tiny_vision_checkpoint
 
@@ -189,6 +193,41 @@ def test_an_engine_without_its_tower_is_loaded_again_for_a_step_with_images(jobs
     }
     assert jobs.run([{"file": "0.png"}], steps=steps).status is Status.DONE
     assert jobs.loads == 2 and [len(it.tiles) for it in jobs.requests] == [0, 7]
+
+
+def test_a_job_from_before_images_were_read_opens_and_goes_on_without_them(jobs, monkeypatch, warnings):
+    rows = [{"prompt": "the"}, {"messages": turn(url_part("0.png"))}]
+    with monkeypatch.context() as then:
+        then.setattr(Checkpoint, "has_vision_tower", False)
+        jobs.run(rows)
+    manifest = jobs.out / "job.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"arithmetic": [1]}))
+    as_format_2(jobs.out)
+    stored = jobs.bytes()
+    assert jobs.run().status is Status.ROWS_FAILED and (jobs.loads, jobs.bytes()) == (1, stored)
+    assert any("a release that read none" in line for line in warnings)
+    for _ in range(2):  # the first rewrites job.json
+        assert jobs.run([*rows, {"prompt": "in"}]).status is Status.ROWS_FAILED and jobs.bytes().startswith(stored)
+    assert jobs.run(output__overwrite=True).status is Status.DONE
+
+
+def test_a_question_about_bare_images_replaces_the_instruction_without_a_word(jobs):
+    jobs.run(input__path=jobs.data, input__ask="So?", input__limit=1)
+    assert "without a prompt" not in (jobs.out / "job.log").read_text()
+    jobs.run(input__path=jobs.data, input__limit=2, output__overwrite=True)
+    assert (jobs.out / "job.log").read_text().count('without a prompt get "Describe this image."') == 1
+
+
+def test_an_mtp_head_drafts_for_prompts_with_images_and_changes_no_byte(jobs):
+    model = tiny_vision_checkpoint(jobs.folder / "qwen", "qwen3_5", max_position_embeddings=512)
+    head = load_file(with_head(jobs.folder, "qwen3_5_text")[0] / "mtp.safetensors")
+    save_file(load_file(model / "model.safetensors") | head, model / "model.safetensors")
+    job = {"model__path": model, "input__image": "image", "sampling__logprobs": True, "sampling__max_tokens": 16}
+    job |= {"sampling__temperature": 4.0, "sampling__n": 2}  # with so much shared noise, a random head is often right
+    jobs.run([*ROWS[:6], {"prompt": "the"}, {"image": ["1.png", "0.png"]}], **job)
+    tight = {"prefill__chunk_size": 7, "cache__block_size": 16, "scheduler__max_batch_size": 3}
+    summary = jobs.run(out=jobs.folder / "b", speculation="heads", **job, **tight).summary
+    assert summary["acceptance_by_drafter"]["mtp"] and jobs.bytes(jobs.folder / "b") == jobs.bytes()
 
 
 def test_verifying_reads_the_images_again_and_takes_no_permission_from_the_folder(jobs, verify):  # noqa: F811
