@@ -283,6 +283,14 @@ def test_the_quoting_that_a_parse_error_shows_works(main, launched):
     assert launched[0][0].input.prompt == "Hello, Zoë! What is ${x}?"
 
 
+def test_a_path_may_start_with_a_tilde_and_quoted_text_keeps_its_own(main, launched, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    main("model.path=~/My Models/a.gguf", "model.adapters={a:~/a,b:~/b}", 'input.prompt="Is PATH=~/bin right?"')
+    config = launched[0][0]
+    assert (config.model.path, config.model.adapters["b"]) == ("/home/me/My Models/a.gguf", "/home/me/b")
+    assert config.input.prompt == "Is PATH=~/bin right?"
+
+
 def test_a_typed_backslash_n_is_a_line_break(main, launched):
     main(r'sampling.stop=["\n","\t","\\n"]', r'input.template="{q}\n\times"', r'sampling.regex="\n\d"')
     config = launched[0][0]

@@ -1,5 +1,6 @@
 """Sorts the command's arguments into a task's file, overrides and Hydra's flags."""
 
+import os
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,6 +17,8 @@ _TASK_FILE = re.compile(r"(?!-|[+~]*[\w.@/]+=).*\.ya?ml", re.IGNORECASE)
 # Hydra lets an override add an entry to a mapping only after a plus. For these mappings, we add it for the user.
 _OPEN_MAPPING = re.compile(r"^(?=(?:sampling\.logit_bias|model\.adapters|questions|steps)[.=])")
 _WITHIN_A_STEPS_GROUP = re.compile(rf"^(\+*steps\.\w+\.)(?=(?:{'|'.join(CHOSEN_KEYS)}|questions)\.)")
+# Shells leave the ~ in model.path=~/a as it is, and Hydra takes none outside quotes.
+_HOME = re.compile(r"(?<=[=,:\[])~(?=/)")
 
 
 class Arguments(NamedTuple):
@@ -43,7 +46,7 @@ class Arguments(NamedTuple):
 
     @property
     def for_hydra(self) -> list[str]:
-        opened = (_OPEN_MAPPING.sub("++", word) for word in self.overrides)
+        opened = (_OPEN_MAPPING.sub("++", _with_home(word)) for word in self.overrides)
         return [_WITHIN_A_STEPS_GROUP.sub(rf"\1{OVERRIDES}.", word) for word in opened] + self.flags
 
     @property
@@ -61,6 +64,12 @@ class Arguments(NamedTuple):
 def as_typed(override: str) -> str:
     """An override of a step or a question without what `for_hydra` has added."""
     return re.sub(r"^\+\+(?=questions|steps)", "", re.sub(rf"^(\+*steps\.\w+\.){OVERRIDES}\.", r"\1", override))
+
+
+def _with_home(override: str) -> str:
+    """With ~ expanded at the start of each value. An override with quotes holds text, which stays as it is."""
+    has_quotes = re.search("[\"']", override)
+    return override if has_quotes else _HOME.sub(lambda home: os.path.expanduser(home[0]), override)  # noqa: PTH111
 
 
 def _is_value(word: str, flag: str) -> bool:
