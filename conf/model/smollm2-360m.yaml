@@ -10,4 +10,5 @@ adapters: {} # or several, as {name:path}: each row's adapter field names one, o
 tokenizer: null # a folder or hub name with another tokenizer and chat template; null: the model's own
 image_tokens: null # the most tokens for one image; null: the model's own
 dimensions: null # keep so many of an embedding's dimensions, and normalise again; null: all
-reranker: null # qwen3: score pairs as Qwen3-Reranker does, for a copy of it whose files do not say so
+reranker: null # qwen3: score pairs as Qwen3-Reranker does, where its files do not say so
+thinks: null # whether a model whose template has no switch thinks before it answers; null: as its template tells, or for LFM2.5 its name

@@ -19,6 +19,7 @@ from .folder import FolderSource
 from .gguf.files import is_gguf
 from .gguf.source import GgufSource
 from .other_tokenizer import OtherTokenizer
+from .presets import thinks_by_name
 from .source import Source
 from .stamps import Stamps
 from .tokenizer_files import DEFINITION, NAMED_TEMPLATES, PROCESSOR_TEMPLATE, TokenizerFiles
@@ -39,6 +40,7 @@ class Checkpoint:
         self.max_length, self.default_length = architecture.max_length, architecture.default_length
         self.vocab_size, self.is_encoder_decoder = architecture.vocab_size, architecture.is_encoder_decoder
         self.family_tokens = architecture.family_tokens
+        self.thinks = thinks_by_name(self.name, self.config.get("model_type"))  # see `with_thinking`
         self.vision: Vision | None = None  # see `with_vision`
         self.other_tokenizer = tokenizer
         is_replaced = tokenizer is not None and DEFINITION in tokenizer.files
@@ -79,8 +81,18 @@ class Checkpoint:
         vars(other).pop("fingerprint", None)
         return other
 
+    def with_thinking(self, thinks: bool) -> "Checkpoint":
+        """A copy that is known to think before it answers, or not to. It counts where the template has no switch."""
+        other = copy.copy(self)
+        other.thinks = thinks
+        return other
+
     def as_qwen3_reranker(self) -> "Checkpoint":
         """A copy that scores pairs, whatever its files say."""
+        if isinstance(self.source, GgufSource):
+            raise SetupError(
+                f"model.reranker is set, but {self.name} is a GGUF model. Use it in Hugging Face's format."
+            )
         token_id = partial(_token_id, self.tokenizer_files.parsed_definition())
         return self._with_embedder(Embedder.as_qwen3_reranker(self.config, self.folder, token_id))
 

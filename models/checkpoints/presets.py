@@ -1,5 +1,6 @@
 """The presets of conf/model, and what is known about their checkpoints, which is looked up by hub name."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,11 +60,9 @@ _CARD_PROMPTS = {  # in lower case, as the hub ignores case
     **{f"intfloat/multilingual-e5-{size}": _E5 for size in _SIZES},
     **{f"baai/bge-{size}-en{version}": _BGE for size in _SIZES for version in ("", "-v1.5")},
 }
-_QWEN3_RERANKERS = {
-    name.format(size)
-    for name in ("qwen/qwen3-reranker-{}", "tomaarsen/qwen3-reranker-{}-seq-cls")
-    for size in ("0.6b", "4b", "8b")
-}
+# Qwen3-Reranker as a classifier with one label. Its files do not tell that it needs a prompt.
+_CONVERTED_RERANKERS = {f"tomaarsen/qwen3-reranker-{size}-seq-cls" for size in ("0.6b", "4b", "8b")}
+_LIQUID_THINKERS = re.compile(r"LFM2\.5-([^/]*Thinking|8B-A1B)", re.IGNORECASE)
 
 
 def preset(name: str) -> dict[str, Any] | None:
@@ -79,8 +78,13 @@ def preset(name: str) -> dict[str, Any] | None:
     return section | own
 
 
-def is_qwen3_reranker(path: str) -> bool:
-    return path.lower() in _QWEN3_RERANKERS
+def is_converted_qwen3_reranker(path: str) -> bool:
+    return path.lower() in _CONVERTED_RERANKERS
+
+
+def thinks_by_name(path: str, model_type: object) -> bool | None:
+    """Liquid's thinking and plain models share their configs and templates. For any other, the template tells: None."""
+    return bool(_LIQUID_THINKERS.search(path)) if model_type in ("lfm2", "lfm2_moe") else None
 
 
 def card_prompts(path: str) -> CardPrompts:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ...models.adapters.adapter_set import Adapters
 from ...models.checkpoints.checkpoint import Checkpoint
-from ...models.checkpoints.presets import is_qwen3_reranker
+from ...models.checkpoints.presets import is_converted_qwen3_reranker
 from ...models.layers.loader import MOE_SUBBATCH_ROWS
 from ...ops import Precision, SetupError
 from .keys import Affects, Section, key, not_a_key
@@ -22,7 +22,11 @@ class ModelSettings(Section):
     NAME = "model"
 
     path: str = key(
-        MISSING, Affects.ANSWERS, valid=bool, use="a hub name such as owner/model, or a folder", stored_as="revision"
+        MISSING,
+        Affects.ANSWERS,
+        valid=bool,
+        use="a hub name such as owner/model, a folder or a GGUF file",
+        stored_as="revision",
     )
     revision: str | None = key(None, Affects.ANSWERS)
     dtype: Dtype = key("auto", Affects.ANSWERS)
@@ -39,6 +43,7 @@ class ModelSettings(Section):
         None, Affects.ANSWERS, valid=bool, use="a folder or a hub name", null="for the model's own", absent_means=None
     )
     reranker: Literal["qwen3"] | None = key(None, Affects.ANSWERS, null="to go by its files", absent_means=None)
+    thinks: bool | None = key(None, Affects.ANSWERS, null="to go by its template or name", absent_means=None)
     sees_images: bool = not_a_key(default=False)  # set for an input with images: only then is the vision tower read
 
     def __post_init__(self) -> None:
@@ -56,8 +61,12 @@ class ModelSettings(Section):
         """The checkpoint, with the adapters' tokenizer if they bring one. No weights are loaded."""
         checkpoint = Checkpoint.open(self.path, self.revision, self.tokenizer)
         has_own_prompt = checkpoint.pipeline and checkpoint.pipeline.templated
-        if self.reranker or (is_qwen3_reranker(self.path) and not has_own_prompt):
+        if self.reranker or (
+            checkpoint.source.commit and is_converted_qwen3_reranker(self.path) and not has_own_prompt
+        ):
             checkpoint = checkpoint.as_qwen3_reranker()
+        if self.thinks is not None:
+            checkpoint = checkpoint.with_thinking(self.thinks)
         if self.dimensions:
             checkpoint = checkpoint.with_dimensions(self.dimensions)
         if self.sees_images:

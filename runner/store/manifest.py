@@ -217,6 +217,7 @@ def _answer_settings(config: JobConfig, checkpoint: Checkpoint, rows: Rows) -> d
     resolved = {
         "model.revision": checkpoint.fingerprint,
         "model.tokenizer": checkpoint.tokenizer_fingerprint,  # which also covers one that an adapter brings
+        "model.thinks": checkpoint.thinks,  # which its name may have told, and a moved copy has another
         "model.dtype": config.model.precision().dtype,
         "model.max_length": config.model.context_length(checkpoint),
         **config.model.open_adapters(checkpoint).pinned,

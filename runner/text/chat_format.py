@@ -24,7 +24,7 @@ _MARK = r"<[^<>\s]+>|\[[^\[\]\s]+\]"  # such as <|im_start|> or [INST]
 class ChatFormat:
     """A chat template, together with the marks in which its model thinks. `variables` are the template's."""
 
-    def __init__(self, template: ChatTemplate, thinking: Thinking | None, model: str = "") -> None:
+    def __init__(self, template: ChatTemplate, thinking: Thinking | None, thinks: bool | None = None) -> None:
         self.template = template
         self._thinking = thinking
         self._tags = (thinking.opening.strip(), thinking.closing) if thinking and not thinking.channels_after else ()
@@ -32,7 +32,7 @@ class ChatFormat:
         self._header = ending
         for tag in self._tags:
             self._header = self._header.partition(tag)[0]
-        self._empty_thought = empty_thought(template, thinking, self._header, model) if thinking else ""
+        self._empty_thought = empty_thought(template, thinking, self._header, thinks) if thinking else ""
         self._has_line_breaks = "\n" in f"{opening}?{self._header}".strip()
 
         _, before_answer, after_answer = template.text_around("user", "assistant", add_generation_prompt=False)
@@ -56,7 +56,7 @@ class ChatFormat:
         template = template or ChatTemplate.of(checkpoint)
         if template is None:
             return None
-        return cls(template, checkpoint.family_tokens.thinking or thinking_in(template), checkpoint.name)
+        return cls(template, checkpoint.family_tokens.thinking or thinking_in(template), checkpoint.thinks)
 
     def turns(self, messages: Any) -> list[Turn]:
         """Checked turns. An earlier answer that still has gpt-oss's channels is taken apart, for its template."""

@@ -13,8 +13,6 @@ from .tokenizer import Tokenizer
 
 # The tags go with a model's training and not with its architecture, so its template or vocabulary must tell which.
 _TAGS = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]", gap=""))
-_LIQUID_TEMPLATE = re.compile(r"keep_past_thinking|<\|tool_call_start\|>")
-_LIQUID_THINKERS = re.compile(r"LFM2\.5-([^/]*Thinking|8B-A1B)", re.I)
 _TAIL = 48  # tokens that hold a prompt's last marks, even if each is a byte
 _MESSAGE = re.compile(
     r"(?:<\|start\|>assistant)?(?P<header>.*?)(?:<\|message\|>(?P<body>.*?)(?:<\|end\|>|\Z)|\Z)", re.S
@@ -55,10 +53,10 @@ def _spaced_as_in(template: ChatTemplate, tags: Thinking) -> Thinking:
     return replace(tags, opening=lead + tags.opening, gap=gap)
 
 
-def empty_thought(template: ChatTemplate, thinking: Thinking, header: str, model: str) -> str:
+def empty_thought(template: ChatTemplate, thinking: Thinking, header: str, thinks: bool | None) -> str:
     """What follows the `header` of an assistant's turn that skips its thinking. Nothing, if it would never think.
 
-    The `model`'s name counts only for Liquid's, whose thinking and plain models share their templates.
+    `thinks` is `Checkpoint.thinks`: what is known of the model beyond its template.
     """
     if switch := template.thinking_switch:
         return template.text_around("user", **{switch: False})[1].partition(header)[2]
@@ -66,8 +64,8 @@ def empty_thought(template: ChatTemplate, thinking: Thinking, header: str, model
     # R1-0528's template cuts thoughts out of earlier turns, and never writes one. Others open or demand one.
     # Qwen3-Instruct's knows both tags but does neither of these, and that model does not think.
     only_cuts = thinking.closing in template.source and opening not in template.source
-    implied = bool(_LIQUID_THINKERS.search(model)) if _LIQUID_TEMPLATE.search(template.source) else only_cuts
-    thinks = implied or opening in "".join(template.text_around("user"))
+    if thinks is None:
+        thinks = only_cuts or opening in "".join(template.text_around("user"))
     return f"{thinking.opening}\n{thinking.pause}{thinking.closing}{thinking.gap}" if thinks else ""
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from paddlewheel import LLM, vllm
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
+from paddlewheel.models.checkpoints.presets import preset
 from paddlewheel.ops import SetupError
 from paddlewheel.runner.settings.model import ModelSettings
 from tests.checkpoints import PUBLISHED, write_tokenizer
@@ -111,13 +112,23 @@ def test_vllms_recipe_gives_the_same_scores(folder, llm):
     assert output.prompt_token_ids == llm.tokenizer.encode("<|start|>query: a\n<|start|>document: b\nAnswer:")
 
 
-def test_it_is_known_by_its_hub_name_and_a_copy_is_told_the_key(folder, monkeypatch):
+def test_the_language_model_scores_only_by_the_key_or_its_preset_whatever_it_is_called(folder, tmp_path, monkeypatch):
     with pytest.raises(SetupError, match=r"set model\.reranker=qwen3"):
         load(folder).generate(ROWS, query_column="query")
-    checkpoint = Checkpoint.open(folder)
+    monkeypatch.chdir(tmp_path)
+    section = preset("qwen3-reranker-0.6b")
+    qwen3_reranker(tmp_path / section["path"])
+    assert ModelSettings(**section).open().pipeline.field == "score"
+    assert ModelSettings(section["path"]).open().pipeline is None
+
+
+def test_the_conversion_is_known_by_its_name_only_on_the_hub_where_it_cannot_be_moved(tmp_path, monkeypatch):
+    name = "tomaarsen/Qwen3-Reranker-4B-seq-cls"
+    checkpoint = Checkpoint.open(qwen3_reranker(tmp_path, converted=True))
     monkeypatch.setattr(Checkpoint, "open", lambda *_, **__: checkpoint)
-    assert ModelSettings("Qwen/Qwen3-Reranker-4B").open().pipeline.field == "score"
-    assert ModelSettings("Qwen/Qwen3-4B").open().pipeline is None
+    assert not ModelSettings(name).open().pipeline.templated
+    checkpoint.source.commit = "a" * 40
+    assert ModelSettings(name).open().pipeline.templated
 
 
 def test_another_model_is_refused(tmp_path):

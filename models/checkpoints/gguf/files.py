@@ -10,7 +10,8 @@ from .. import hub
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 _ON_HUB = re.compile(r"([\w.-]+/[\w.-]+):(.+)")
-_NO_MODEL = re.compile(r"mmproj|imatrix|(mtp|eagle3|dflash|dspark)-")  # files that are published beside a model
+# Files that are published beside a model. With a type such as Q4_K_M, "imatrix" only says how a model was quantized.
+_NO_MODEL = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|^(?!.*q\d).*imatrix", re.IGNORECASE)
 
 
 class Files(NamedTuple):
@@ -58,9 +59,14 @@ def _tagged(repository: str, tag: str, files: Sequence[str]) -> str:
     """The model that has the tag as a whole word of its path, in any case. So F16 does not name a BF16 file.
 
     Of `name-Q4_K_M` and `name-UD-Q4_K_M`, the tag Q4_K_M names the first, since the other has a tag of its own.
+    Of a model that is published both whole and split, it names the whole file.
     """
+    named = [file for file in files if file.endswith(".gguf") and tag in (file, Path(file).name)]
+    if len(named) == 1:
+        return named[0]
     models = models_among(files)
-    found = [file for file in models if re.search(rf"(^|[-./]){re.escape(tag)}([-.]|$)", file, re.IGNORECASE)]
+    found = [file for file in models if re.search(rf"(^|[-._/]){re.escape(tag)}([-.]|$)", file, re.IGNORECASE)]
+    found = [file for file in found if not (_PART.search(file) and _PART.sub(".gguf", file) in found)]
     words = {file: set(re.split(r"[-./]", _PART.sub(".gguf", file))) for file in found}
     plainest = [file for file in found if all(words[file] < words[other] for other in found if other != file)]
     if plainest:

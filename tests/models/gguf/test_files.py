@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
+from paddlewheel.models.checkpoints.gguf.files import _tagged
 from paddlewheel.models.checkpoints.gguf.header import read_header
 from paddlewheel.models.load import load_model
 from paddlewheel.ops import Precision, SetupError
@@ -156,6 +157,8 @@ def test_a_mistaken_path_is_explained(source, tmp_path):
         Checkpoint.open(file, "main")
     with pytest.raises(SetupError, match=r"vision tower \(mmproj\) is not supported"):
         Checkpoint.open(file).with_vision()
+    with pytest.raises(SetupError, match=r"model\.reranker is set, but .* is a GGUF model"):
+        Checkpoint.open(file).as_qwen3_reranker()
 
 
 @pytest.fixture
@@ -190,6 +193,20 @@ def test_a_tag_downloads_only_that_model_and_only_once(published, tag, files):
     published.requests.clear()
     assert Checkpoint.open(f"{NAME}:{tag}").fingerprint == Checkpoint.open(f"{NAME}:{tag}", COMMIT).fingerprint
     assert published.requests == []
+
+
+@pytest.mark.parametrize(
+    ("tag", "meant", "others"),
+    [
+        ("Q4_K_M", "coder-q4_k_m.gguf", ["coder-q4_k_m-00001-of-00002.gguf", "coder-q4_k_m-00002-of-00002.gguf"]),
+        ("Q4_0", "gemma-E2B_q4_0-it.gguf", ["gemma-E2B-it-mmproj.gguf"]),
+        ("IQ4_XS", "story-IQ4_XS-imatrix.gguf", ["story.imatrix.gguf"]),
+        ("Q8_0", "big-mtp-Q8_0.gguf", ["mtp-big-Q8_0.gguf", "big.MMPROJ-Q8_0.gguf"]),
+        ("a-00002-of-00002.gguf", "F16/a-00002-of-00002.gguf", ["F16/a-00001-of-00002.gguf"]),
+    ],
+)
+def test_a_tag_finds_its_model_however_the_publisher_names_files(tag, meant, others):
+    assert _tagged(NAME, tag, [*others, meant]) == meant
 
 
 def test_the_types_of_one_commit_have_fingerprints_of_their_own(published):

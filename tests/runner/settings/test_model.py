@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -25,8 +24,9 @@ def presets():
 @pytest.mark.slow
 def test_every_preset_has_every_key_and_differs_from_the_defaults_only_in_its_path(presets):
     assert len({preset["path"] for preset in presets.values()}) == len(presets) >= 12
-    for preset in presets.values():
-        assert preset == asdict(ModelSettings(preset["path"]))
+    for name, preset in presets.items():
+        reranker = "qwen3" if name.startswith("qwen3-reranker") else None  # its files may not say so
+        assert preset == ModelSettings(preset["path"], reranker=reranker).values()
 
 
 @pytest.mark.slow

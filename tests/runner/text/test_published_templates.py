@@ -90,7 +90,8 @@ class Published:
     def __init__(self, name, folder):
         from transformers import PreTrainedTokenizerFast
 
-        family = "gpt_oss" if "gpt-oss" in name else "gemma4_text" if "gemma-4" in name else "llama"
+        families = {"gpt-oss": "gpt_oss", "gemma-4": "gemma4_text", "LFM2": "lfm2"}
+        family = next((family for part, family in families.items() if part in name), "llama")
         tiny_checkpoint(folder, family)
         self.source = SOURCES[name]
         if (PUBLISHED / name / "chat_template.jinja").exists():
