@@ -160,16 +160,18 @@ def _mlp(config, number):
     small, dense = config.get("moe_intermediate_size", inner), config.get("num_dense_layers", 0)
     if family == "phi3":
         return _weights({"mlp.gate_up_proj": (2 * inner, width), "mlp.down_proj": (width, inner)})
-    if not count or number < config.get("first_k_dense_replace", dense) or config.get("enable_moe_block") is False:
-        return _dense("mlp", inner, width)
     if family.startswith("granitemoe"):
         modules = {"router.layer": (count, width), "input_linear": (count, 2 * inner, width)}
-        shapes = _within("block_sparse_moe", _weights(modules | {"output_linear": (count, width, inner)}))
+        shapes = (
+            _within("block_sparse_moe", _weights(modules | {"output_linear": (count, width, inner)})) if count else {}
+        )
         if shared := config.get("shared_intermediate_size"):
             shapes |= _within(
                 "shared_mlp", _weights({"input_linear": (2 * shared, width), "output_linear": (width, shared)})
             )
         return shapes
+    if not count or number < config.get("first_k_dense_replace", dense) or config.get("enable_moe_block") is False:
+        return _dense("mlp", inner, width)
     if family == "gpt_oss":
         experts = {"gate_up_proj": (count, width, 2 * inner), "down_proj": (count, inner, width)}
         experts |= {f"{name}_bias": (count, shape[-1]) for name, shape in experts.items()}

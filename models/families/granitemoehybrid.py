@@ -16,7 +16,8 @@ def describe(config: Config) -> Decoder:
     decoder, kinds = granite.describe(config), layer_kinds(config, "linear_attention", lambda layer: True)
     rotates = config.choice("position_embedding_type", ["rope", "nope"], "nope") == "rope"
     full = AttentionMixer(decoder.attention, decoder.rotary if rotates else None)
-    names = ("shared_mlp.input_linear", "shared_mlp.output_linear")
+    inward = ("gate_proj", "up_proj") if config.flag("shared_gate_and_up_apart") else ("input_linear",)  # in GGUF
+    names = tuple(f"shared_mlp.{name}" for name in (*inward, "output_linear"))
     mlp: Mlp = GatedMlp(config.integer("shared_intermediate_size"), names=names)
     if config.integer("num_local_experts", least=0):
         moe = Moe.of(config, "num_local_experts", "num_experts_per_tok", "intermediate_size")

@@ -21,6 +21,7 @@ _NO_LANGUAGE_MODEL = {  # by general.type
     "imatrix": "an importance matrix. Name a model's file",
 }
 _SCALING = "rope.scaling"
+_HAS_ROPE = f"{_SCALING}.finetuned"  # which is what it means in Granite's files
 
 
 class _Metadata(Config):
@@ -87,7 +88,7 @@ def _common(file: _Metadata) -> Keys:
         "hidden_size": file.integer("embedding_length"),
         "intermediate_size": file.get("feed_forward_length") or file.get("expert_feed_forward_length"),
         "num_attention_heads": file.integer("attention.head_count"),
-        "num_key_value_heads": file.get("attention.head_count_kv"),
+        "num_key_value_heads": max(file.integers("attention.head_count_kv"), default=None),  # or one for each layer
         "head_dim": file.head_dim,
         "attention_bias": any(f"blk.0.attn_{part}.bias" in file.tensors for part in ("q", "qkv")),
         "rms_norm_eps": file.number("attention.layer_norm_rms_epsilon"),
@@ -234,15 +235,38 @@ def _gpt_oss(file: _Metadata) -> Keys:
 
 
 def _granite(file: _Metadata) -> Keys:
-    file.require(f"{_SCALING}.finetuned", True)  # which in Granite's files means that it has RoPE
-    keys = {
-        "model_type": "granite",
+    file.require(_HAS_ROPE, True)
+    keys = _granite_multipliers(file) | {"model_type": "granite"}
+    return keys | {"model_type": "granitemoe"} | _experts(file) if file.get("expert_count") else keys
+
+
+def _granite_hybrid(file: _Metadata) -> Keys:
+    """A Mamba layer is one that has no heads of keys and values."""
+    heads, kv_heads = file.integer("ssm.time_step_rank"), file.integers("attention.head_count_kv")
+    keys = _granite_multipliers(file) | {
+        "model_type": "granitemoehybrid",
+        "shared_gate_and_up_apart": True,  # the converter cuts input_linear in two, whose types may then differ
+        "layer_types": [FULL if count else "mamba" for count in kv_heads],
+        "position_embedding_type": "rope" if file.flag(_HAS_ROPE, True) else "nope",
+        "shared_intermediate_size": file.integer("expert_shared_feed_forward_length"),
+        "num_local_experts": 0,
+        "mamba_n_heads": heads,
+        "mamba_d_head": file.integer("ssm.inner_size") // heads,
+        "mamba_d_state": file.integer("ssm.state_size"),
+        "mamba_n_groups": file.integer("ssm.group_count"),
+        "mamba_d_conv": file.integer("ssm.conv_kernel"),
+        "mamba_conv_bias": any(tensor.endswith(".ssm_conv1d.bias") for tensor in file.tensors),
+    }
+    return keys | _experts(file) if file.get("expert_count") else keys
+
+
+def _granite_multipliers(file: _Metadata) -> Keys:
+    return {
         "attention_multiplier": file.get("attention.scale") or 1 / sqrt(file.head_dim),
         "embedding_multiplier": file.get("embedding_scale"),
         "residual_multiplier": file.get("residual_scale"),
         "logits_scaling": file.get("logit_scale"),
     }
-    return keys | {"model_type": "granitemoe"} | _experts(file) if file.get("expert_count") else keys
 
 
 def _smollm3(file: _Metadata) -> Keys:
@@ -265,6 +289,7 @@ ARCHITECTURES: dict[str, Callable[[_Metadata], Keys]] = {
     "gpt-oss": _gpt_oss,
     "granite": _granite,
     "granitemoe": _granite,
+    "granitehybrid": _granite_hybrid,
     "phi3": lambda file: {"model_type": "phi3", "sliding_window": file.get("attention.sliding_window") or None},
     "smollm3": _smollm3,
 }

@@ -68,15 +68,31 @@ _GEMMA4 = _GEMMA | {
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
 }
+_GRANITE_MOE = {
+    "ffn_gate_inp": "block_sparse_moe.router.layer",
+    **{f"ffn_{part}_exps": f"block_sparse_moe.experts.{{}}.{part}_proj" for part in _PARTS},
+}
+_GRANITE4 = _GRANITE_MOE | {
+    "ssm_in": "mamba.in_proj",
+    "ssm_conv1d": "mamba.conv1d",
+    "ssm_norm": "mamba.norm",
+    "ssm_out": "mamba.out_proj",
+    "ssm_a": "mamba.A_log",
+    "ssm_d": "mamba.D",
+    "ssm_dt.bias": "mamba.dt_bias",
+    **{  # the shared MLP is called so only beside experts
+        f"ffn_{part}{shared}": f"shared_mlp.{own}"
+        for part, own in zip(_PARTS, ("gate_proj", "up_proj", "output_linear"), strict=True)
+        for shared in ("", "_shexp")
+    },
+}
 _UNLIKE_LLAMA = {  # by model_type
     "mixtral": {
         "ffn_gate_inp": "block_sparse_moe.gate",
         **{f"ffn_{part}_exps": f"block_sparse_moe.experts.{{}}.w{n}" for part, n in zip(_PARTS, "132", strict=True)},
     },
-    "granitemoe": {
-        "ffn_gate_inp": "block_sparse_moe.router.layer",
-        **{f"ffn_{part}_exps": f"block_sparse_moe.experts.{{}}.{part}_proj" for part in _PARTS},
-    },
+    "granitemoe": _GRANITE_MOE,
+    "granitemoehybrid": _GRANITE4,
     "gpt_oss": {"ffn_gate_inp": "mlp.router", "attn_sinks.weight": "self_attn.sinks"},
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
     "gemma2": _GEMMA,
@@ -86,7 +102,8 @@ _UNLIKE_LLAMA = {  # by model_type
     "qwen3_5_moe_text": _QWEN3_5,
 }
 
-_PAIRS_NEIGHBOURS = ("llama", "mixtral", "ministral3", "granite", "granitemoe", "smollm3")  # in llama.cpp's RoPE
+# In llama.cpp's RoPE.
+_PAIRS_NEIGHBOURS = ("llama", "mixtral", "ministral3", "granite", "granitemoe", "granitemoehybrid", "smollm3")
 _ADDS_1_TO_NORMS = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
 _NORM = re.compile(r"(?<!linear_attn\.)norm(_embedding|_hidden)?\.weight$")
 
@@ -162,6 +179,8 @@ def _restored(tensor: str, view: View, config: Config) -> View:
         return view.picked(_transposed(view.outputs // (2 * half), half, 2))
     if family in _ADDS_1_TO_NORMS and _NORM.search(tensor):  # the family adds it again, which gives the stored bits
         return replace(view, restore=lambda weight: weight.astype(np.float32) - 1)
+    if tensor.endswith(".A_log"):  # it is stored as −exp(A_log), whose bits a logarithm in float64 keeps
+        view = replace(view, restore=lambda rates: np.array([log(max(-it, 1e-45)) for it in rates.ravel().tolist()]))
     if ".linear_attn." in tensor:
         return _restored_delta(tensor.partition(".linear_attn.")[2].removesuffix(".weight"), view, config)
     return view
@@ -172,8 +191,6 @@ def _restored_delta(module: str, view: View, config: Config) -> View:
     key_heads, heads = config.integer("linear_num_key_heads"), config.integer("linear_num_value_heads")
     size = 1 if module in ("in_proj_a", "in_proj_b", "A_log", "dt_bias") else config.integer("linear_value_head_dim")
     order = (_transposed(1, heads // key_heads, key_heads)[:, None] * size + np.arange(size)).ravel()
-    if module == "A_log":  # it is stored as −exp(A_log), whose bits a logarithm in float64 keeps
-        view = replace(view, restore=lambda rates: np.array([log(max(-rate, 1e-45)) for rate in rates.tolist()]))
     if module == "norm" or heads == key_heads or not config["value_heads_reordered"]:
         return view
     if module == "out_proj":

@@ -24,6 +24,9 @@ _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.3, 2.0] * 2, "long_factor": [1.5, 4.0, 9.0] * 2}
 _MINISTRAL = {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5} | _SCALED
 _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+_GRANITE4 = _GRANITE | {"mamba_expand": 2}
+_DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 64}
+_NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}  # Granite 4 Micro
 _GEMMA = {"query_pre_attn_scalar": 16, "tie_word_embeddings": True}
 _GEMMA4 = {
     "rope_parameters": {
@@ -73,6 +76,9 @@ MODELS = {
         "GraniteMoe",
         _GRANITE | _WIDE | {"num_local_experts": 3, "num_experts_per_tok": 2},
     ),
+    "granitemoehybrid": ("granitemoehybrid", "GraniteMoeHybrid", _GRANITE4),
+    "granitemoehybrid dense": ("granitemoehybrid", "GraniteMoeHybrid", _GRANITE4 | _DENSE),
+    "granitemoehybrid without mamba": ("granitemoehybrid", "GraniteMoeHybrid", _GRANITE4 | _DENSE | _NO_MAMBA),
     "phi3": ("phi3", "Phi3", {"sliding_window": 24, "original_max_position_embeddings": 64, "rope_scaling": _LONGROPE}),
     "smollm3": ("smollm3", "SmolLM3", {}),
 }
