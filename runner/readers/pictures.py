@@ -1,6 +1,7 @@
 """`input.format=images`: a row for each picture, and for each page of a PDF or a TIFF."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from ..settings.input import InputSettings
 from .document_files import IMAGE_FIELD, PAGED, Listing
@@ -14,6 +15,8 @@ from .urls import remote_faults
 
 def read_pictures(listing: Listing, names: list[str], settings: InputSettings) -> Iterator[Record]:
     """Each has its `file` and `page`, and the name of its image. A row's line is the file's place among them."""
+    if listing.is_lone_file and listing.is_local:
+        Path(listing.path_of(names[0])).stat()  # a mistyped input.path is the job's fault, and no row's
     taken, field = set(names), settings.image or IMAGE_FIELD
     for place, name in enumerate(names, 1):
         id, suffix = id_of(name, taken), suffix_of(name)

@@ -139,6 +139,7 @@ def test_a_setting_that_misses_the_pictures_gets_its_cure(jobs):
     (jobs.data / "0.png.json").write_text('{"title": "as a photo service exports it"}')
     assert "input.format=images" in jobs.run(input__path=jobs.data).error
     assert "input.format=images" in jobs.run(input__path=jobs.data, input__template="Caption it.").error
+    assert "fotos, which cannot be read" in jobs.run(input__path=jobs.folder / "fotos", input__format="images").error
     with pytest.raises(SetupError, match=r"give its file as input\.path"):
         InputSettings(prompt="What is it?", image="0.png")
 
