@@ -17,18 +17,18 @@ _AROUND = {  # what Markdown writes before and after an element's text
     "checkbox_selected": ("- [x] ", ""),
     "checkbox_unselected": ("- [ ] ", ""),
     "formula": ("$$", "$$"),
+    "code": ("```\n", "\n```"),  # if it names no language
 }
-_NAMES = (*_AROUND, *_CELLS, "nl", "code")
-_TAG = re.compile(f"<(/?)({'|'.join(_NAMES)})>")
-_LISTINGS = re.compile(r"<code>(.*?)(?:</code>|\Z)", re.S)  # their text may spell tags, as HTML does
+_TAG = re.compile(f"<(/?)({'|'.join((*_AROUND, *_CELLS, 'nl'))})>")
 _NO_TEXT = re.compile(r"</?(loc|rec|key|value|link)_\d+>")  # places and links
-_LANGUAGE = re.compile(r"<_([\w+#]+)_>")  # at the start of a listing
+# A listing's language and its text, which may spell tags, as HTML does.
+_LISTING = re.compile(r"(?:<code>)?<_([\w+#]+)_>(.*?)(?:</code>|\Z)", re.S)
 _NUMBERED = re.compile(r"\d{1,3}[.)] ")
 _PICTURE_CLASS = re.compile(r"<\w+>")
 
 # The tokenizer calls these special, and so decoding would drop them, and run a table's cells together.
 TAG_TOKENS = (
-    *(f"<{slash}{name}>" for name in _NAMES for slash in ("", "/")),
+    *(f"<{slash}{name}>" for name in (*_AROUND, *_CELLS, "nl") for slash in ("", "/")),
     *(f"<{slash}{name}_" for name in ("loc", "rec", "key", "value", "link") for slash in ("", "/")),
 )
 
@@ -39,7 +39,7 @@ def writes_doctags(definition: bytes) -> bool:
 
 
 def is_doctags(text: str) -> bool:
-    return bool(_TAG.match(text.lstrip()) or _NO_TEXT.match(text.lstrip()))
+    return any(pattern.match(text.lstrip()) for pattern in (_TAG, _NO_TEXT, _LISTING))
 
 
 def as_markdown(doctags: str) -> str:
@@ -55,10 +55,8 @@ def as_markdown(doctags: str) -> str:
             table.append([])
             continue
         blocks.append(_table(table))
-        table, (before, after) = [[]], ("", "") if closes or name == "code" else _AROUND[name]
-        if name == "code" and not closes:
-            text = _fenced(text)
-        elif name.endswith("_list"):
+        table, (before, after) = [[]], ("", "") if closes else _AROUND[name]
+        if name.endswith("_list"):
             lists = lists[:-1] if closes else [*lists, 0 if name == "ordered_list" else None]
         elif name == "list_item" and not closes:
             before = _next_item(lists, text)
@@ -69,21 +67,18 @@ def as_markdown(doctags: str) -> str:
 
 
 def _pieces(doctags: str) -> Iterator[tuple[bool, str, str]]:
-    """For each tag: whether it closes an element, its name, and the text that follows it."""
-    for number, part in enumerate(_LISTINGS.split(doctags)):
-        if number % 2:
-            yield False, "code", part
-            continue
-        pieces = ["/", "text", *_TAG.split(part)]
-        yield from zip(map(bool, pieces[::3]), pieces[1::3], map(str.strip, pieces[2::3]), strict=True)
+    """For each tag: whether it closes an element, its name, and the text that follows. A listing is fenced text."""
+    for place, part in enumerate(parts := _LISTING.split(doctags)):
+        if place % 3 == 0:
+            pieces = ["", "text", *_TAG.split(part)]
+            yield from zip(map(bool, pieces[::3]), pieces[1::3], map(str.strip, pieces[2::3]), strict=True)
+        elif place % 3 == 2:
+            yield False, "text", _fenced(part.strip("\n").rstrip(), language=parts[place - 1].lower())
 
 
-def _fenced(listing: str) -> str:
-    language = _LANGUAGE.match(listing)
-    name = language[1].lower() if language and language[1] != "unknown" else ""
-    code = listing[language.end() if language else 0 :].strip("\n").rstrip()
+def _fenced(code: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return code and f"{fence}{name}\n{code}\n{fence}"
+    return code and f"{fence}{language.replace('unknown', '')}\n{code}\n{fence}"
 
 
 def _next_item(lists: list[int | None], text: str) -> str:

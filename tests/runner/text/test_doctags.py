@@ -27,7 +27,7 @@ def test_a_page_becomes_markdown_with_all_of_its_text():
     [
         (f"<code>{BOX}<_C++_>#include <vector>\n</code>", "```c++\n#include <vector>\n```"),
         ("<code><_unknown_>  <title>A</title>\n<form></code>", "```\n  <title>A</title>\n<form>\n```"),
-        ("<code>```sh", "````\n```sh\n````"),
+        ("<code><_unknown_>```sh", "````\n```sh\n````"),
         ("<unordered_list><list_item>3. Moor</list_item><list_item>3.5 m</list_item>", "3. Moor\n\n- 3.5 m"),
         ("<inline><text>a</text></inline><document_index><fcel>b<nl></document_index>", "a\n\n| b |\n| --- |"),
     ],
