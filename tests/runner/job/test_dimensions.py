@@ -39,6 +39,17 @@ def test_the_first_dimensions_are_kept_at_length_one_and_make_another_job(jobs, 
     assert f"have {WIDTH}. Use that many or fewer" in capsys.readouterr().err
 
 
+def test_reuse_takes_only_vectors_of_the_same_dimensions(jobs):
+    vectors(jobs, "whole")
+    short = vectors(jobs, "short", model__dimensions=5, output__reuse=jobs.folder / "whole")
+    assert (len(jobs.requests), len(short[0])) == (len(ROWS), 5)
+    assert vectors(jobs, "again", model__dimensions=5, output__reuse=jobs.folder / "short") == short
+    assert not jobs.requests
+    vectors(jobs, "asked", asking(5, 6))
+    edited = vectors(jobs, "asked", asking(5, 7), output__reuse=jobs.folder / "asked")
+    assert (len(jobs.requests), list(map(len, edited))) == (1, [5, 7])
+
+
 def test_each_request_gets_its_own_number_with_the_bits_of_the_key(jobs):
     whole, short = vectors(jobs, "whole")[0], vectors(jobs, "short", model__dimensions=5)[0]
     found = vectors(jobs, "batch", asking(5, None, WIDTH, 5.0, 0, True, "5", WIDTH + 1))

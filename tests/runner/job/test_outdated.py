@@ -5,10 +5,12 @@ import json
 import shutil
 from dataclasses import fields, replace
 
+import numpy as np
 import pytest
 
 from paddlewheel.models.checkpoints.checkpoint import Checkpoint
 from paddlewheel.models.special_tokens import Thinking
+from paddlewheel.models.vision.tile import Tile
 from paddlewheel.ops import ARITHMETIC
 from paddlewheel.runner.engine.request import Request
 from paddlewheel.runner.job.outcome import Status
@@ -303,6 +305,7 @@ def digest(truncated=False, **changes):
 def test_a_digest_tells_every_part_of_a_request_but_those_that_reuse_may_vary():
     thinking = Thinking("<", ">")
     parts = {"prompt": [1, 3], "noise_key": None, "continuation": [], "first_part": 1, "adapter": "x", "choices": [[1]]}
+    parts |= {"dimensions": 2, "tiles": (Tile.of(np.zeros((1, 1, 3), np.uint8), (1, 1)),)}
     assert {key.name for key in fields(Request)} == {
         *parts,
         "sampling",
