@@ -64,8 +64,7 @@ def empty_thought(template: ChatTemplate, thinking: Thinking, header: str, think
     # R1-0528's template cuts thoughts out of earlier turns, and never writes one. Others open or demand one.
     # Qwen3-Instruct's knows both tags but does neither of these, and that model does not think.
     only_cuts = thinking.closing in template.source and opening not in template.source
-    if thinks is None:
-        thinks = only_cuts or opening in "".join(template.text_around("user"))
+    thinks = (only_cuts if thinks is None else thinks) or opening in "".join(template.text_around("user"))
     return f"{thinking.opening}\n{thinking.pause}{thinking.closing}{thinking.gap}" if thinks else ""
 
 

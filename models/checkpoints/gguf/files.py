@@ -9,7 +9,7 @@ from ....ops import SetupError
 from .. import hub
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-_ON_HUB = re.compile(r"([\w.-]+/[\w.-]+):(.+)")
+_ON_HUB = re.compile(r"(?:hf\.co/)?([\w.-]+/[\w.-]+):(.+)")  # Ollama's commands have that prefix
 # Files that are published beside a model. With a type such as Q4_K_M, "imatrix" only says how a model was quantized.
 _NO_MODEL = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|^(?!.*q\d).*imatrix", re.IGNORECASE)
 

@@ -192,6 +192,7 @@ def test_a_tag_downloads_only_that_model_and_only_once(published, tag, files):
     np.testing.assert_array_equal(ours, answers(next(published.folder.rglob(files[0]))))
     published.requests.clear()
     assert Checkpoint.open(f"{NAME}:{tag}").fingerprint == Checkpoint.open(f"{NAME}:{tag}", COMMIT).fingerprint
+    assert Checkpoint.open(f"hf.co/{NAME}:{tag}").source.commit == COMMIT
     assert published.requests == []
 
 
