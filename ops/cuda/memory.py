@@ -67,7 +67,8 @@ class Memory(ABC):
         """Wait for the stream, and copy the buffer's first `size` bytes."""
 
     @abstractmethod
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        """Give the driver back what the framework keeps of dropped buffers, and say how much it then has."""
 
     @abstractmethod
     def stream(self) -> int:

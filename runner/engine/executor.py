@@ -48,6 +48,8 @@ class Executor:
         self._phase = (profiler or Profiler(backend)).phase
         self._batch, self._tower = Batch(capacity), model.tower
         self._latest: PendingStep | None = None
+        if backend.info.preallocates:  # or a cache could be cut from a dropped step's buffer, and strand the rest of it
+            backend.free_memory()
         windows = window_blocks + 1 if window_blocks else None
         caches = model.new_caches(num_blocks + 1, capacity.block_size, windows, slots + 1)
         self._copiers = [

@@ -1,12 +1,15 @@
 """The real `load_runner` on cards that only count bytes. `python -m benchmarks.cuda_sizing` has every preset."""
 
+import gc
 import json
 import re
+import weakref
 
 import pytest
 
 pytest.importorskip("triton")
 
+from benchmarks import cuda_sizing
 from benchmarks.cuda_sizing import CARDS, GIB, Sizer, found
 from paddlewheel.ops import SetupError
 from paddlewheel.ops.cuda import CudaBackend
@@ -17,11 +20,11 @@ from tests.ops.cuda.interpreter import SMALL_GPU
 from tests.runners import make_runner
 
 
-def wide_llama(folder, inner):
+def wide_llama(folder, inner, layers=2):
     """A Llama whose MLP is so wide that a step takes far more than a typical model's would."""
     sizes = {"hidden_size": 1024, "intermediate_size": inner, "num_attention_heads": 8, "vocab_size": 32000}
-    config = {"model_type": "llama", "num_hidden_layers": 2, "max_position_embeddings": 65536, "eos_token_id": 2}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
+    config = {"model_type": "llama", "max_position_embeddings": 65536, "eos_token_id": 2}
+    (folder / "config.json").write_text(json.dumps(config | sizes | {"num_hidden_layers": layers}))
     write_tokenizer(folder)
     return str(folder)
 
@@ -31,6 +34,38 @@ def test_the_cache_takes_what_a_measured_step_leaves_but_for_the_drivers_gibibyt
     sizes = Sizer(wide_llama(tmp_path, 1 << 18), max_length=65536).on(card)
     assert sizes.workspace > sizes.chunk << 19  # one row of the MLP, in bfloat16
     assert GIB < sizes.left < 1.6 * GIB
+
+
+class Keeping(DryMemory):
+    """As Paddle does, it keeps a dropped buffer's memory until it is asked what is free, and reuses the best fit."""
+
+    def __init__(self, gpu, size):
+        super().__init__(gpu, size)
+        self._kept = []
+
+    def allocate(self, size):
+        chunk = min((it for it in self._kept if it.shape[0] >= size), key=lambda it: it.shape[0], default=None)
+        if chunk:
+            self._kept.remove(chunk)
+        buffer = DryMemory(self.gpu).allocate(size)  # it stands for the chunk, which alone is counted
+        weakref.finalize(buffer, self._kept.append, chunk or super().allocate(size))
+        return buffer
+
+    def free_bytes(self):
+        self._kept.clear()
+        return super().free_bytes()
+
+
+def test_no_cache_is_cut_from_the_measured_steps_buffers_and_none_of_them_waits_for_the_collector(
+    tmp_path, monkeypatch
+):
+    sizer = Sizer(wide_llama(tmp_path, 1 << 18, layers=8))
+    monkeypatch.setattr(cuda_sizing, "DryMemory", Keeping)
+    gc.disable()
+    try:
+        assert sizer.on("L4").left > 1.4 * GIB
+    finally:
+        gc.enable()
 
 
 def test_a_default_step_is_halved_until_it_fits_and_one_that_was_asked_for_is_refused(tmp_path):
