@@ -20,8 +20,9 @@ Each part has a process of its own, so one that stops the GPU stops no other. Ea
 printed, and each part's result to FOLDER/results.json. With no part named, those that have passed there are left out,
 so a run that was cut short goes on.
 
-It runs from a checkout, with nothing installed or compiled. `promise`, `jobs` and `tune` need loguru and llguidance.
-The status is 0 if all pass, 1 if some fail, and 2 without a GPU. A speed below its aim is no failure.
+It runs from a checkout, with nothing installed or compiled. A part that needs a package that the host lacks is passed
+over, and the last lines say which. `promise`, `jobs` and `tune` need loguru and llguidance.
+The status is 0 if no part fails, 1 if one does, and 2 without a GPU. A speed below its aim is no failure.
 """
 
 import argparse
@@ -29,6 +30,7 @@ import json
 import subprocess
 import sys
 import types
+from importlib import import_module
 from pathlib import Path
 from time import perf_counter
 
@@ -46,7 +48,7 @@ PARTS = (
     "products",
     "quantized",
 )
-_NO_GPU = 2
+_NO_GPU, _PASSED_OVER = 2, 3  # a part's status, after a line that says why
 
 # The checkout's top-level folders are the package's parts. The processes that compile kernels run this too.
 sys.modules["paddlewheel"] = types.ModuleType("paddlewheel")
@@ -71,10 +73,7 @@ def main() -> int:
 
 
 def run_each(options) -> int:
-    file, flags = (
-        options.out / "results.json",
-        [f"--{name}" for name in ("int8", "interpret") if getattr(options, name)],
-    )
+    file, flags = options.out / "results.json", [f"--{flag}" for flag in ("int8", "interpret") if vars(options)[flag]]
     results = json.loads(file.read_text()) if file.exists() else {}
     passed = {part for part, result in results.items() if result["status"] == 0 and result["flags"] == flags}
     wanted = [part for part in PARTS if part in (options.parts or set(PARTS) - passed)]
@@ -97,9 +96,11 @@ def run_each(options) -> int:
         if child.returncode == _NO_GPU:
             return _NO_GPU
     for part in filter(results.get, PARTS):
-        word = {0: "passed", None: "cut short"}.get(results[part]["status"], "FAILED")
-        print(f"{part:<12}{word:<10}{results[part]['seconds']:>5} s")
-    return int(any(results[part]["status"] for part in wanted))
+        status, seconds = results[part]["status"], results[part]["seconds"]
+        word = {0: "passed", None: "cut short", _PASSED_OVER: "passed over"}.get(status, "FAILED")
+        why = (options.out / f"{part}.txt").read_text().splitlines()[-1] if status == _PASSED_OVER else ""
+        print(f"{part:<12}{word:<12}{seconds:>5} s  {why}".rstrip())
+    return int(any(results[part]["status"] not in (0, _PASSED_OVER) for part in wanted))
 
 
 def run_here(options) -> int:
@@ -123,31 +124,35 @@ def run_here(options) -> int:
     if part == "tune":  # so that every race is run and timed
         backend.variants.remembers, backend.variants.proved = False, {}
     print(backend.name)
-    return 0 if _passes(part, backend, memory, options) else 1
+    try:
+        return 0 if _passes(part, backend, memory, options) else 1
+    except ModuleNotFoundError as error:
+        if (package := error.name.partition(".")[0]) in ("paddlewheel", "benchmarks", "tests"):
+            raise
+        print(f"It needs {package}, which this host lacks.")
+        return _PASSED_OVER
 
 
 def _passes(part, backend, memory, options) -> bool:
-    from benchmarks import cuda_models, cuda_operations, cuda_quantized, cuda_speed, cuda_variants
     from paddlewheel.ops import Precision
     from tests.ops.definitions import Definitions
 
+    def module(name):  # each part imports only what it needs
+        return import_module(f"benchmarks.cuda_{name}")
+
+    def workload():
+        return module("speed").TINY if tiny else module("speed").LLAMA_3_8B
+
     tiny, precision = options.interpret, Precision("bfloat16", "int8" if options.int8 else None)
-    workload = cuda_speed.TINY if tiny else cuda_speed.LLAMA_3_8B
-    if part in ("promise", "jobs", "tune"):
-        try:
-            from benchmarks import cuda_jobs
-        except ImportError as error:
-            print(f"No job was run: {error}. The runner needs loguru and llguidance too.")
-            return False
     actions = {
-        "promise": lambda: cuda_jobs.one_hash(backend, precision, tiny),
-        "jobs": lambda: cuda_jobs.measure(backend, precision, tiny),
-        "tune": lambda: cuda_jobs.tune(backend, precision, tiny, options.out / "proved.json"),
-        "models": lambda: cuda_models.check(backend, Definitions(), tiny),
-        "operations": lambda: cuda_operations.measure(backend, memory, tiny),
-        "speed": lambda: cuda_speed.measure(backend, memory, workload, precision),
-        "products": lambda: cuda_variants.time_products(backend, memory, precision, tiny),
-        "quantized": lambda: cuda_quantized.measure(backend, memory, workload, tiny),
+        "promise": lambda: module("jobs").one_hash(backend, precision, tiny),
+        "jobs": lambda: module("jobs").measure(backend, precision, tiny),
+        "tune": lambda: module("jobs").tune(backend, precision, tiny, options.out / "proved.json"),
+        "models": lambda: module("models").check(backend, Definitions(), tiny),
+        "operations": lambda: module("operations").measure(backend, memory, tiny),
+        "speed": lambda: module("speed").measure(backend, memory, workload(), precision),
+        "products": lambda: module("variants").time_products(backend, memory, precision, tiny),
+        "quantized": lambda: module("quantized").measure(backend, memory, workload(), tiny),
     }
     return actions.get(part, lambda: _check_cases(part, backend, Definitions(), tiny))()
 

@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _HIERARCHY = Path("/sys/fs/cgroup")
 _NODES = Path("/sys/devices/system/node")
@@ -50,6 +48,8 @@ def cores_by_node() -> list[list[int]]:
 
 def available_memory() -> int:
     """Bytes that can still be allocated without swapping or reaching a cgroup's limit."""
+    import psutil  # a bare GPU host, which only counts its cores, may lack it
+
     available = int(psutil.virtual_memory().available)
     for group in _groups("memory"):
         version_2 = _words(group / "memory.max") + _words(group / "memory.current")

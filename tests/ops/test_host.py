@@ -9,7 +9,7 @@ from paddlewheel.ops import host
 def container(tmp_path, monkeypatch):
     """A machine with 64 cores and 1,000 free bytes, and the given cgroup files."""
     monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
-    monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(host, "_HIERARCHY", tmp_path)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -32,7 +33,7 @@ def host(tmp_path):
 
     def run(*arguments, absent=()):
         for package in (*ABSENT, *absent):
-            (tmp_path / f"{package}.py").write_text(f"raise ImportError('this host has no {package}')")
+            (tmp_path / f"{package}.py").write_text("raise ModuleNotFoundError(__name__, name=__name__)")
         packages = [folder for folder in sys.path if Path(folder) != ROOT]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *packages])}
         command = [sys.executable, "-S", "checkout/benchmarks/cuda_host.py"]  # -S skips the editable install
@@ -56,6 +57,21 @@ def test_these_parts_need_none_of_the_runners_packages(host, part, counts):
     done = host(part, absent=["loguru", "llguidance"])
     assert done.returncode == 0, done.stdout + done.stderr
     assert {words: done.stdout.count(words) for words in counts} == counts
+
+
+def test_a_part_whose_package_is_missing_is_passed_over_by_name(host):
+    done = host("promise", "products", absent=["loguru", "llguidance", "PIL", "jinja2", "tokenizers", "safetensors"])
+    assert done.returncode == 0, done.stdout + done.stderr
+    promise, products = done.stdout.splitlines()[-2:]
+    assert re.fullmatch(r"promise +passed over +\d+ s  It needs loguru, which this host lacks\.", promise)
+    assert re.fullmatch(r"products +passed +\d+ s", products)
+
+
+def test_the_checks_need_only_numpy_ml_dtypes_and_rich():
+    absent = [*ABSENT, "loguru", "llguidance", "PIL", "jinja2", "tokenizers", "safetensors", "psutil", "xxhash"]
+    code = f"import sys; sys.modules.update(dict.fromkeys(set({absent}) - {{'paddlewheel'}}))"
+    code += "; import paddlewheel.ops.check.command, tests.ops.definitions"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 def test_whole_jobs_give_one_hash_and_a_record_of_winners(host, tmp_path):
