@@ -134,7 +134,7 @@ class Scheduler:
         decoding = self._fit_in_batch(decoding, plan)
         if all_prefilled:
             self._admit_while_room(plan, self.budget.sequences - len(decoding))
-        if masked := [wanted for it in decoding if it.has_grammar and (wanted := it.mask_request(drafts.get(it, ())))]:
+        if masked := [wanted for it in decoding if it.grammar and (wanted := it.mask_request(drafts.get(it, ())))]:
             prepare_masks(masked)
         for sequence in decoding:  # last, so that drafts get only the blocks that nobody else wants
             if sequence.planned == sequence.known:
@@ -164,7 +164,8 @@ class Scheduler:
             if sequence.finished:  # in the step before, after this one was planned
                 continue
             is_plain = sequence.plain and end - first == 1 and known < sequence.max_positions
-            if is_plain and picked[first] not in sequence.stop_tokens:
+            is_plain = is_plain and picked[first] not in sequence.stop_tokens
+            if is_plain and (sequence.grammar is None or sequence.grammar.goes_on_with(picked[first])):
                 sequence.tokens.append(picked[first])  # nearly every token of a job, so it is spared `advance`
                 computed = sequence.first_logit_position = known
                 sequence.known, plain_tokens = known + 1, plain_tokens + 1

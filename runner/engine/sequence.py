@@ -5,7 +5,7 @@ from collections import abc
 from typing import NamedTuple
 
 from ...ops import Sampler, Seat, Span
-from ..text.grammar_state import MaskRequest
+from ..text.grammar_state import Grammar, MaskRequest
 from .cache.blocks import BlockTable
 from .cache.forks import Fork
 from .executor import StepOutput
@@ -50,7 +50,7 @@ class Sequence(ABC):
     run_ahead_limit = 0  # a position before this one can be planned while its token is still being picked
     plain = False  # the scheduler itself may append a pick that is not the last and is none of `stop_tokens`
     stop_tokens: abc.Container[int] = ()
-    has_grammar = False
+    grammar: Grammar | None = None  # if it is `plain`, this must go on with the pick too
     adapter = 0
     fork: Fork | None = None  # gets its KV cache when it finishes. No step of it may be under way then
     origins: tuple[Fork, ...] = ()  # until it starts: the fork that it is a branch of, and any to fall back on

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -69,6 +70,13 @@ class Grammar:
         self._tokens.append(token)
         return False
 
+    def goes_on_with(self, token: int) -> bool:
+        """A short way past a picked token that neither ends nor breaks anything. If it is False, call `push`."""
+        if self._alone or token in self._end_tokens or not self._matcher.consume_token(token):
+            return False
+        self._tokens.append(token)
+        return True
+
     def _go_alone(self) -> None:
         """Change to a matcher that shares nothing, and bring it to where the sequence is."""
         self._matcher, self._alone = self._recompile(), True
@@ -101,7 +109,7 @@ class MaskRequest(NamedTuple):
 
 def prepare_masks(requests: Sequence[MaskRequest]) -> None:
     """Compute the masks of many sequences together, a draft position at a time. Each grammar keeps its own."""
-    requests = sorted(requests, key=lambda request: request.grammar._lexer)  # a lexer serves one thread at a time
+    requests = sorted(requests, key=attrgetter("grammar._lexer"))  # a lexer serves one thread at a time
     threads = requests[0].grammar._threads
     *firsts, rows = accumulate((len(request.draft) + 1 for request in requests), initial=0)
     masks = np.empty((rows, threads.words), np.int32)

@@ -23,7 +23,7 @@ from .token_records import TokenRecords
 class Stopping:
     """Decides when an output ends, and why. With a grammar, no end token or stop string does.
 
-    `push` is not called for a plain sequence's ordinary tokens, so a rule that needs every token must turn `plain` off.
+    `push` is not called for a plain sequence's ordinary tokens, so a new rule that needs them must turn `plain` off.
     """
 
     max_tokens: int  # already cut to what the context has room for
@@ -107,8 +107,8 @@ class Generation(Sequence):
         self.records = TokenRecords(sampler) if sampler.logprobs or sampler.entropy or sampler.top_logprobs else None
         self.known, self.first_logit_position = self.prompt_length, self.prompt_length - 1
         self.max_positions = self.prompt_length - 1 + stopping.max_tokens
-        watched = stopping.grammar or stopping.strings or stopping.thinking or stopping.repetition
-        self.has_grammar = stopping.grammar is not None
+        watched = stopping.strings or stopping.thinking or stopping.repetition
+        self.grammar = stopping.grammar
         self.plain = not (watched or self.records)
         self.stop_tokens = {NO_TOKEN, *stopping.end_tokens}
         self.finished = stopping.max_tokens == 0
@@ -136,7 +136,7 @@ class Generation(Sequence):
         self.first_logit_position = self.known - 1
 
     def mask_request(self, draft: abc.Sequence[int]) -> MaskRequest | None:
-        grammar, thinking = self.stopping.grammar, self.stopping.thinking
+        grammar, thinking = self.grammar, self.stopping.thinking
         if grammar is None or (thinking and not thinking.over):
             return None
         return MaskRequest(grammar, draft, self.stopping.min_tokens - (self.known - self.prompt_length))

@@ -70,6 +70,15 @@ def test_a_matcher_that_broke_on_a_draft_is_rebuilt(grammars):
     assert allowed(grammar.masks(byte_tokens("0"), held=0)) == [set(byte_tokens("01"))]
 
 
+def test_the_short_way_past_a_token_leaves_ends_and_errors_to_push(grammars):
+    grammar = grammars.start("regex", "x[01]y")
+    assert grammar.goes_on_with(*byte_tokens("x"))
+    grammar._matcher.consume_token(*byte_tokens("?"))  # as when another sequence breaks their lexer
+    for token in byte_tokens("0y"):
+        assert not grammar.goes_on_with(token) and not grammar.push(token)
+    assert not grammar.goes_on_with(END) and grammar.push(END)
+
+
 def test_a_draft_that_is_too_much_work_fails_neither_its_row_nor_any_other(grammars):
     pattern, bits = "xx(a?){300}a{300}|[xy][01]{2}", set(byte_tokens("01"))
     drafted, beside, hopeless = (grammars.start("regex", pattern) for _ in range(3))
