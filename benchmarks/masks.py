@@ -4,12 +4,12 @@
 
 The device is the stand-in of `benchmarks.overlap`. Masks are made on 1, 2, 4 and so on threads, up to all cores.
 "Full steps" leaves out the job's start and end, where too few sequences run for two batches to take turns.
-The last line of each job is an estimate from its run on one thread: it divides the masks' time by the cores.
+The last line of each job is an estimate from its run on one thread: it divides each step's masks by the cores.
+The host is at most one step ahead, so its quick steps do not make up for its slow ones.
 """
 
 import argparse
 import json
-import math
 import tempfile
 from itertools import pairwise
 from time import perf_counter
@@ -53,7 +53,7 @@ class Scripted(overlap.Clockwork):
 
 
 def measure(source, device, sampling, threads):
-    """The busy share of the whole job and of its full steps, and such a step's seconds of Python and of masks."""
+    """The busy share of the whole job and of its full steps, and each such step's seconds of Python and of masks."""
     fill = MaskThreads.fill
 
     def timed(*arguments):
@@ -68,8 +68,14 @@ def measure(source, device, sampling, threads):
         busy = overlap.measure(source, device, sampling, "none", True)[0]
     pairs = zip(pairwise(device.queued), pairwise(device.steps), strict=True)
     full = [(b[1] - a[1], b[2] - a[2], second[0] - first[0]) for (a, b), (first, second) in pairs if a[0] and b[0]]
-    host, masks, period = np.mean(full, axis=0)
-    return busy, _STEP_SECONDS / period, host - masks, masks
+    host, masks, period = np.transpose(full)
+    return busy, _STEP_SECONDS / period.mean(), host - masks, masks
+
+
+def cores_needed(python, masks):
+    """In words, from each full step's seconds on one thread."""
+    shares = {n: _STEP_SECONDS / np.maximum(python + masks / n, _STEP_SECONDS).mean() for n in range(1, 65)}
+    return next((str(n) for n, share in shares.items() if share >= _AIM), f"over 64, which give {shares[64]:.0%}")
 
 
 def main():
@@ -88,14 +94,10 @@ def main():
             script = [token for part in answer.split("~") for token in [*tokenizer.encode(part), _ANY_WORD]]
             for threads in [*(1 << bits for bits in range((cores - 1).bit_length())), cores]:
                 busy, in_full, python, masks = measure(source, Scripted(words, script), sampling, threads)
-                each = 1e6 / overlap.SEQUENCES
-                print(
-                    f"{name:<10}{threads:>8}{busy:>8.1%}{in_full:>15.1%}{python * each:>25.1f}{masks * each:>8.1f}",
-                    flush=True,
-                )
+                own, shared = (1e6 * seconds.mean() / overlap.SEQUENCES for seconds in (python, masks))
+                print(f"{name:<10}{threads:>8}{busy:>8.1%}{in_full:>15.1%}{own:>25.1f}{shared:>8.1f}", flush=True)
                 if threads == 1:
-                    spare = _STEP_SECONDS / _AIM - python
-                    needed = math.ceil(masks / spare) if spare > 0 else "none would do, as Python alone is too slow"
+                    needed = cores_needed(python, masks)
             print(f"{name}: cores for {_AIM:.0%} in full steps: {needed}")
 
 

@@ -41,7 +41,7 @@ def rewrite_config(folder, dropped=(), **changes):
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha = 1.0"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = true"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "An encoder needs a modules.json"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50"),
         ("gemma3_text", {"model_type": "gemma3"}, "no text_config.*gemma3_text"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention = "all"'),

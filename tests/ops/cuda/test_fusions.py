@@ -165,7 +165,7 @@ def test_every_probe_runs_and_finds_its_candidates_equal(precision, tmp_path, mo
         f"{name}, {kind}"
         for name in ("linear", "expert gated", "expert linear", "norm and linear", "rotation after linear")
     }
-    assert {each.operation for each in findings} == named | {"linear, float32", "zip_add"}
+    assert {each.race.partition(" (")[0] for each in findings} == named | {"linear, float32", "zip_add"}
 
 
 @pytest.mark.parametrize("form", [Form(128256, 4096, 1, 2, 0), Form(14336, 4096, 2, 2, 8), Form(768, 2048, 2, 2, 128)])

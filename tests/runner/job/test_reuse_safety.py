@@ -100,6 +100,7 @@ _GIVEN = {
 _OWN = ("model__revision", "input__prompt", "output__dir", "output__reuse", "output__overwrite")  # of these tests
 _OWN += ("input__prompt_name",)  # which test_embedding.py tries, as only an embedding model takes it
 _OWN += ("input__sheet", "input__query_column", "input__document_column")  # likewise, for a workbook and a reranker
+_OWN += ("model__dimensions", "model__reranker", "input__image")  # likewise, for embedders and for a vision tower
 _NEEDS = {"input__chunk_overlap": {"input__chunk_tokens": 12}}
 
 
@@ -110,7 +111,10 @@ def test_whichever_one_setting_changes_the_results_are_those_of_a_fresh_job(jobs
     (jobs.model / "chat_template.jinja").write_text("{{ style }}{% for it in messages %}{{ it.content }}{% endfor %}")
     rows = [row | {"tag": f"é{row['id']}"} for row in [*prompts(5), {"id": "long", "prompt": "x" * 508}]]
     (jobs.folder / "tag").write_text("About {tag}")
+    (jobs.folder / "template").mkdir()
+    (jobs.folder / "template/chat_template.jinja").write_text("Other: {{ messages[0].content }}")
     given = _GIVEN | {
+        "model__tokenizer": [jobs.folder / "template"],
         "model__adapter": [adapter := tiny_adapter(jobs.folder / "adapter", jobs.model)],
         "model__adapters": [{"a": adapter}],
         "model__path": [tiny_checkpoint(jobs.folder / "other", seed=1)],
