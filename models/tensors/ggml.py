@@ -201,9 +201,7 @@ def _lattice(type_name: str, group: int, unit: float, sizes: tuple[int, ...], bl
     unscaled = blocks.copy()
     if type_name == "IQ1_M":  # its scale is spread over the top four bits of four words
         words = unscaled[:, -8:].view(np.uint16)
-        halves = np.bitwise_or.reduce(words >> 12 << np.arange(0, 16, 4, np.uint16), axis=1, keepdims=True).view(
-            np.float16
-        )
+        halves = _paired(words.view(np.uint8)[:, 1::2] >> np.uint8(4)).view(np.float16)
         words[:] = words & 0x0FFF | np.array([0, 0, 0xC000, 0x3000])  # 1.0
     else:
         halves, _half(unscaled, 0)[:] = _half(blocks, 0), 1

@@ -49,7 +49,7 @@ class _Scene:
     def __init__(self, backend: Backend, shape: ScanShape) -> None:
         rows = normal(0, _TOKENS, shape.inputs)
         rows[_NAN_TOKEN] = np.nan
-        rate, bias = np.exp(normal(1, shape.value_heads)) / 4, normal(2, shape.value_heads)
+        rate, bias = np.square(normal(1, shape.value_heads)) / 4 + 0.05, normal(2, shape.value_heads)
         rate[0], bias[0] = 1e-3, 100  # a plain softplus overflows
         table = backend.load_linear(rows, FLOAT32)
         convolution, skip = normal(3, shape.channels, shape.taps) / 2, normal(5, shape.value_heads)
