@@ -9,7 +9,7 @@ import yaml
 SHIPPED = Path(__file__).parents[2] / "conf"
 # Each group, with the keys in which its choices differ.
 CHOSEN_KEYS = {
-    "model": ("path",),
+    "model": ("path", "reranker"),
     "device": ("kind", "place"),
     "speculation": ("method",),
     "prefill": ("chunked",),
@@ -24,7 +24,7 @@ def choices_of(group: str) -> list[str]:
 
 
 def keys_of_choice(group: str, choice: str) -> dict[str, Any]:
-    """What sets a choice apart from the group's others: for a model, its path."""
+    """What sets a choice apart from the group's others: for a model, its path, and whether it reranks."""
     return {name: _section(group, choice)[name] for name in CHOSEN_KEYS[group]}
 
 

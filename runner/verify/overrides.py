@@ -28,6 +28,7 @@ def parse_overrides(words: Iterable[str]) -> Overrides:
             if text not in choices_of(key):
                 raise SetupError(f"There is no {key}={text}. Choose from {', '.join(choices_of(key))}.")
             overrides |= {f"{key}.{name}": value for name, value in keys_of_choice(key, text).items()}
+            overrides.pop("model.reranker", None)  # a preset says only where the model is
         elif key.startswith(ADAPTERS):
             overrides[key] = _value(key, text, str)
         elif key not in (*KEYS, "logging"):
